@@ -1,0 +1,163 @@
+"""From YAML files and `key=value` overrides to a checked Config, and back."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from megatron_easyppo.config.schema import Config
+from megatron_easyppo.errors import UserError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the shipped configs inside the package; a checkout holds them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+KEYS = [
+    f"{section}.{field.alias or name}"
+    for section, model in Config.model_fields.items()
+    for name, field in model.annotation.model_fields.items()  # type: ignore[union-attr]
+]
+# An override of these is taken as typed: as YAML, `run.dir=2024` would be a number and `a #1` would lose its end.
+_TEXT_KEYS = {"run.dir", "model.path", "task.reward", "data.train", "data.eval", "data.prompt_key", "data.answer_key"}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML in which a repeated key is an error and `1e-6` is a number."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the strings that _Loader would read as numbers."""
+
+
+for _dialect in (_Loader, _Dumper):
+    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+
+
+def load_config(arguments: Sequence[str]) -> Config:
+    """Merge the configs among `arguments` from left to right, then apply the overrides among them."""
+    overrides = [word for word in arguments if re.match(r"[\w.-]+=", word) and not Path(word).is_file()]
+    layers = [(name, _read_file(name)) for name in arguments if name not in overrides]
+    layers.append(("the command line", [_read_override(word) for word in overrides]))
+
+    sections: dict[str, dict[str, Any]] = {section: {} for section in Config.model_fields}
+    origins = {}
+    for origin, entries in layers:
+        for key, value in _known_settings(entries, origin).items():
+            section, name = key.split(".")
+            sections[section][name] = value
+            origins[key] = origin
+    try:
+        config = Config.model_validate(sections)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(problem, origins) for problem in error.errors())) from None
+    _anchor_paths(config)
+    return config
+
+
+def dump_config(config: Config) -> str:
+    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    return _known_settings(config.model_dump().items(), "the config")
+
+
+def data_file(name: str) -> Path:
+    """The file behind an entry of data.train or data.eval: a path, or the name of a shipped file."""
+    for path in (Path(name).expanduser(), SHIPPED / name):
+        if path.is_file():
+            return path
+    raise UserError(f"the data file {name} {'is a folder' if Path(name).is_dir() else 'does not exist'}")
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _read_file(name: str) -> Iterable[tuple[Any, Any]]:
+    for path in (Path(name).expanduser(), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
+        if path.is_file():
+            content = _parse(path.read_bytes(), name)
+            if not isinstance(content, dict | None):
+                raise UserError(f"{name} must map sections to their keys, as in `run: {{steps: 10}}`")
+            return (content or {}).items()
+    shipped = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
+    raise UserError(f"{name} is not a file, a key=value override or a shipped config ({', '.join(shipped)})")
+
+
+def _read_override(word: str) -> tuple[str, Any]:
+    key, text = word.split("=", 1)
+    if key in _TEXT_KEYS and text != "null" and not text.startswith("["):
+        return key, text
+    return key, _parse(text, word)
+
+
+def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
+    """One layer's values by dotted key."""
+    settings = {}
+    for head, content in entries:
+        if head not in Config.model_fields:
+            pairs = [(str(head), content)]
+        elif isinstance(content, dict | None):
+            pairs = [(f"{head}.{name}", value) for name, value in (content or {}).items()]
+        else:
+            example = next(key for key in KEYS if key.startswith(f"{head}."))
+            raise UserError(f"{origin}: {head} is a section; set one of its keys, such as {example}")
+        for key, value in pairs:
+            if key not in KEYS:
+                raise UserError(f"{origin}: unknown key {key}; did you mean {_nearest(key)}?")
+            if key in settings:
+                raise UserError(f"{origin}: the key {key} is repeated")
+            settings[key] = value
+    return settings
+
+
+def _nearest(key: str) -> str:
+    same_name = [known for known in KEYS if known.endswith("." + key.rpartition(".")[2])]
+    candidates = same_name or (KEYS if "." in key else [*Config.model_fields, *KEYS])
+    return difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]
+
+
+def _explain(problem: Any, origins: dict[str, str]) -> str:
+    key = ".".join(problem["loc"][:2])
+    reason = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return f"{key} is required"
+    return f"{origins[key]}: {key} = {problem['input']!r}: {reason}" if key else reason
+
+
+def _anchor_paths(config: Config) -> None:
+    """Make the user's paths absolute, so that the saved config works from any folder."""
+
+    def absolute(name: str) -> str:
+        return os.path.abspath(Path(name).expanduser())  # noqa: PTH100 (resolve() would rename a linked file)
+
+    def absolute_if_present(name: str) -> str:
+        return absolute(name) if Path(name).expanduser().exists() else name
+
+    config.run.dir = absolute(config.run.dir)
+    config.model.path = absolute_if_present(config.model.path)
+    config.data.train = [absolute_if_present(name) for name in config.data.train]
+    config.data.eval = [absolute_if_present(name) for name in config.data.eval]
+    if config.task.reward:
+        file, colon, function = config.task.reward.rpartition(":")
+        config.task.reward = absolute_if_present(file) + colon + function if file else absolute_if_present(function)

@@ -1,0 +1,214 @@
+"""Every config key, with its default. The algorithm's defaults are EasyPPO's."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+Text = Annotated[str, Field(min_length=1)]
+Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+# vLLM refuses temperatures above 2 and silently raises those below 0.01.
+Temperature = Annotated[float, Field(ge=0.01, le=2)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, serialize_by_alias=True)
+
+
+class RunConfig(Section):
+    dir: Text = "runs/default"
+    steps: PositiveInt = 300
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    save_every: NonNegativeInt = 10
+    keep_last: PositiveInt = 2
+    save_rollouts: bool = False
+
+
+class ModelConfig(Section):
+    path: Text
+    dtype: Literal["bfloat16", "float32"] | None = None
+    fp8: None = None
+    micro_batch_tokens: PositiveInt = 4096
+    recompute_activations: bool = False
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def refuse_float16(cls, dtype: Any) -> Any:
+        if dtype in ("float16", "fp16"):
+            raise ValueError("float16 overflows without loss scaling; use bfloat16")
+        return dtype
+
+    @field_validator("fp8", mode="before")
+    @classmethod
+    def refuse_fp8(cls, recipe: Any) -> None:
+        if recipe is not None:
+            raise ValueError("FP8 needs Transformer Engine's layers, which this version does not build")
+
+
+class ParallelConfig(Section):
+    tensor: PositiveInt = 1
+    pipeline: PositiveInt = 1
+    data: PositiveInt | None = None
+    virtual_pipeline: PositiveInt = 1
+    context: PositiveInt = 1
+    expert: PositiveInt = 1
+
+    @field_validator("virtual_pipeline", "context", "expert")
+    @classmethod
+    def refuse_other_dimensions(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("must be 1: this version has tensor, pipeline and data parallelism only")
+        return size
+
+
+class DataConfig(Section):
+    train: Annotated[Files, Field(min_length=1)]
+    eval: Files = []
+    max_prompt_tokens: PositiveInt = 2048
+    prompt_key: Text | None = None
+    answer_key: Text | None = None
+
+
+class TaskConfig(Section):
+    name: Literal["math"] = "math"
+    reward: Text | None = None
+    reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
+    truncated_reward: float | None = None
+    timeout_seconds: PositiveFloat = 30.0
+
+    @field_validator("reward_range")
+    @classmethod
+    def require_increasing(cls, bounds: list[float]) -> list[float]:
+        if bounds[0] >= bounds[1]:
+            raise ValueError("must be [lowest, highest]")
+        return bounds
+
+
+class RolloutConfig(Section):
+    engine: Literal["vllm", "transformers"] | None = None
+    placement: Literal["colocated", "separate"] = "colocated"
+    prompts_per_step: PositiveInt = 32
+    samples_per_prompt: PositiveInt = 16
+    max_response_tokens: PositiveInt = 8192
+    temperature: Temperature = 1.0
+    max_logprob_gap: PositiveFloat | None = None
+    replicas: PositiveInt | None = None
+    tensor_parallel: PositiveInt = 1
+    sync_bucket_megabytes: PositiveFloat = 256.0
+    vllm_args: list[str] = []
+
+
+class AdvantageConfig(Section):
+    estimator: Literal["gae"] = "gae"
+    gamma: UnitInterval = 1.0
+    lambda_: UnitInterval = Field(1.0, alias="lambda")
+    whiten: bool = True
+
+
+class UpdateConfig(Section):
+    """What the actor and the critic both set."""
+
+    lr: NonNegativeFloat
+    lr_warmup_steps: NonNegativeInt = 20
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    weight_decay: NonNegativeFloat = 0.01
+    max_grad_norm: PositiveFloat = 1.0
+
+
+class ActorConfig(UpdateConfig):
+    loss: Literal["ppo"] = "ppo"
+    lr: NonNegativeFloat = 1e-6
+    mini_batches: PositiveInt = 1
+    filter_truncated: bool = True
+    clip_low: UnitInterval = 0.2
+    clip_high: NonNegativeFloat = 0.28
+    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    kl_coef: NonNegativeFloat = 0.001
+    entropy_coef: NonNegativeFloat = 0.0
+
+
+class CriticConfig(UpdateConfig):
+    loss: Literal["mse"] = "mse"
+    lr: NonNegativeFloat = 2e-6
+    mini_batches: PositiveInt = 4
+    keep_groups_whole: bool = False
+    filter_truncated: bool = False
+    only_steps: NonNegativeInt = 30
+    noise_normalize: bool = True
+    std_floor: PositiveFloat | None = None
+    value_clip: PositiveFloat | None = 0.2
+    head_init_std: NonNegativeFloat = 0.02
+    parallel: None = None
+
+    @field_validator("parallel", mode="before")
+    @classmethod
+    def refuse_own_layout(cls, layout: Any) -> None:
+        if layout is not None:
+            raise ValueError("must be null: in this version the critic has the actor's layout")
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 5
+    samples_per_prompt: PositiveInt = 32
+    temperature: float = 1.0
+    top_p: Share = 1.0
+
+    @field_validator("temperature")
+    @classmethod
+    def require_greedy_or_in_range(cls, temperature: float) -> float:
+        if temperature != 0 and not 0.01 <= temperature <= 2:
+            raise ValueError("must be 0 (greedy) or between 0.01 and 2")
+        return temperature
+
+
+class Config(Section):
+    run: RunConfig
+    model: ModelConfig
+    parallel: ParallelConfig
+    data: DataConfig
+    task: TaskConfig
+    rollout: RolloutConfig
+    advantage: AdvantageConfig
+    actor: ActorConfig
+    critic: CriticConfig
+    eval: EvalConfig
+
+    @model_validator(mode="after")
+    def require_large_enough_batch(self) -> Self:
+        prompts, samples = self.rollout.prompts_per_step, self.rollout.samples_per_prompt
+        if self.critic.noise_normalize and samples == 1:
+            raise ValueError(
+                "critic.noise_normalize needs a spread of returns for each prompt: "
+                "raise rollout.samples_per_prompt above 1, or set critic.noise_normalize=false"
+            )
+        responses = (prompts * samples, "responses")
+        for key, count, (available, unit) in [
+            ("actor", self.actor.mini_batches, responses),
+            ("critic", self.critic.mini_batches, (prompts, "groups") if self.critic.keep_groups_whole else responses),
+        ]:
+            if count > available:
+                raise ValueError(f"{key}.mini_batches is {count}, but a step has only {available} {unit}")
+        return self
+
+    @property
+    def std_floor(self) -> float:
+        lowest, highest = self.task.reward_range
+        return self.critic.std_floor or (highest - lowest) / (2 * math.sqrt(self.rollout.samples_per_prompt))
+
+    @property
+    def max_logprob_gap(self) -> float:
+        return self.rollout.max_logprob_gap or (1e-3 if self.model.dtype == "float32" else 0.1)

@@ -1,0 +1,1 @@
+"""The maths: tensor functions over a batch's actions, which import neither Megatron nor vLLM."""

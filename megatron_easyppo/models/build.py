@@ -1,0 +1,87 @@
+"""From an architecture to this rank's chunks of a Megatron model, their weights still unset."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+
+from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.models.architecture import Architecture
+from megatron_easyppo.models.families.table import head_size
+from megatron_easyppo.models.layers import stack_spec
+
+# Each rank's share of the vocabulary is padded to a size that tensor cores multiply at full speed.
+VOCAB_ALIGNMENT = 64
+
+
+def build_chunks(
+    architecture: Architecture, config: ModelConfig, groups: ProcessGroupCollection, tied: bool
+) -> list[HybridModel]:
+    hf, stages = architecture.hf, groups.pp.size()
+    frequencies, rope_scale = architecture.rope()
+    megatron = _transformer_config(architecture, config, groups, rope_scale)
+    multiple = VOCAB_ALIGNMENT * groups.tp.size()
+    chunk = HybridModel(
+        megatron,
+        stack_spec(megatron),
+        vocab_size=math.ceil(hf.vocab_size / multiple) * multiple,
+        max_sequence_length=hf.max_position_embeddings,
+        hybrid_layer_pattern="|".join(["*-" * (hf.num_hidden_layers // stages)] * stages),
+        pre_process=groups.pp.rank() == 0,
+        post_process=groups.pp.rank() == stages - 1,
+        share_embeddings_and_output_weights=tied,
+        position_embedding_type="rope",
+        pg_collection=groups,
+    )
+    chunk.rotary_pos_emb.inv_freq = frequencies
+    return [chunk.to(torch.cuda.current_device())]
+
+
+def _transformer_config(
+    architecture: Architecture, config: ModelConfig, groups: ProcessGroupCollection, rope_scale: float
+) -> TransformerConfig:
+    hf, dtype = architecture.hf, getattr(torch, str(config.dtype))
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        num_layers=2 * hf.num_hidden_layers,
+        is_hybrid_model=True,
+        hidden_size=hf.hidden_size,
+        ffn_hidden_size=hf.intermediate_size,
+        num_attention_heads=hf.num_attention_heads,
+        num_query_groups=hf.num_key_value_heads,
+        kv_channels=head_size(hf),
+        # YaRN scales the rotation of both queries and keys, which is to scale the attention logits by its square.
+        softmax_scale=rope_scale**2 / math.sqrt(head_size(hf)),
+        normalization="RMSNorm",
+        layernorm_epsilon=hf.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        transformer_impl="local",
+        perform_initialization=False,
+        tensor_model_parallel_size=groups.tp.size(),
+        sequence_parallel=groups.tp.size() > 1,
+        pipeline_model_parallel_size=groups.pp.size(),
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even in a dense model
+        # Megatron then sums gradients over micro-batches and ranks, and averages over neither.
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=_reduce_gradients,
+        **(recompute if config.recompute_activations else {}),
+        **architecture.family.megatron_options,
+    )
+
+
+def _reduce_gradients(chunks: list[Any], _num_tokens: Any, **options: Any) -> None:
+    """Losses arrive divided by their whole mini-batch's denominator, so Megatron is given no count to divide by."""
+    finalize_model_grads(chunks, None, **options)

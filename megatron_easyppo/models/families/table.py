@@ -1,0 +1,86 @@
+"""The two-way table between Hugging Face tensors and Megatron's, and the rows that all dense decoders share.
+
+A Megatron tensor here is the whole, unsharded one, under its key in a distributed checkpoint. Megatron's own sharded
+state dict says which piece of it each rank holds, so a table knows nothing about layouts or layer specs.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One Megatron tensor: its HF parts, each cut into `groups` blocks of rows, interleaved block by block."""
+
+    key: str
+    parts: dict[str, Shape]
+    groups: int = 1
+
+    def join(self, read: Callable[[str], Tensor]) -> Tensor:
+        return torch.cat([read(name).unflatten(0, (self.groups, -1)) for name in self.parts], 1).flatten(0, 1)
+
+    def split(self, tensor: Tensor) -> dict[str, Tensor]:
+        """The inverse of `join`. Rows that pad the vocabulary are dropped."""
+        sizes = [shape[0] // self.groups for shape in self.parts.values()]
+        blocks = tensor[: sum(sizes) * self.groups].unflatten(0, (self.groups, -1)).split(sizes, 1)
+        return {name: block.flatten(0, 1).clone() for name, block in zip(self.parts, blocks, strict=True)}
+
+
+@dataclass(frozen=True)
+class Family:
+    """What sets a model family apart from the plain dense decoder."""
+
+    megatron_options: Mapping[str, Any] = field(default_factory=dict)  # for TransformerConfig
+    extra_layer_rows: Callable[[PreTrainedConfig], list[Row]] = lambda _: []  # named as in `dense_layer_rows`
+
+    def body_rows(self, hf: PreTrainedConfig) -> list[Row]:
+        """Everything but the head."""
+        rows = [Row(EMBEDDING, {"model.embed_tokens.weight": (hf.vocab_size, hf.hidden_size)})]
+        for layer in range(hf.num_hidden_layers):
+            for row in dense_layer_rows(hf) + self.extra_layer_rows(hf):
+                # HybridModel makes two layers of each: attention, then the MLP.
+                key = f"decoder.layers.{2 * layer + row.key.startswith('mlp.')}.{row.key}"
+                rows.append(Row(key, {f"model.layers.{layer}.{n}": s for n, s in row.parts.items()}, row.groups))
+        return [*rows, Row("decoder.final_norm.weight", {"model.norm.weight": (hf.hidden_size,)})]
+
+    def policy_rows(self, hf: PreTrainedConfig) -> list[Row]:
+        head = [] if hf.tie_word_embeddings else [Row(OUTPUT, {"lm_head.weight": (hf.vocab_size, hf.hidden_size)})]
+        return self.body_rows(hf) + head
+
+    def critic_rows(self, hf: PreTrainedConfig) -> list[Row]:
+        """The head is named as in transformers' token classification models."""
+        head = [Row(OUTPUT, {"score.weight": (1, hf.hidden_size)}), Row("output_layer.bias", {"score.bias": (1,)})]
+        return self.body_rows(hf) + head
+
+
+def head_size(hf: PreTrainedConfig) -> int:
+    return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+
+
+def qkv_row(hf: PreTrainedConfig, kind: str, *columns: int) -> Row:
+    """Megatron keeps each key-value head beside the query heads that use it."""
+    heads = {"q": hf.num_attention_heads, "k": hf.num_key_value_heads, "v": hf.num_key_value_heads}
+    parts = {f"self_attn.{name}_proj.{kind}": (count * head_size(hf), *columns) for name, count in heads.items()}
+    return Row(f"self_attention.linear_qkv.{kind}", parts, groups=hf.num_key_value_heads)
+
+
+def dense_layer_rows(hf: PreTrainedConfig) -> list[Row]:
+    width, inner, attended = hf.hidden_size, hf.intermediate_size, hf.num_attention_heads * head_size(hf)
+    return [
+        Row("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": (width,)}),
+        qkv_row(hf, "weight", width),
+        Row("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": (width, attended)}),
+        Row("mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": (width,)}),
+        Row("mlp.linear_fc1.weight", {"mlp.gate_proj.weight": (inner, width), "mlp.up_proj.weight": (inner, width)}),
+        Row("mlp.linear_fc2.weight", {"mlp.down_proj.weight": (width, inner)}),
+    ]

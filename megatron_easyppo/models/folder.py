@@ -1,0 +1,124 @@
+"""A model on disk: an HF folder, a converted folder or a checkpoint. Each has config.json and the tokenizer on top."""
+
+import hashlib
+import json
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models.architecture import Architecture
+from megatron_easyppo.models.storage import HuggingFaceWeights, MegatronWeights, StoredWeights
+
+# Marks a folder in Megatron's format, and holds whatever is not a tensor.
+MANIFEST = "checkpoint.json"
+FORMAT_VERSION = 1
+
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_DESCRIPTION_FILES = [
+    *_VOCABULARY_FILES,
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+]
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / "config.json").is_file():
+            raise UserError(f"{path} is not a model folder: it has no config.json")
+        self.path = path
+        self.manifest = _read_manifest(path)
+        self.architecture = Architecture.read(path)
+
+    @classmethod
+    def find(cls, name: str) -> "ModelFolder":
+        """A folder, or a hub name, which is downloaded."""
+        if Path(name).exists():
+            return cls(Path(name))
+        try:
+            # The config comes first, so that an unsupported model is refused before its weights are fetched.
+            folder = cls(Path(snapshot_download(name, allow_patterns=_DESCRIPTION_FILES)))
+            for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+                snapshot_download(name, revision=folder.path.name, allow_patterns=weights)
+                if any(folder.path.glob(weights)):
+                    break
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().splitlines()[0]
+            raise UserError(f"the model {name} is not a folder, and the hub did not provide it: {reason}") from None
+        return folder
+
+    @cached_property
+    def weights(self) -> StoredWeights:
+        """The policy's."""
+        if self.manifest is not None:
+            return MegatronWeights(self.path / "actor")
+        return HuggingFaceWeights(self.path, self.architecture.family.policy_rows(self.architecture.hf))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart, fine-tunes included, wherever and in whichever format they are stored."""
+        tensor = self.weights.read("decoder.layers.0.self_attention.linear_qkv.weight")
+        return hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()[:16]
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        # Given no vocabulary, transformers builds an empty tokenizer without complaint.
+        if not any((self.path / name).exists() for name in _VOCABULARY_FILES):
+            raise UserError(f"{self.path} has no tokenizer: expected one of {', '.join(_VOCABULARY_FILES)}")
+        try:
+            return AutoTokenizer.from_pretrained(self.path, trust_remote_code=False)
+        except Exception as error:
+            raise UserError(f"the tokenizer in {self.path} cannot be loaded: {error}") from None
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The policy chooses among ids below this. Embedding rows beyond the tokenizer's are not tokens."""
+        return min(self.architecture.hf.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        generation = self.path / "generation_config.json"
+        declared = [self.tokenizer.eos_token_id, self.architecture.hf.eos_token_id]
+        declared.append(read_json(generation).get("eos_token_id") if generation.exists() else None)
+        ids = {token for entry in declared for token in (entry if isinstance(entry, list) else [entry])}
+        if not (usable := sorted(token for token in ids if token is not None and token < self.vocab_size)):
+            raise UserError(f"{self.path} declares no end-of-sequence token, so no response could finish")
+        return usable
+
+    def copy_description(self, destination: Path) -> None:
+        """Copy everything but the weights, byte for byte: configs, tokenizer and chat template."""
+        for pattern in _DESCRIPTION_FILES:
+            for path in self.path.glob(pattern):
+                target = destination / path.relative_to(self.path)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+
+
+def write_manifest(folder: Path, **content: Any) -> None:
+    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    if not (folder / MANIFEST).exists() and not (folder / "actor").exists():
+        return None
+    manifest = read_json(folder / MANIFEST)
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {version}; this release reads version {FORMAT_VERSION}")
+    return manifest

@@ -1,0 +1,60 @@
+"""What the last pipeline stage makes of the hidden states that precede actions."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from megatron_easyppo.losses.vocab_parallel import logprobs_and_entropy
+from megatron_easyppo.models.families.table import OUTPUT
+from megatron_easyppo.models.packing import MicroBatch
+
+
+@dataclass(frozen=True)
+class PolicyHead:
+    """[actions, 2] The log-prob of each action and the entropy there, under the distribution that is sampled from."""
+
+    vocab_size: int
+    temperature: float
+    width: ClassVar[int] = 2
+
+    def attach(self, chunk: HybridModel) -> dict[str, Tensor]:
+        return {}
+
+    def __call__(self, chunk: HybridModel, hidden: Tensor, micro: MicroBatch) -> Tensor:
+        tied = chunk.share_embeddings_and_output_weights
+        weight = chunk.shared_embedding_or_output_weight() if tied else chunk.output_layer.weight
+        # Each rank's vocabulary rows give a part of the hidden states' gradient, so the gather's backward sums.
+        hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=chunk.tp_group)
+        return logprobs_and_entropy(
+            hidden[micro.positions, 0], weight, micro.targets, self.vocab_size, self.temperature, chunk.tp_group
+        )
+
+
+@dataclass(frozen=True)
+class ValueHead:
+    """[actions, 1] The value of the state in which each action was chosen."""
+
+    init_std: float
+    seed: int
+    width: ClassVar[int] = 1
+
+    def attach(self, chunk: HybridModel) -> dict[str, Tensor]:
+        """Take the output layer's place, and so its place in DDP, the optimizer and checkpoints.
+
+        Returns the head's first weights, which depend on the seed alone.
+        """
+        size, dtype = chunk.config.hidden_size, chunk.config.params_dtype
+        chunk.output_layer = torch.nn.Linear(size, self.width, dtype=dtype, device=torch.cuda.current_device())
+        weight = torch.randn(self.width, size, generator=torch.Generator().manual_seed(self.seed)) * self.init_std
+        return {OUTPUT: weight, "output_layer.bias": torch.zeros(self.width)}
+
+    def __call__(self, chunk: HybridModel, hidden: Tensor, micro: MicroBatch) -> Tensor:
+        # Every tensor-parallel rank computes the whole head, so no gradient needs summing over them.
+        hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=chunk.tp_group)
+        layer = chunk.output_layer
+        return F.linear(hidden[micro.positions, 0].float(), layer.weight.float(), layer.bias.float())

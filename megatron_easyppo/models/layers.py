@@ -1,0 +1,88 @@
+"""The layer spec: Megatron's own layers, with plain torch where its defaults need Transformer Engine."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.ssm.mlp_layer import MLPLayer
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+
+@dataclass
+class PackedSequences(PackedSeqParams):
+    lengths: list[int] = field(default_factory=list)  # on the host, so that no layer waits for the device
+
+    @classmethod
+    def of(cls, lengths: list[int], device: torch.device) -> "PackedSequences":
+        bounds = torch.tensor([0, *lengths]).cumsum(0).to(device, torch.int32)
+        sizes = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
+        longest = {"max_seqlen_q": max(lengths), "max_seqlen_kv": max(lengths)}
+        arguments: dict[str, Any] = {"qkv_format": "thd", **sizes, **longest}
+        return cls(lengths=lengths, **arguments)
+
+
+class RMSNorm(torch.nn.Module):
+    """Megatron's plain norm refuses sequence parallelism."""
+
+    returns_residual = False
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        # Each rank sees only its share of the tokens, so Megatron must sum this gradient over the ranks.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float(), self.eps).to(hidden.dtype)
+
+
+class PackedAttention(torch.nn.Module):
+    """Causal attention within each sequence of a pack, which Megatron's plain attention refuses."""
+
+    def __init__(self, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        self.scale = config.softmax_scale
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedSequences, **__: Any
+    ) -> Tensor:
+        """[tokens, heads, head size] each, to [tokens, heads x head size]."""
+        sequences = (tensor.transpose(0, 1)[None].split(packed_seq_params.lengths, 2) for tensor in (query, key, value))
+        outputs = [
+            F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=self.scale, enable_gqa=True)[0].transpose(
+                0, 1
+            )
+            for q, k, v in zip(*sequences, strict=True)
+        ]
+        return torch.cat(outputs).flatten(1)
+
+
+def stack_spec(config: TransformerConfig) -> ModuleSpec:
+    stock = get_gpt_layer_local_submodules(normalization="RMSNorm")
+    parts = stock.self_attention.submodules
+    parts.core_attention = PackedAttention
+    if config.qk_layernorm:
+        parts.q_layernorm = parts.k_layernorm = RMSNorm
+    # With this map, checkpoints name the norms as Transformer Engine's fused layers do.
+    names = stock.sharded_state_dict_keys_map
+    attention = TransformerLayerSubmodules(
+        input_layernorm=RMSNorm,
+        self_attention=stock.self_attention,
+        self_attn_bda=stock.self_attn_bda,
+        sharded_state_dict_keys_map=names,
+    )
+    mlp = TransformerLayerSubmodules(
+        pre_mlp_layernorm=RMSNorm, mlp=stock.mlp, mlp_bda=stock.mlp_bda, sharded_state_dict_keys_map=names
+    )
+    layers = HybridStackSubmodules(
+        attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
+        mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
+        final_norm=RMSNorm,
+    )
+    return ModuleSpec(HybridStack, submodules=layers)

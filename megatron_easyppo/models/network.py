@@ -1,0 +1,113 @@
+"""One Megatron model across all ranks: its weights, and its passes over a batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.models.build import build_chunks
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.heads import PolicyHead, ValueHead
+from megatron_easyppo.models.layers import PackedSequences
+from megatron_easyppo.models.packing import MicroBatch, pack
+from megatron_easyppo.models.shards import Shards
+
+# From the head's outputs for some actions, and those actions' indices in the batch, to their share of the loss.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Network:
+    """Starts from the weights in `folder`. Every rank calls every method, with the same arguments."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        head: PolicyHead | ValueHead,
+        config: ModelConfig,
+        groups: ProcessGroupCollection,
+        trainable: bool = True,
+    ) -> None:
+        hf, family = folder.architecture.hf, folder.architecture.family
+        is_policy = isinstance(head, PolicyHead)
+        self.head, self.groups, self.micro_batch_tokens = head, groups, config.micro_batch_tokens
+        self.device = torch.device(torch.cuda.current_device())
+        self.rows = family.policy_rows(hf) if is_policy else family.critic_rows(hf)
+        self.modules = build_chunks(folder.architecture, config, groups, tied=is_policy and hf.tie_word_embeddings)
+        self.megatron_config = self.modules[0].config
+        fresh = head.attach(self.modules[-1]) if self.modules[-1].post_process else {}
+
+        self.shards = Shards(self.modules)
+        if unmatched := self.shards.keys ^ {row.key for row in self.rows}:
+            raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
+        self.load(lambda key: fresh[key] if key in fresh else folder.weights.read(key))
+        self.chunks = [self._with_gradients(module) if trainable else module.eval() for module in self.modules]
+
+    def _with_gradients(self, module: torch.nn.Module) -> DistributedDataParallel:
+        options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
+        return DistributedDataParallel(self.megatron_config, options, module, pg_collection=self.groups)
+
+    def load(self, read: Callable[[str], Tensor]) -> None:
+        for shard in self.shards:
+            shard.fill(shard.parameter.detach(), read(shard.key))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their HF names, one at a time, on rank 0. Every rank exhausts the iterator."""
+        rows = {row.key: row for row in self.rows}
+        for key, whole in self.shards.gather(rows):
+            yield from rows[key].split(whole).items()
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
+        """[actions, head width] in batch order, on every rank's host; 0 outside the selected episodes."""
+        return self._run(batch, episodes, None)
+
+    def backward(self, batch: Batch, episodes: Tensor, loss: Loss) -> Tensor:
+        """As `forward`, and leaves the gradient of the summed loss for the optimizer."""
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        return self._run(batch, episodes, loss)
+
+    def _run(self, batch: Batch, episodes: Tensor, loss: Loss | None) -> Tensor:
+        tp, pp, dp = self.groups.tp, self.groups.pp, self.groups.dp
+        micro_batches = list(
+            pack(batch, episodes, dp.rank(), dp.size(), self.micro_batch_tokens, tp.size(), self.device)
+        )
+        results = torch.zeros(len(batch.rewards), self.head.width, device=self.device)
+
+        def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
+            micro = next(remaining)
+
+            def apply_head(hidden_states: Tensor, **_: Any) -> Tensor:
+                return self.head(self.modules[-1], hidden_states, micro)
+
+            def finish(outputs: Tensor) -> tuple[Tensor, int, dict]:
+                if tp.rank() == 0:
+                    results[micro.actions] = outputs.detach()
+                return (loss(outputs, micro.actions) if loss else outputs), 0, {}
+
+            sequences = PackedSequences.of(micro.lengths, self.device)
+            return chunk(
+                micro.tokens[None], None, None, packed_seq_params=sequences, output_processor=apply_head
+            ), finish
+
+        get_forward_backward_func(pp_size=pp.size(), vp_size=None)(
+            forward_step_func=forward_step,
+            data_iterator=[iter(micro_batches) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(micro_batches),
+            seq_length=1,  # unused: the stages tell each other their shapes
+            micro_batch_size=1,
+            forward_only=loss is None,
+            pg_collection=self.groups,
+            p2p_communicator=P2PCommunicator(pp, self.megatron_config) if pp.size() > 1 else None,
+        )
+        dist.all_reduce(results)  # exactly one rank has written each row
+        return results.cpu()

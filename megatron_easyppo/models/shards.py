@@ -1,0 +1,105 @@
+"""Between whole tensors and the pieces that ranks hold, as Megatron's own sharded state dict describes them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from torch import Tensor
+
+from megatron_easyppo.models.families.table import Shape
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One parameter on this rank. Its methods take any tensor of the parameter's shape: a gradient, an Adam moment."""
+
+    parameter: torch.nn.Parameter
+    description: ShardedTensor | ShardedTensorFactory
+
+    @property
+    def key(self) -> str:
+        return self.description.key
+
+    def pieces(self, local: Tensor) -> list[ShardedTensor]:
+        """Views of `local`, each with its place in the whole tensor. A fused gate and up projection has two."""
+        if isinstance(self.description, ShardedTensorFactory):
+            return list(nested_values(replace(self.description, data=local).build()))
+        return [replace(self.description, data=local, dtype=local.dtype)]
+
+    def fill(self, local: Tensor, whole: Tensor) -> Tensor:
+        """Layouts pad the vocabulary differently; rows that `whole` lacks are zeroed."""
+        for piece in self.pieces(local):
+            rows = whole[_place(piece)]
+            piece.data[: len(rows)] = rows
+            piece.data[len(rows) :] = 0
+        return local
+
+
+class Shards:
+    """All the parameters of one model on this rank. Every rank builds it together."""
+
+    def __init__(self, chunks: list[HybridModel]) -> None:
+        self._shards = []
+        for chunk in chunks:
+            state = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.pg_collection.dp_cp})
+            descriptions = {id(entry.data): entry for entry in state.values()}
+            self._shards += [Shard(parameter, descriptions[id(parameter)]) for parameter in chunk.parameters()]
+        self._directory = self._survey()
+
+    @property
+    def keys(self) -> set[str]:
+        """Of the whole model, on whichever rank."""
+        return set(self._directory)
+
+    def __iter__(self) -> Iterator[Shard]:
+        return iter(self._shards)
+
+    def gather(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Whole parameters, one at a time, on rank 0. Every rank exhausts the iterator; the others get nothing."""
+        own, rank = self._main_pieces(), dist.get_rank()
+        like = self._shards[0].parameter
+        for key in keys:
+            if rank != 0:
+                for piece in own[key]:
+                    dist.send(piece.data.contiguous(), dst=0)
+                continue
+            shape, places = self._directory[key]
+            whole, local = like.new_empty(shape), iter(own[key])
+            for holder, place in places:
+                if holder == 0:
+                    whole[place] = next(local).data
+                else:
+                    received = like.new_empty(whole[place].shape)
+                    dist.recv(received, src=holder)
+                    whole[place] = received
+            yield key, whole
+
+    def _main_pieces(self) -> dict[str, list[ShardedTensor]]:
+        """Of the ranks that hold the same piece, exactly one lists it."""
+        pieces = defaultdict(list)
+        for shard in self:
+            for piece in shard.pieces(shard.parameter.detach()):
+                if is_main_replica(piece.replica_id):
+                    pieces[piece.key].append(piece)
+        return pieces
+
+    def _survey(self) -> dict[str, tuple[Shape, list[tuple[int, Any]]]]:
+        """For each whole tensor, its shape and the holder and place of each piece."""
+        own = [(p.key, p.global_shape, _place(p)) for pieces in self._main_pieces().values() for p in pieces]
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, own)
+        directory: dict[str, tuple[Shape, list[tuple[int, Any]]]] = {}
+        for holder, pieces in enumerate(everyone):
+            for key, shape, place in pieces:
+                directory.setdefault(key, (shape, []))[1].append((holder, place))
+        return directory
+
+
+def _place(piece: ShardedTensor) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.local_shape, strict=True))

@@ -1,0 +1,126 @@
+"""Weights on disk, in Hugging Face's format or Megatron's, read one whole Megatron tensor at a time."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from torch import Tensor
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models.families.table import Row, Shape
+
+
+class StoredWeights(Protocol):
+    def read(self, key: str) -> Tensor: ...
+
+
+class HuggingFaceWeights:
+    """The files must hold exactly the tensors of `rows`, in their shapes."""
+
+    def __init__(self, folder: Path, rows: list[Row]) -> None:
+        self._rows = {row.key: row for row in rows}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._shapes: dict[str, Shape] = {}
+        for path in self._files(folder):
+            try:
+                self._open(path)
+            except Exception as error:
+                raise UserError(f"{path} cannot be read: {error}") from None
+        self._check(folder, {name: shape for row in rows for name, shape in row.parts.items()})
+
+    def read(self, key: str) -> Tensor:
+        return self._rows[key].join(lambda name: self._readers[name]())
+
+    @staticmethod
+    def _files(folder: Path) -> list[Path]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if (folder / name).exists():
+                return [folder / name]
+            if (index := folder / f"{name}.index.json").exists():
+                return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
+
+    def _open(self, path: Path) -> None:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                self._shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                self._readers |= {name: partial(_read_safetensor, path, name) for name in file.keys()}  # noqa: SIM118
+        else:
+            tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+            self._shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+            self._readers |= {name: tensor.detach for name, tensor in tensors.items()}
+
+    def _check(self, folder: Path, expected: dict[str, Shape]) -> None:
+        # Old checkpoints store the rotary frequencies, and some tied ones store the shared matrix twice.
+        found = {name: shape for name, shape in self._shapes.items() if not name.endswith("rotary_emb.inv_freq")}
+        if "lm_head.weight" not in expected and {"lm_head.weight", "model.embed_tokens.weight"} <= found.keys():
+            if not torch.equal(self._readers["lm_head.weight"](), self._readers["model.embed_tokens.weight"]()):
+                raise UserError(f"{folder}: tie_word_embeddings is set, but lm_head.weight differs from the embedding")
+            del found["lm_head.weight"]
+        if missing := expected.keys() - found.keys():
+            raise UserError(f"{folder} lacks tensors that its config.json calls for: {_some(missing)}")
+        if unknown := found.keys() - expected.keys():
+            raise UserError(f"{folder} holds tensors that its config.json has no place for: {_some(unknown)}")
+        for name, shape in expected.items():
+            if found[name] != shape:
+                raise UserError(f"{folder}: {name} has the shape {found[name]}, but config.json calls for {shape}")
+
+
+class MegatronWeights:
+    """A Megatron distributed checkpoint, whatever layout wrote it. Reading needs no process group."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._reader = _IndexCachingReader(folder)
+        if not (folder / ".metadata").is_file():
+            raise UserError(f"the checkpoint is damaged: {folder / '.metadata'} is missing")
+
+    def read(self, key: str) -> Tensor:
+        try:
+            stored: Any = self._reader.read_metadata().state_dict_metadata[key]
+            state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+            with warnings.catch_warnings(action="ignore"):  # it warns of loading in a single process
+                dcp.load(state, storage_reader=self._reader, no_dist=True)
+        except (Exception, dcp.CheckpointException) as error:
+            cause = error.failures[0][0] if isinstance(error, dcp.CheckpointException) else error
+            raise UserError(f"the checkpoint {self._folder} is damaged: cannot read {key} ({cause!r})") from None
+        return state[key]
+
+
+class _IndexCachingReader(dcp.FileSystemReader):
+    @cached_property
+    def _index(self) -> dcp.Metadata:
+        return super().read_metadata()
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        return self._index
+
+
+def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Iterator[dict[str, Tensor]]:
+    """Consecutive tensors of at most `limit_bytes` together. A larger tensor goes alone."""
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > limit_bytes:
+            yield bucket
+            bucket, size = {}, 0
+        bucket[name] = tensor
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def _read_safetensor(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name)
+
+
+def _some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

@@ -1,0 +1,30 @@
+"""The code that vLLM's own processes load: a guard for every route, and the entry point for our weight transport."""
+
+import os
+import secrets
+from typing import Any
+
+# vLLM's own key would leave the weight and control routes open. The environment keeps this one out of `ps` and logs.
+SECRET_VARIABLE = "EASYPPO_SERVER_SECRET"
+TRANSPORT = "easyppo_files"
+
+
+def register() -> None:
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    WeightTransferEngineFactory.register_engine(TRANSPORT, "megatron_easyppo.rollout.vllm_receiver", "FileReceiver")
+
+
+class RequireSecret:
+    """ASGI middleware."""
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+        self._expected = f"Bearer {os.environ[SECRET_VARIABLE]}".encode()
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from starlette.responses import PlainTextResponse
+
+        offered = dict(scope.get("headers", ())).get(b"authorization", b"")
+        allowed = scope["type"] == "lifespan" or secrets.compare_digest(offered, self._expected)
+        await (self._app if allowed else PlainTextResponse("Unauthorized", 401))(scope, receive, send)

@@ -1,0 +1,72 @@
+"""The progress display: a line for each step, and on a terminal a spinner that names the phase."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from rich.console import Console
+
+_console = Console(quiet=True, force_terminal=False)
+
+_COLUMNS = {
+    "reward/mean": "reward {:.3f}",
+    "response/truncated_fraction": "truncated {:.0%}",
+    "response/mean_tokens": "tokens {:.0f}",
+    "critic/loss": "critic loss {:.3g}",
+    "critic/explained_variance": "explained {:.2f}",
+    "actor/entropy": "entropy {:.3g}",
+    "rollout/logprob_gap": "gap {:.1e}",
+    "time/step": "{:.1f} s",
+}
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        line = f"{time.strftime('%H:%M:%S')} {'warning: ' if warning else ''}{record.getMessage()}"
+        _console.print(line, style="yellow" if warning else None, markup=False, highlight=False, soft_wrap=True)
+
+
+def show_on(stream: IO[str]) -> None:
+    """Send this process's display, and the package's log messages, to `stream`."""
+    global _console
+    _console = Console(file=stream, emoji=False)
+    logger = logging.getLogger("megatron_easyppo")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(logging.INFO)
+
+
+def step_line(step: int, steps: int, metrics: dict[str, float]) -> str:
+    cells = [template.format(metrics[name]) for name, template in _COLUMNS.items() if name in metrics]
+    scores = [name for name in metrics if name.startswith("eval/") and name.endswith("/reward")]
+    cells += [f"eval {name.split('/')[1]} {metrics[name]:.3f}" for name in scores]
+    return " | ".join([f"step {step}/{steps}", *cells])
+
+
+@contextmanager
+def showing(activity: str) -> Iterator[None]:
+    if _console.is_terminal:
+        with _console.status(activity):
+            yield
+    else:
+        yield
+
+
+class Stopwatch:
+    """Times a step and its phases."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._times: dict[str, float] = {}
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        with showing(name):
+            yield
+        self._times[f"time/{name}"] = time.perf_counter() - started
+
+    def read(self) -> dict[str, float]:
+        return self._times | {"time/step": time.perf_counter() - self._started}

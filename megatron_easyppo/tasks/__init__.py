@@ -1,0 +1,1 @@
+"""Data files, prompts and rewards."""

@@ -1,0 +1,59 @@
+"""The training loop. Every rank runs it."""
+
+import logging
+
+from megatron_easyppo.job import Job
+from megatron_easyppo.losses.advantages import compute_targets
+from megatron_easyppo.runs.progress import Stopwatch, showing
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job) -> None:
+    config, actor, critic, rollouts = job.config, job.actor, job.critic, job.rollouts
+    first_step = job.checkpoints.latest.step + 1
+
+    rollouts.load(actor.network.weights())
+    if first_step == 1 and job.evaluation_is_due(0):
+        with showing("eval"):
+            job.record(0, rollouts.evaluate(0))
+    rollouts.submit(first_step)
+
+    for step in range(first_step, config.run.steps + 1):
+        watch = Stopwatch()
+        with watch.phase("rollout"):
+            batch, metrics = rollouts.collect()
+        with watch.phase("values"):
+            targets = compute_targets(batch, critic.values(batch), config)
+        for_actor = batch.episodes(without_truncated=config.actor.filter_truncated)
+        for_critic = batch.episodes(without_truncated=config.critic.filter_truncated)
+
+        actor_is_due = step > config.critic.only_steps
+        actor_trains = actor_is_due and for_actor.any()
+        with watch.phase("actor"):
+            if actor_trains:
+                metrics |= actor.update(batch, for_actor, targets.advantages)
+            else:
+                metrics |= actor.compare_with_sampler(batch)
+        rollouts.require_faithful_sampler(metrics)
+        if actor_trains:
+            with watch.phase("sync"):
+                rollouts.load(actor.network.weights())
+        elif actor_is_due:
+            log.warning("step %d: every response was truncated, so the actor's update is skipped", step)
+
+        if job.evaluation_is_due(step):
+            with watch.phase("eval"):
+                metrics |= rollouts.evaluate(step)
+
+        # Nothing needs the updated critic until the next step's values, so sampling need not wait for it.
+        if step < config.run.steps:
+            rollouts.submit(step + 1)
+        if for_critic.any():
+            with watch.phase("critic"):
+                metrics |= critic.update(batch, for_critic, targets)
+        else:
+            log.warning("step %d: every response was truncated, so the critic's update is skipped", step)
+
+        job.record(step, metrics | watch.read())
+        job.save_if_due(step)

@@ -1,0 +1,20 @@
+"""A vLLM platform plugin that runs the CUDA wheel on an x86 CPU; `vllm_cpu.py` installs it beside the kernels."""
+
+from pathlib import Path
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class TritonFreeCpuPlatform(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls):
+        # vLLM's x86 runner needs triton-cpu, which has no release; its runner for other CPUs does not.
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def import_kernels(cls):
+        torch.ops.load_library(str(Path(__file__).with_name("_C_AVX2.so")))
+        # The sampler calls torch.compile even under --enforce-eager, and raises if compilation is disabled outright.
+        torch.compiler.set_stance("force_eager")
