@@ -90,7 +90,9 @@ def _start(children: Children, job: Launch, placement: Placement, model: ModelFo
     # Libraries print to the logs. Only the progress display is given the terminal.
     terminal = os.dup(sys.stdout.fileno())
     for rank in range(len(job.gpus)):
-        command, variables = job.command(rank, terminal), environment(len(job.gpus))
+        # With one queue, Megatron's tensor-parallel collectives start in time to overlap its matmuls.
+        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | environment(len(job.gpus))
+        command = job.command(rank, terminal)
         children.start(f"trainer rank {rank}", command, variables, run.rank_log(rank), descriptors=[terminal])
     os.close(terminal)
 

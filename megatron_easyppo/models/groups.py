@@ -1,7 +1,8 @@
-"""A layout's process groups. Models are handed them; Megatron's global `parallel_state` stays unset."""
+"""A layout's process groups. Models are handed them; Megatron's global ones stay unset."""
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
@@ -32,4 +33,7 @@ def create_groups(parallel: ParallelConfig, device: torch.device) -> ProcessGrou
     groups.intra_dist_opt = dist.group.WORLD
     # Nothing is drawn from these generators, as there is no dropout, but Megatron's layers enter them.
     model_parallel_cuda_manual_seed(0, tp_rank=groups.tp.rank(), ep_rank=0, etp_rank=0)
+    # Sequence parallelism gathers into a scratch buffer that only Megatron's global set-up would create.
+    parallel_state.destroy_global_memory_buffer()
+    parallel_state._set_global_memory_buffer()
     return groups

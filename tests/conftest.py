@@ -1,0 +1,46 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from support import tiny, vllm_cpu
+
+
+def unavailable(reason):
+    """A user's machine may lack what a test needs. CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < marker.kwargs.get("count", 1):
+        pytest.skip(f"needs {marker.kwargs.get('count', 1)} CUDA device(s)")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def settings(tmp_path, model):
+    return tiny.run_settings(tmp_path, model)
+
+
+@pytest.fixture(scope="session")
+def cpu_environment():
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture(scope="session")
+def vllm_environment(cpu_environment):
+    if find_spec("vllm") is None or not vllm_cpu.cache_folder().exists():
+        unavailable("needs vLLM and its CPU kernels: run `make vllm-cpu`")
+    return cpu_environment | {"PYTHONPATH": str(vllm_cpu.cache_folder())}
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not (folder := os.environ.get("EASYPPO_PUBLIC_DATA")):
+        pytest.skip("EASYPPO_PUBLIC_DATA is not set")
+    return Path(folder).resolve()

@@ -1,0 +1,45 @@
+"""Hand-made batches with the awkward cases in them."""
+
+import random
+
+import torch
+
+from megatron_easyppo.batch import Batch
+from support.reference import Response
+from support.tiny import TOKENS
+
+
+def make_response(rng, group, reward, truncated, *segments):
+    """Each segment is a list of lengths: a prompt, actions, an observation, actions and so on."""
+    masks = [[turn % 2 for turn, length in enumerate(lengths) for _ in range(length)] for lengths in segments]
+    return Response([([rng.randrange(TOKENS) for _ in mask], mask) for mask in masks], group, reward, truncated)
+
+
+def uneven_responses(seed=0):
+    """One is far longer than the rest, one has a single action, and some have observations or a second segment."""
+    rng = random.Random(seed)
+    return [
+        make_response(rng, 0, 1.0, False, [3, 5]),
+        make_response(rng, 0, 0.0, True, [3, 12]),
+        make_response(rng, 0, 0.0, False, [1, 1]),
+        make_response(rng, 1, 0.7, False, [130, 9]),
+        make_response(rng, 1, 0.6, False, [4, 2, 3, 4, 2]),
+        make_response(rng, 1, 0.7, True, [6, 7]),
+        make_response(rng, 2, 0.0, False, [5, 3], [2, 4]),
+        make_response(rng, 2, 0.9, False, [2, 6]),
+    ]
+
+
+def to_batch(responses):
+    segments = [(index, *segment) for index, response in enumerate(responses) for segment in response.segments]
+    rewards = [reward for r in responses for reward in [0.0] * (r.actions - 1) + [r.reward]]
+    return Batch(
+        tokens=torch.tensor([token for _, tokens, _ in segments for token in tokens]),
+        action_mask=torch.tensor([bool(flag) for _, _, mask in segments for flag in mask]),
+        segment_lengths=torch.tensor([len(tokens) for _, tokens, _ in segments]),
+        segment_episodes=torch.tensor([index for index, _, _ in segments]),
+        rewards=torch.tensor(rewards),
+        sampler_logprobs=torch.zeros(len(rewards)),
+        groups=torch.tensor([response.group for response in responses]),
+        truncated=torch.tensor([response.truncated for response in responses]),
+    )

@@ -1,0 +1,109 @@
+"""Running the product on real ranks: a function on forked ones, or a command as a user types it."""
+
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from megatron_easyppo.cluster.rank import Launch
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.config import load_config
+from support.tiny import overrides, read_jsonl
+
+# Importing Megatron takes longer than most cases run, so ranks are forked from a server that has done it once.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["megatron_easyppo.train", "megatron.core.models.mimo", "transformers.models.qwen3.modeling_qwen3", "pytest"]
+)
+
+
+class RankFailed(Exception):
+    pass
+
+
+def on_ranks(count, function, *arguments, gpus=False, timeout=240):
+    """Call function(world, *arguments) on `count` new ranks, and return rank 0's result."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        ranks = [
+            CONTEXT.Process(target=_rank, args=(folder, rank, count, gpus, function, arguments))
+            for rank in range(count)
+        ]
+        for rank in ranks:
+            rank.start()
+        deadline = time.monotonic() + timeout
+        try:
+            while not all(rank.exitcode == 0 for rank in ranks):
+                if any(rank.exitcode for rank in ranks):
+                    raise RankFailed("\n".join(path.read_text() for path in folder.glob("error_*")))
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the ranks are still running after {timeout} s")
+                time.sleep(0.02)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.join()
+        return pickle.loads((folder / "result").read_bytes())
+
+
+def _rank(folder, rank, count, gpus, function, arguments):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    try:
+        world = World(f"file://{folder}/rendezvous", rank, count, rank if gpus else None)
+        result = function(world, *arguments)
+        if world.is_leader:
+            (folder / "result").write_bytes(pickle.dumps(result))
+        world.barrier()
+    except BaseException:
+        (folder / f"error_{rank}").write_text(traceback.format_exc())
+        os._exit(1)
+    os._exit(0)
+
+
+def config_from(settings):
+    return load_config(overrides({"model.path": "unused", "data.train": "unused", "model.dtype": "float32"} | settings))
+
+
+def rank_count(config):
+    return config.parallel.tensor * config.parallel.pipeline * (config.parallel.data or 1)
+
+
+def layout(tensor=1, pipeline=1, data=1):
+    return {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.data": data}
+
+
+def train(settings, prepare=None):
+    """The trainer without its launcher; `prepare(job)` runs on each rank first. Returns the run's metrics."""
+    config = config_from(settings)
+    Path(config.run.dir, "logs").mkdir(parents=True, exist_ok=True)
+    on_ranks(rank_count(config), _train, config, prepare)
+    return read_jsonl(Path(config.run.dir, "metrics.jsonl"))
+
+
+def _train(world, config, prepare):
+    from megatron_easyppo.job import open_job
+    from megatron_easyppo.train import train
+
+    with open_job(Launch(config, Path(config.model.path), [], [], Path()), world) as job:
+        if prepare:
+            prepare(job)
+        train(job)
+
+
+def command(*words):
+    return [sys.executable, "-m", "megatron_easyppo", *map(str, words)]
+
+
+def cli(*words, status=0, timeout=600, **options):
+    result = subprocess.run(command(*words), capture_output=True, text=True, timeout=timeout, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stdout + result.stderr
+    return result

@@ -1,0 +1,114 @@
+"""Tiny random models with real tokenizers, and the settings of a tiny run."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL_TOKENS = ["<s>", "</s>", "<|endoftext|>"]
+BOS, EOS = 256, 257
+# Three different sizes: 259 tokens, 283 embedding rows, and 320 or 384 rows once Megatron has padded them.
+TOKENS, EMBEDDING_ROWS = 259, 283
+# So many, that a random model ends some of its responses and runs into the limit with others.
+STOP_TOKENS = [*range(200, 230), EOS]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+
+REWARD = """
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return sum(character.islower() for character in solution_str) / max(1, len(solution_str))
+"""
+
+
+def make_tokenizer(template=TEMPLATE, adds_bos=True):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    if adds_bos:
+        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def make_model(folder, family="qwen3", tied=True, seed=0, dtype=torch.float32, **changes):
+    settings = {
+        "vocab_size": EMBEDDING_ROWS,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 32,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.08,
+        "tie_word_embeddings": tied,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up between them
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.generation_config.eos_token_id = STOP_TOKENS
+    model.to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def overrides(settings):
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def run_settings(folder, model):
+    """Five prompts at two a step, so that every other epoch ends inside a batch."""
+    prompts = [{"prompt": f"Say {'la' * n}", "answer": n} for n in range(5)]
+    (folder / "reward.py").write_text(REWARD)
+    return {
+        "run.dir": folder / "run",
+        "run.steps": 3,
+        "run.save_rollouts": True,
+        "model.path": model,
+        "model.dtype": "float32",
+        "parallel.data": 1,
+        "data.train": write_jsonl(folder / "train.jsonl", prompts),
+        "data.eval": write_jsonl(folder / "heldout.jsonl", prompts[:2]),
+        "task.reward": f"{folder / 'reward.py'}:compute_score",
+        "rollout.engine": "transformers",
+        "rollout.prompts_per_step": 2,
+        "rollout.samples_per_prompt": 4,
+        "rollout.max_response_tokens": 10,
+        "actor.lr": 1e-3,
+        "actor.lr_warmup_steps": 0,
+        "critic.lr": 1e-3,
+        "critic.lr_warmup_steps": 0,
+        "critic.only_steps": 1,
+        "eval.every": 2,
+        "eval.samples_per_prompt": 2,
+    }

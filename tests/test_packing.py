@@ -1,0 +1,52 @@
+"""How a batch is dealt into mini-batches, over ranks and into micro-batches."""
+
+import random
+
+import pytest
+import torch
+from support.batches import make_response, to_batch
+
+from megatron_easyppo.models.packing import plan
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_sequence_is_packed_once_within_the_budget(seed):
+    rng = random.Random(seed)
+    lengths = [int(rng.paretovariate(0.7)) for _ in range(rng.randrange(1, 60))]
+    ranks, budget = rng.randrange(1, 6), rng.choice([1, 10, 100, 10_000])
+    packs = plan(lengths, ranks, budget)
+    assert sorted(index for rank in packs for pack in rank for index in pack) == list(range(len(lengths)))
+    assert len(packs) == ranks and len({len(rank) for rank in packs}) == 1
+    assert all(len(pack) == 1 or sum(lengths[index] for index in pack) <= budget for rank in packs for pack in rank)
+
+
+def test_ranks_are_balanced_and_micro_batches_are_full():
+    rng = random.Random(0)
+    lengths = [rng.randrange(100, 4000) for _ in range(512)]
+    packs = plan(lengths, 8, 16384)
+    loads = [sum(lengths[index] for pack in rank for index in pack) for rank in packs]
+    assert max(loads) < 1.01 * min(loads)
+    assert sum(lengths) > 0.85 * 16384 * sum(map(len, packs))
+
+
+@pytest.fixture
+def batch():
+    return to_batch([make_response(random.Random(0), index // 4, 0.0, index < 4, [1, 1]) for index in range(16)])
+
+
+def members(selections):
+    return [selection.nonzero()[:, 0].tolist() for selection in selections]
+
+
+def test_each_prompts_responses_are_dealt_round_the_mini_batches(batch):
+    assert members(batch.mini_batches(batch.episodes(), 4)) == [list(range(start, 16, 4)) for start in range(4)]
+
+
+def test_groups_can_be_kept_whole(batch):
+    finished = batch.episodes(without_truncated=True)
+    expected = [[4, 5, 6, 7, 12, 13, 14, 15], [8, 9, 10, 11]]
+    assert members(batch.mini_batches(finished, 2, keep_groups_whole=True)) == expected
+
+
+def test_no_mini_batch_is_empty(batch):
+    assert members(batch.mini_batches(torch.arange(16) > 13, 4)) == [[14], [15]]

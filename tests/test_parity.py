@@ -1,0 +1,214 @@
+"""The same batch in any layout gives the outputs, losses and gradients of a plain one-process model."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import reference, tiny
+from support.batches import to_batch, uneven_responses
+from support.ranks import config_from, layout, on_ranks, rank_count
+
+from megatron_easyppo.losses.advantages import compute_targets
+from megatron_easyppo.models.folder import ModelFolder
+
+# Every loss term is large enough to show, and the rates are high enough that later mini-batches are clipped.
+ALGORITHM = {
+    "rollout.temperature": 0.7,
+    "advantage.gamma": 0.97,
+    "advantage.lambda": 0.9,
+    "actor.lr": 5e-4,
+    "actor.lr_warmup_steps": 0,
+    "actor.mini_batches": 2,
+    "actor.kl_coef": 0.3,
+    "actor.entropy_coef": 0.1,
+    "critic.lr": 5e-4,
+    "critic.lr_warmup_steps": 0,
+    "critic.mini_batches": 3,
+    "critic.value_clip": 0.05,
+}
+MODELS = {
+    "llama": {"family": "llama", "tied": False, "rope_parameters": tiny.LLAMA3_ROPE},
+    "qwen2": {"family": "qwen2", "tied": True, "rope_parameters": tiny.YARN_ROPE},
+    "qwen3": {"family": "qwen3", "tied": True},
+}
+LAYOUTS = {
+    "one": layout(),
+    "tp2": layout(tensor=2),
+    "pp2": layout(pipeline=2),
+    "dp2": layout(data=2),
+    "tp2-pp2": layout(tensor=2, pipeline=2),
+}
+
+
+def whole_gradient(optimizer):
+    """Under HF names. Each data-parallel rank holds the reduced gradient of its own span only."""
+    network, saved = optimizer.network, []
+    for shard in network.shards:
+        gradient = torch.zeros_like(shard.parameter.main_grad)
+        if owned := optimizer._owned_part(shard):
+            gradient.view(-1)[owned[0]] = shard.parameter.main_grad.view(-1)[owned[0]]
+        dist.all_reduce(gradient, group=network.groups.dp)
+        saved.append(shard.parameter.detach().clone())
+        shard.parameter.detach().copy_(gradient)
+    whole = {name: tensor.float().cpu() for name, tensor in network.weights()}
+    for shard, weights in zip(network.shards, saved, strict=True):
+        shard.parameter.detach().copy_(weights)
+    return whole
+
+
+def record_gradients(optimizer):
+    gradients, step = [], optimizer.step
+
+    def record_and_step():
+        gradients.append(whole_gradient(optimizer))
+        return step()
+
+    optimizer.step = record_and_step
+    return gradients
+
+
+def run_steps(world, folder, config, batches):
+    from megatron_easyppo.models.actor import Actor
+    from megatron_easyppo.models.critic import Critic
+    from megatron_easyppo.models.groups import create_groups
+
+    groups, folder = create_groups(config.parallel, world.device), ModelFolder(folder)
+    actor, critic = Actor(folder, config, groups), Critic(folder, config, groups)
+    gradients = {"actor": record_gradients(actor.optimizer), "critic": record_gradients(critic.optimizer)}
+    outputs, metrics = [], []
+    for batch in map(to_batch, batches):
+        logprobs, entropy = actor.network.forward(batch, batch.episodes()).unbind(-1)
+        outputs.append({"logprobs": logprobs, "entropy": entropy, "values": critic.values(batch)})
+        targets = compute_targets(batch, outputs[-1]["values"], config)
+        for_actor, for_critic = (batch.episodes(part.filter_truncated) for part in (config.actor, config.critic))
+        # What belongs to a filtered response must never be read.
+        advantages = targets.advantages.masked_fill(~batch.actions_of(for_actor), torch.nan)
+        returns = targets.returns.masked_fill(~batch.actions_of(for_critic), torch.nan)
+        report = actor.update(batch, for_actor, advantages)
+        metrics.append(report | critic.update(batch, for_critic, replace(targets, returns=returns)))
+    return outputs, metrics, gradients
+
+
+def assert_parity(folder, settings, batches=None, tolerance=1e-4, gpus=False):
+    config = config_from(ALGORITHM | settings)
+    batches = batches or [uneven_responses(0), uneven_responses(1)]
+    outputs, metrics, gradients = on_ranks(rank_count(config), run_steps, folder, config, batches, gpus=gpus)
+
+    trainer = reference.Trainer(folder, config, tiny.TOKENS)
+    for responses, output, report in zip(batches, outputs, metrics, strict=True):
+        torch.testing.assert_close(output, trainer.outputs(responses), atol=tolerance, rtol=0)
+        expected = trainer.step(responses)
+        assert {name: report[name] for name in expected} == pytest.approx(expected, abs=tolerance, rel=tolerance)
+    torch.testing.assert_close(gradients, trainer.gradients, atol=tolerance, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {name: tiny.make_model(tmp_path_factory.mktemp(name), **options) for name, options in MODELS.items()}
+
+
+@pytest.mark.parametrize("parallel", LAYOUTS)
+@pytest.mark.parametrize("family", MODELS)
+def test_every_family_matches_transformers_in_every_layout(models, family, parallel):
+    assert_parity(models[family], LAYOUTS[parallel] | {"model.micro_batch_tokens": 24})
+
+
+@pytest.mark.parametrize("budget", [1, 150, 4096])
+@pytest.mark.parametrize("parallel", ["one", "dp2", "tp2-pp2"])
+def test_the_micro_batch_budget_changes_nothing(models, parallel, budget):
+    whole_batches = {"actor.mini_batches": 1, "critic.mini_batches": 1}
+    assert_parity(models["qwen3"], LAYOUTS[parallel] | whole_batches | {"model.micro_batch_tokens": budget})
+
+
+def test_tied_embeddings_stay_tied_across_sharded_optimizers(models):
+    assert_parity(models["qwen3"], layout(pipeline=2, data=2))
+
+
+def test_tied_embeddings_skip_the_middle_stage(tmp_path):
+    assert_parity(tiny.make_model(tmp_path, num_hidden_layers=3), layout(pipeline=3))
+
+
+def test_a_rank_may_hold_nothing_but_padding_of_the_vocabulary(models):
+    assert_parity(models["llama"], layout(tensor=4))
+
+
+def test_recomputing_activations_changes_nothing(models):
+    assert_parity(models["qwen3"], LAYOUTS["tp2-pp2"] | {"model.recompute_activations": True})
+
+
+def test_a_rank_with_nothing_to_train_on_takes_part(models):
+    responses = [replace(response, truncated=index != 3) for index, response in enumerate(uneven_responses())]
+    assert_parity(models["qwen3"], layout(tensor=2, data=2), [responses])
+
+
+@pytest.mark.parametrize(
+    "switches",
+    [
+        {"actor.filter_truncated": False},
+        {"critic.filter_truncated": True},
+        {"critic.noise_normalize": False},
+        {"critic.value_clip": "null", "actor.dual_clip": "null", "critic.std_floor": 0.01},
+    ],
+    ids=str,
+)
+def test_each_fix_has_its_own_switch(models, switches):
+    assert_parity(models["qwen3"], switches)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_rope_in_the_older_config_spelling(tmp_path, family):
+    folder = tiny.make_model(tmp_path, **MODELS[family])
+    config = json.loads((folder / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    rope["type"] = rope.pop("rope_type")
+    (folder / "config.json").write_text(
+        json.dumps(config | {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope})
+    )
+    assert reference.load_policy(folder).config.rope_parameters.items() >= MODELS[family]["rope_parameters"].items()
+    assert_parity(folder, {}, [uneven_responses()])
+
+
+def first_outputs(folder, settings):
+    config = config_from(settings)
+    return on_ranks(rank_count(config), run_steps, folder, config, [uneven_responses()])[0][0]
+
+
+def test_temperature_moves_logprobs_but_not_values(models):
+    cold, warm = (first_outputs(models["qwen3"], {"rollout.temperature": t}) for t in (0.5, 1.0))
+    assert torch.equal(cold["values"], warm["values"])
+    assert (cold["logprobs"] - warm["logprobs"]).abs().mean() > 0.1
+
+
+def test_a_head_of_zero_deviation_predicts_exactly_zero(models):
+    assert not first_outputs(models["qwen3"], layout(tensor=2) | {"critic.head_init_std": 0})["values"].any()
+
+
+def assert_bfloat16_is_close(folder, settings, gpus=False):
+    config = config_from(ALGORITHM | settings | {"model.dtype": "bfloat16"})
+    responses = uneven_responses()
+    outputs, _, gradients = on_ranks(rank_count(config), run_steps, folder, config, [responses], gpus=gpus)
+    trainer = reference.Trainer(folder, config, tiny.TOKENS)
+    torch.testing.assert_close(outputs[0], trainer.outputs(responses), atol=0.08, rtol=0)
+    trainer.step(responses)
+    for name in ("actor", "critic"):
+        for key, expected in trainer.gradients[name][0].items():
+            assert (gradients[name][0][key] - expected).norm() < 0.1 * expected.norm(), key
+
+
+@pytest.mark.parametrize("parallel", ["dp2", "tp2-pp2"])
+def test_bfloat16_is_close_to_float32(models, parallel):
+    assert_bfloat16_is_close(models["qwen3"], LAYOUTS[parallel])
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        pytest.param(name, marks=pytest.mark.gpu(count=rank_count(config_from(sizes))))
+        for name, sizes in LAYOUTS.items()
+    ],
+)
+def test_gpus_match_transformers(models, parallel):
+    assert_parity(models["qwen3"], LAYOUTS[parallel], tolerance=1e-3, gpus=True)
+    assert_bfloat16_is_close(models["qwen3"], LAYOUTS[parallel], gpus=True)
