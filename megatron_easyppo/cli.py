@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("source", help="a hub name, an HF folder, a converted folder, a checkpoint or a run folder")
     convert.add_argument("destination", type=Path, help="a new or empty folder")
     convert.add_argument("--critic", action="store_true", help="export the critic instead of the actor")
+    convert.add_argument("--to", choices=["hf", "megatron"], help="refuse a source that is already in this format")
     convert.set_defaults(command=_convert)
     return parser
 
@@ -62,7 +63,8 @@ def _convert(options: argparse.Namespace) -> None:
     if run.logs.is_dir() and not checkpoints and not (run.path / "config.json").exists():
         raise UserError(f"the run in {run.path} has no checkpoint yet")
     source = ModelFolder(checkpoints[-1]) if checkpoints else ModelFolder.find(options.source)
+    result = "hf" if source.manifest else "megatron"
+    if options.to not in (None, result):
+        raise UserError(f"{options.source} is already in the {options.to} format")
     convert(source, options.destination.resolve(), options.critic)
-    print(
-        f"wrote {options.destination} in {'Hugging Face' if source.manifest else 'Megatron'} format, from {source.path}"
-    )
+    print(f"wrote {options.destination} in the {result} format, from {source.path}")

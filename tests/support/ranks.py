@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -107,3 +108,13 @@ def cli(*words, status=0, timeout=600, **options):
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stdout + result.stderr
     return result
+
+
+def processes_of(run):
+    """The live processes that write to a run's logs: its ranks, its servers and all their children."""
+    found = []
+    for output in Path("/proc").glob("[0-9]*/fd/1"):
+        with suppress(OSError):
+            if output.readlink().is_relative_to(run):
+                found.append(int(output.parts[2]))
+    return found

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 import transformers
 
+from support.tiny import TOKENS
+
 
 @dataclass
 class Response:
@@ -58,6 +60,17 @@ def logprobs_and_entropy(model, response, vocab_size, temperature=1.0):
     logits, actions = outputs_before_actions(model, response)
     distribution = torch.distributions.Categorical(logits=logits[:, :vocab_size] / temperature)
     return distribution.log_prob(actions), distribution.entropy()
+
+
+@torch.no_grad()
+def assert_sampled_from(folder, groups, completions, temperature=1.0):
+    model = load_policy(folder)
+    for group, samples in zip(groups, completions, strict=True):
+        for sample in samples:
+            mask = [0] * len(group.prompt) + [1] * len(sample.tokens)
+            response = Response([(group.prompt + sample.tokens, mask)], 0, 0.0, False)
+            expected, _ = logprobs_and_entropy(model, response, TOKENS, temperature)
+            torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=1e-4, rtol=0)
 
 
 def values_of(model, response):

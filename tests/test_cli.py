@@ -1,0 +1,105 @@
+"""The commands as a user types them: exit statuses, messages, and the processes that they leave behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support.ranks import cli, command, layout, processes_of
+from support.tiny import overrides, read_jsonl
+
+from megatron_easyppo.config import load_config
+
+ROOT = Path(__file__).parents[1]
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@contextmanager
+def running(settings, environment):
+    """A run that has saved, and would go on for a long time."""
+    words = overrides(settings | {"run.steps": 10_000, "run.save_every": 1})
+    with subprocess.Popen(command("train", *words), env=environment, stderr=subprocess.PIPE, text=True) as launcher:
+        try:
+            wait_for(lambda: any(settings["run.dir"].glob("checkpoints/step_??????")), 300)
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+def test_train_resume_from_the_saved_config_and_export(settings, cpu_environment, tmp_path):
+    run = settings["run.dir"]
+    del settings["model.dtype"], settings["rollout.engine"]
+    first = cli("train", *overrides(settings), env=cpu_environment)
+    assert "in float32" in first.stdout and "rollouts from transformers" in first.stdout
+    assert "step 3/3 | reward" in first.stdout and "\x1b" not in first.stdout and "\r" not in first.stdout
+    assert not first.stderr and not processes_of(run)
+    assert load_config([str(run / "config.yaml")]).rollout.engine == "transformers"
+
+    assert "already at step 3" in cli("train", run / "config.yaml", env=cpu_environment).stdout
+    resumed = cli("train", run / "config.yaml", "run.steps=4", "parallel.pipeline=2", env=cpu_environment)
+    assert "parallel.pipeline was 1 and is now 2" in resumed.stdout
+    assert [row["step"] for row in read_jsonl(run / "metrics.jsonl")] == [0, 1, 2, 3, 4]
+    assert "step_000004" in cli("convert", run, tmp_path / "critic", "--critic").stdout
+
+
+def test_a_mistake_that_a_rank_finds_exits_with_2_and_one_line(settings, cpu_environment):
+    with settings["data.train"].open("a") as file:
+        file.write("{broken\n")
+    result = cli("train", *overrides(settings | layout(data=2)), env=cpu_environment, status=2)
+    assert result.stderr.startswith(f"error: {settings['data.train']}, line 6") and result.stderr.count("\n") == 1
+    assert not processes_of(settings["run.dir"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data.train": "absent.jsonl"}, "absent.jsonl does not exist"),
+        ({"model.path": "/absent/model"}, "/absent/model is not a folder"),
+        ({"parallel.tensor": 3}, "parallel.tensor is 3"),
+    ],
+)
+def test_a_mistake_that_the_launcher_finds_creates_nothing(settings, cpu_environment, change, message):
+    assert message in cli("train", *overrides(settings | change), env=cpu_environment, status=2).stderr
+    assert not settings["run.dir"].exists()
+
+
+def test_a_killed_rank_ends_the_job_and_a_second_job_is_kept_out(settings, cpu_environment):
+    with running(settings | layout(pipeline=2), cpu_environment) as launcher:
+        assert "another job is running" in cli("train", *overrides(settings), env=cpu_environment, status=2).stderr
+        (rank_1,) = processes_of(settings["run.dir"] / "logs/rank_1.log")
+        os.kill(rank_1, signal.SIGKILL)
+        assert launcher.wait(60) == 1
+        assert "trainer rank 1 was killed by SIGKILL" in launcher.stderr.read()
+    assert not processes_of(settings["run.dir"])
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_nothing_outlives_the_launcher(settings, cpu_environment, ending):
+    with running(settings, cpu_environment) as launcher:
+        assert processes_of(settings["run.dir"])
+        launcher.send_signal(ending)
+        assert launcher.wait(60) != 0
+    wait_for(lambda: not processes_of(settings["run.dir"]), 20)
+
+
+def test_the_wheel_runs_the_quick_start_in_an_empty_folder(tmp_path, model, cpu_environment):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    (empty := tmp_path / "empty").mkdir()
+    options = {"cwd": empty, "env": cpu_environment | {"PYTHONPATH": str(tmp_path / "site")}}
+    code = "from megatron_easyppo.config.loading import SHIPPED; print(SHIPPED)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, **options).startswith(str(tmp_path))
+    cli("train", "quickstart", f"model.path={model}", "run.steps=1", **options)
+    assert [row["step"] for row in read_jsonl(empty / "runs/quickstart/metrics.jsonl")] == [0, 1]

@@ -1,0 +1,116 @@
+"""Configs merge as documented, and each mistake is named."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.ranks import config_from
+
+from megatron_easyppo.config import dump_config, flatten, load_config
+from megatron_easyppo.config.loading import KEYS, SHIPPED
+from megatron_easyppo.errors import UserError
+
+REQUIRED = ["model.path=m", "data.train=d"]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_files_merge_from_left_to_right_and_overrides_come_last():
+    Path("a.yaml").write_text("run: {steps: 5, seed: 1, keep_last: 7}\nactor:\n  lr: 3e-6\ncritic:\n")
+    Path("b.yaml").write_text("run: {steps: 6, seed: 2}\nadvantage.lambda: 0.5")
+    config = load_config(["a.yaml", "run.seed=3", "b.yaml", "critic.lr=1E-5", *REQUIRED])
+    assert (config.run.keep_last, config.run.steps, config.run.seed) == (7, 6, 3)
+    assert (config.actor.lr, config.critic.lr, config.advantage.lambda_) == (3e-6, 1e-5, 0.5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(encoding):
+    Path("a.yaml").write_bytes("run:\r\n  steps: 5\r\n".encode(encoding))
+    assert load_config(["a.yaml", *REQUIRED]).run.steps == 5
+
+
+@pytest.mark.parametrize("name", ["2024", "1e5", "a: b #1", "no", "lr=1e-6 $x"])
+def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path, monkeypatch):
+    Path(name).touch()
+    config = load_config([f"run.dir={name}", f"data.train={name}", f"data.prompt_key={name}", "model.path=org/name"])
+    assert [config.run.dir] == config.data.train == [str(tmp_path / name)]
+    (tmp_path / "saved.yaml").write_text(dump_config(config))
+    monkeypatch.chdir("/")
+    assert load_config([str(tmp_path / "saved.yaml")]) == config
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["actor.lr_warmup=3"], "unknown key actor.lr_warmup; did you mean actor.lr_warmup_steps?"),
+        (["steps=3"], "did you mean run.steps?"),
+        (["actor=3"], "actor is a section"),
+        (["run.steps=1", "run.steps=2"], "run.steps is repeated"),
+        (["run.steps=0"], "the command line: run.steps = 0"),
+        (["run.steps=true"], "run.steps = True"),
+        (["actor.lr=.nan"], "actor.lr"),
+        (["data.eval=[a"], "data.eval=[a, line 1"),
+        (["model.dtype=float16"], "use bfloat16"),
+        (["model.fp8=blockwise"], "Transformer Engine"),
+        (["parallel.context=2"], "must be 1"),
+        (["rollout.temperature=0"], "rollout.temperature"),
+        (["rollout.samples_per_prompt=1"], "critic.noise_normalize"),
+        (["critic.keep_groups_whole=true", "rollout.prompts_per_step=3"], "only 3 groups"),
+        (["task.reward_range=[1, 0]"], "[lowest, highest]"),
+        (["quikstart"], "quickstart"),
+    ],
+)
+def test_mistakes_on_the_command_line(arguments, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config([*arguments, *REQUIRED])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("actor:\n  lr: 1\n  lr: 2", "my.yaml, line 3: the key lr is repeated"),
+        ("actr: {lr: 1}", "my.yaml: unknown key actr; did you mean actor?"),
+        ("run:\n\tsteps: 3", "my.yaml, line 2"),
+        ("- run", "my.yaml must map"),
+        ("critic: {lr: fast}", "my.yaml: critic.lr = 'fast'"),
+        ("", "model.path is required\ndata.train is required"),
+    ],
+)
+def test_mistakes_in_a_file(text, message):
+    Path("my.yaml").write_text(text)
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config(["my.yaml"])
+
+
+def test_the_default_floor_follows_the_reward_range_and_the_group_size():
+    assert config_from({}).std_floor == 0.125
+    assert config_from({"task.reward_range": [-1, 1]}).std_floor == 0.25
+    assert config_from({"critic.std_floor": 0.075}).std_floor == 0.075
+
+
+@pytest.mark.parametrize("overlay", sorted(path.stem for path in SHIPPED.glob("algorithm/*.yaml")))
+def test_the_easyppo_overlay_undoes_every_other(overlay):
+    plain, changed = load_config(["quickstart"]), load_config(["quickstart", f"algorithm/{overlay}"])
+    assert (changed == plain) == (overlay == "easyppo")
+    assert load_config(["quickstart", f"algorithm/{overlay}", "algorithm/easyppo"]) == plain
+
+
+def test_the_manual_gives_every_key_with_its_default():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    documented = {}
+    for names, default in re.findall(r"^\| ((?:`\w+\.\w+`,? ?)+)\| (`.*?`|required) \|", manual, re.MULTILINE):
+        documented |= dict.fromkeys(re.findall(r"`(.*?)`", names), default.strip("`"))
+    assert sorted(documented) == sorted(KEYS)
+    given = [f"{key}={default}" for key, default in documented.items() if default != "required"]
+    assert flatten(load_config(given + REQUIRED)) == flatten(load_config(REQUIRED))
+
+
+def test_a_config_error_needs_no_torch():
+    code = "import sys; sys.modules['torch'] = None; from megatron_easyppo.cli import main; main(['train', 'x.y=1'])"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)

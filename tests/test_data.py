@@ -1,0 +1,179 @@
+"""Data files become the right prompts, or a message that names the file and the row."""
+
+import io
+import json
+import re
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import sentencepiece
+from support import tiny
+from support.ranks import config_from
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.tasks.prompts import Prompts
+
+CHAT = [{"role": "user", "content": "1+1?"}]
+GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
+
+
+def load(path, tokenizer=None, **settings):
+    config = config_from({"data.train": path, "rollout.max_response_tokens": 10} | settings)
+    return Prompts(config, tokenizer or tiny.make_tokenizer(), tiny.TOKENS, context_tokens=4096)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "1+1?", "answer": "2"},
+        {"question": "1+1?", "answer": "2", "extra_info": None},
+        {"problem": "1+1?", "solution": "Long.", "answer": "2"},
+        {"input": CHAT, "label": "2", "metadata": {"id": None}},
+        {"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "2"}, "answer": "other"},
+    ],
+)
+def test_the_usual_layouts_give_the_same_prompt(tmp_path, row, suffix):
+    path = tmp_path / f"data.{suffix}"
+    if suffix == "jsonl":
+        tiny.write_jsonl(path, [row])
+    else:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
+    (prompt,) = load(path).train
+    assert tiny.make_tokenizer().decode(prompt.tokens) == "<s>[user]1+1?[assistant]"
+    assert (prompt.id, prompt.problem.answer) == ("data:1", "2")
+
+
+def test_other_columns_can_be_named(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "no", "q": "yes", "gold": {"value": 0}}])
+    (prompt,) = load(path, **{"data.prompt_key": "q", "data.answer_key": "gold.value"}).train
+    assert (prompt.problem.prompt, prompt.problem.answer) == ("yes", 0)
+
+
+def test_a_byte_order_mark_and_blank_lines_keep_the_line_numbers(tmp_path):
+    (path := tmp_path / "a.jsonl").write_bytes(f"{GOOD}\n  \n{GOOD}".replace("\n", "\r\n").encode("utf-8-sig"))
+    assert [prompt.id for prompt in load(path).train] == ["a:1", "a:4"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a", "answer": ', "one JSON object"),
+        (b"[1, 2]", "not a list"),
+        (b'{"prompt": "caf\xe9", "answer": 1}', "UTF-8"),
+        (b'{"text": "a", "answer": 1}', "found text, answer; set data.prompt_key"),
+        (b'{"prompt": "a"}', "no answer column"),
+        (b'{"prompt": " ", "answer": 1}', "'prompt' is empty"),
+        (b'{"prompt": "a", "answer": null, "solution": "b"}', "'answer' is empty"),
+        (b'{"prompt": "a", "answer": [1]}', "a number or text"),
+        (b'{"prompt": "a", "answer": NaN}', "the answer is nan"),
+        (b'{"prompt": [{"role": "user"}], "answer": 1}', "role and text content"),
+        (b'{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}', "ends with an assistant message"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, line, message):
+    (path := tmp_path / "a.jsonl").write_bytes(GOOD.encode() + line)
+    with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{re.escape(message)}"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("a.jsonl", "", "has no rows"), ("a.parquet", GOOD, "as parquet"), ("a.csv", GOOD, ".jsonl or .parquet")],
+)
+def test_a_bad_file_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        load(tmp_path / name)
+
+
+def test_overlong_prompts_are_left_out_and_counted_never_cut(tmp_path, caplog):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * length, "answer": 1} for length in (5, 50, 5)])
+    assert [prompt.id for prompt in load(path, **{"data.max_prompt_tokens": 30}).train] == ["a:1", "a:3"]
+    assert "left out 1 of 3" in caplog.text
+    with pytest.raises(UserError, match="all 3 prompts are longer"):
+        load(path, **{"data.max_prompt_tokens": 3})
+    with pytest.raises(UserError, match="max_position_embeddings"):
+        load(path, **{"rollout.max_response_tokens": 4090})
+
+
+def test_evaluation_files_with_one_name_stay_apart(tmp_path):
+    paths = [str(tiny.write_jsonl(tmp_path / name / "test.jsonl", [json.loads(GOOD)])) for name in ("aime", "gsm8k")]
+    assert list(load(paths[0], **{"data.eval": json.dumps(paths)}).eval) == ["aime_test", "gsm8k_test"]
+
+
+def test_every_epoch_meets_every_prompt_in_a_new_order(tmp_path):
+    prompts = load(tiny.write_jsonl(tmp_path / "a.jsonl", [json.loads(GOOD)] * 7))
+    stream = [prompt.id for start in range(0, 21, 3) for prompt in prompts.training_slice(start, 3)]
+    epochs = [tuple(stream[start : start + 7]) for start in (0, 7, 14)]
+    assert [len(set(epoch)) for epoch in epochs] == [7, 7, 7]
+    assert len(set(epochs)) == 3
+
+
+@pytest.mark.parametrize(
+    ("template", "adds_bos", "expected"),
+    [
+        (tiny.TEMPLATE, True, "<s>[user]1+1?[assistant]"),  # as Llama: template and tokenizer would each add one
+        (tiny.TEMPLATE.removeprefix("{{ bos_token }}"), False, "[user]1+1?[assistant]"),  # as Qwen
+        (None, True, "<s>1+1?"),  # a base model
+    ],
+)
+def test_a_prompt_has_one_bos_token_at_most(tmp_path, template, adds_bos, expected):
+    (path := tmp_path / "a.jsonl").write_text(GOOD)
+    tokenizer = tiny.make_tokenizer(template, adds_bos)
+    assert tokenizer.decode(load(path, tokenizer).train[0].tokens) == expected
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3"])
+def test_released_templates_give_their_own_ids(tmp_path, public_data, name):
+    (path := tmp_path / "a.jsonl").write_text(GOOD)
+    template = (public_data / f"models/chat_templates/{name}.jinja").read_text()
+    tokenizer = tiny.make_tokenizer(template, adds_bos=name == "llama3_1")
+    tokens = load(path, tokenizer).train[0].tokens
+    assert tokens == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    assert tokens.count(tiny.BOS) == (name == "llama3_1")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("math/gsm8k_train_2000.jsonl", 2000),
+        ("math/math500.jsonl", 500),
+        ("math/aime24.jsonl", 30),
+        ("verl/gsm8k_test_tool_agent.parquet", 1319),
+    ],
+)
+def test_public_data_sets_load_whole(public_data, name, rows):
+    assert len(load(public_data / name, **{"data.max_prompt_tokens": 4000}).train) == rows
+
+
+def test_a_sentencepiece_only_tokenizer(tmp_path):
+    folder = tiny.make_model(tmp_path / "model", "llama", vocab_size=320, bos_token_id=1, eos_token_id=2)
+    for path in [*folder.glob("tokenizer*"), folder / "chat_template.jinja", folder / "generation_config.json"]:
+        path.unlink()
+    proto = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(f"What is the sum of {a} and {a * 7}?" for a in range(99)),
+        model_writer=proto,
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(proto.getvalue())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+
+    text, model = "What is the sum of 12 and ½?", ModelFolder(folder)
+    config = config_from({"data.train": tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1}])})
+    (prompt,) = Prompts(config, model.tokenizer, model.vocab_size, context_tokens=10_000).train
+    assert prompt.tokens == sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue()).encode(
+        text, add_bos=True
+    )
+    assert (model.vocab_size, model.stop_tokens) == (300, [2])
+
+    (copy := tmp_path / "copy").mkdir()
+    model.copy_description(copy)
+    assert ModelFolder(copy).tokenizer.encode(text) == prompt.tokens

@@ -1,0 +1,181 @@
+"""Reading and converting models: nothing is dropped, invented or overwritten."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from support import reference, tiny
+from support.batches import to_batch, uneven_responses
+from support.ranks import config_from, layout, on_ranks, rank_count, train
+
+from megatron_easyppo.config.schema import ParallelConfig
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models import convert as conversion
+from megatron_easyppo.models.architecture import Architecture
+from megatron_easyppo.models.convert import convert
+from megatron_easyppo.models.folder import ModelFolder
+
+TOOLS = Path(__file__).parents[1] / "tools"
+
+
+def tensors_in(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def copy(tmp_path, model):
+    return shutil.copytree(model, tmp_path / "copy")
+
+
+@pytest.mark.parametrize(
+    ("family", "tied", "dtype"),
+    [("llama", False, torch.bfloat16), ("qwen2", False, torch.float32), ("qwen3", True, torch.float32)],
+)
+def test_a_round_trip_returns_every_tensor_and_file(tmp_path, monkeypatch, family, tied, dtype):
+    source = tiny.make_model(tmp_path / "source", family, tied, dtype=dtype)
+    monkeypatch.setattr(conversion, "_SHARD_BYTES", 100_000)
+    convert(ModelFolder(source), tmp_path / "megatron")
+    convert(ModelFolder(tmp_path / "megatron"), export := tmp_path / "export")
+
+    torch.testing.assert_close(tensors_in(export), tensors_in(source), atol=0, rtol=0)
+    _, report = transformers.AutoModelForCausalLM.from_pretrained(export, output_loading_info=True)
+    assert not any(report.values()) and (export / "model.safetensors.index.json").exists()
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+        assert (export / name).read_bytes() == (source / name).read_bytes()
+    assert ModelFolder(export).fingerprint == ModelFolder(source).fingerprint
+
+
+def trainer_outputs(world, folder, config, checkpoint=None):
+    from megatron_easyppo.models.actor import Actor
+    from megatron_easyppo.models.critic import Critic
+    from megatron_easyppo.models.groups import create_groups
+
+    groups, batch = create_groups(config.parallel, world.device), to_batch(uneven_responses())
+    actor, critic = Actor(ModelFolder(folder), config, groups), Critic(ModelFolder(folder), config, groups)
+    if checkpoint:
+        for name, part in {"actor": actor, "critic": critic}.items():
+            part.optimizer.restore(checkpoint / name, ModelFolder(checkpoint).manifest[name])
+    return actor.network.forward(batch, batch.episodes())[:, 0], critic.values(batch)
+
+
+@torch.no_grad()
+def transformers_outputs(policy, critic):
+    responses = uneven_responses()
+    logprobs = [reference.logprobs_and_entropy(policy, response, tiny.TOKENS)[0] for response in responses]
+    return torch.cat(logprobs), torch.cat([reference.values_of(critic, response) for response in responses])
+
+
+def test_a_converted_folder_is_the_same_model_in_any_layout(tmp_path, model):
+    subprocess.run([sys.executable, TOOLS / "hf_to_megatron.py", model, tmp_path / "megatron"], check=True)
+    config = config_from(layout(tensor=2, pipeline=2))
+    outputs = on_ranks(rank_count(config), trainer_outputs, tmp_path / "megatron", config)
+    expected = transformers_outputs(reference.load_policy(model), reference.load_critic(model, 0.02))
+    torch.testing.assert_close(outputs, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "tied", "tensor"), [("qwen3", True, 1), ("llama", False, 2)])
+def test_exports_of_a_run_give_the_trainers_logprobs_and_values(tmp_path, family, tied, tensor):
+    source = tiny.make_model(tmp_path / "source", family, tied, dtype=torch.bfloat16)
+    settings = tiny.run_settings(tmp_path, source) | layout(tensor, pipeline=2) | {"run.steps": 2}
+    train(settings)
+    checkpoint = settings["run.dir"] / "checkpoints/step_000002"
+    subprocess.run([sys.executable, TOOLS / "megatron_to_hf.py", settings["run.dir"], tmp_path / "actor"], check=True)
+    convert(ModelFolder(checkpoint), tmp_path / "critic", critic=True)
+
+    exported, original = tensors_in(tmp_path / "actor"), tensors_in(source)
+    assert {name: t.shape for name, t in exported.items()} == {name: t.shape for name, t in original.items()}
+    assert not any(torch.equal(exported[name], original[name].float()) for name in original)
+    # With no dtype named: an fp32 run's small updates must not be rounded away by the source's bf16.
+    policy = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "actor")
+    critic = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "critic")
+    outputs = on_ranks(2 * tensor, trainer_outputs, source, config_from(settings), checkpoint)
+    torch.testing.assert_close(transformers_outputs(policy, critic), outputs, atol=1e-4, rtol=0)
+
+
+def test_conversion_overwrites_nothing_and_leaves_nothing_half_done(tmp_path, copy):
+    with pytest.raises(UserError, match="already exists"):
+        convert(ModelFolder(copy), copy)
+    with pytest.raises(UserError, match="has no critic"):
+        convert(ModelFolder(copy), tmp_path / "out", critic=True)
+    edit_json(copy / "config.json", hidden_size=32)
+    with pytest.raises(UserError, match="has the shape"):
+        convert(ModelFolder(copy), tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [copy]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}, "sliding"),
+        ({"tie_word_embeddings": False}, "lacks tensors that its config.json calls for: lm_head.weight"),
+        ({"num_hidden_layers": 1, "layer_types": None}, "no place for: model.layers.1."),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(copy, changes, message):
+    edit_json(copy / "config.json", **changes)
+    with pytest.raises(UserError, match=re.escape(message)):
+        _ = ModelFolder(copy).weights
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", "{", "config.json: Expecting"),
+        ("model.safetensors", None, "holds no weights"),
+        ("model.safetensors", "version https://git-lfs", "model.safetensors cannot be read"),
+        ("tokenizer.json", None, "has no tokenizer"),
+        ("checkpoint.json", '{"format_version": 99}', "format version 99"),
+    ],
+)
+def test_a_missing_or_broken_file_is_named(copy, name, content, message):
+    (copy / name).write_text(content) if content else (copy / name).unlink()
+    with pytest.raises(UserError, match=message):
+        _ = ModelFolder(copy).weights, ModelFolder(copy).tokenizer
+
+
+def test_a_tied_matrix_may_be_stored_twice_if_both_agree(copy):
+    tensors = load_file(copy / "model.safetensors")
+    (copy / "model.safetensors").unlink()
+    embedding = tensors["model.embed_tokens.weight"]
+    torch.save(tensors | {"lm_head.weight": embedding}, copy / "pytorch_model.bin")
+    assert torch.equal(ModelFolder(copy).weights.read("embedding.word_embeddings.weight"), embedding)
+    save_file(tensors | {"lm_head.weight": -embedding}, copy / "model.safetensors")
+    with pytest.raises(UserError, match="differs from the embedding"):
+        _ = ModelFolder(copy).weights
+
+
+def test_a_layout_that_does_not_divide_the_model_names_those_that_do(model):
+    with pytest.raises(UserError, match=re.escape("use one of [1, 2, 4]")):
+        Architecture.read(model).check_layout(ParallelConfig(tensor=3))
+    with pytest.raises(UserError, match=re.escape("num_hidden_layers (2)")):
+        Architecture.read(model).check_layout(ParallelConfig(pipeline=4))
+
+
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen2.5-7B", "Qwen3-8B"])
+def test_the_tables_cover_released_models(public_data, name):
+    architecture = Architecture.read(public_data / "models" / name)
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(architecture.hf)
+    table = {
+        name: shape for row in architecture.family.policy_rows(architecture.hf) for name, shape in row.parts.items()
+    }
+    assert table == {name: tuple(parameter.shape) for name, parameter in built.named_parameters()}

@@ -1,0 +1,111 @@
+"""Rewards in their real worker processes, called from a thread as the rollout driver calls them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.data import Problem
+from megatron_easyppo.tasks.rewards import RewardPool, Score
+
+OBEDIENT = """
+import multiprocessing, os, time
+import numpy
+
+async def score(data_source, solution_str, ground_truth, extra_info=None):
+    return eval(solution_str)
+
+def in_a_process():
+    child = multiprocessing.get_context("fork").Process(target=os._exit, args=[3])
+    child.start()
+    child.join()
+    return child.exitcode
+"""
+
+
+def scores(pool, *pairs):
+    def score_all():
+        pending = [pool.submit(Problem(1, "", answer, "source", {"id": 4}), response) for response, answer in pairs]
+        return [pool.result(future) for future in pending]
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(score_all).result()
+
+
+@pytest.fixture(scope="module")
+def math_pool():
+    with closing(RewardPool(TaskConfig(reward_range=[-1.0, 1.0]))) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "reward"),
+    [
+        ("3 + 4 = 7", 7, 1),
+        ("3 + 4 = 8", 7, -1),
+        ("", 0, -1),
+        ("She sold 1,200 clips.", "48 * 25 = <<48*25=1200>>1200\n#### 1,200", 1),
+        ("She sold 48.", "48 * 25 = 1200\n#### 1200", -1),
+        (r"So \boxed{0.5}, as 2 halves make 1.", r"\frac{1}{2}", 1),
+        (r"\boxed{25}", "025", 1),
+        (r"\boxed{x+1}", r"Add 2 and subtract 1 to get $\boxed{1+x}$.", 1),
+        (r"\boxed{0.00002}", 2e-5, 1),
+    ],
+)
+def test_the_math_reward(math_pool, response, answer, reward):
+    assert scores(math_pool, (response, answer)) == [Score(reward)]
+
+
+@pytest.fixture(scope="module")
+def own_pool(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("reward") / "my reward.py").write_text(OBEDIENT)
+    with closing(RewardPool(TaskConfig(reward=f"{path}:score", timeout_seconds=3.0))) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("ground_truth + extra_info['id'] + len(data_source)", Score(12)),
+        ("numpy.bool_(True)", Score(1)),
+        ("{'score': numpy.float32(0.5), 'acc': True, 'pred': 'x'}", Score(0.5, {"acc": 1})),
+        ("in_a_process()", Score(3)),
+    ],
+)
+def test_a_reward_with_verls_signature(own_pool, code, expected):
+    assert scores(own_pool, (code, 2)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("float('nan')", "finite number"),
+        ("None", "not None"),
+        ("{'reward': 1}", "under 'score'"),
+        ("os._exit(1)", "the worker failed"),
+        ("time.sleep(1000)", "task.timeout_seconds"),
+    ],
+)
+def test_a_failure_is_told_apart_from_a_wrong_answer_and_later_answers_still_score(own_pool, code, reason):
+    failed, wrong, right = scores(own_pool, (code, 0), ("0", 0), ("1", 0))
+    assert failed.reward == 0 and reason in failed.error
+    assert (wrong, right) == (Score(0), Score(1))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (None, "is not a Python file"),
+        ("def other(): pass", "has no function score"),
+        ("import no_such_module", "ModuleNotFoundError"),
+        ("def score(response, answer): pass", "must accept the keywords"),
+    ],
+)
+def test_a_reward_that_cannot_be_called_is_refused_at_the_start(tmp_path, source, message):
+    if source:
+        (tmp_path / "reward.py").write_text(source)
+    with pytest.raises(UserError, match=f"task.reward .*{message}"):
+        RewardPool(TaskConfig(reward=f"{tmp_path / 'reward.py'}:score"))

@@ -1,0 +1,124 @@
+"""The loop, on real ranks with the transformers engine."""
+
+import json
+from functools import partial
+from statistics import fmean
+
+import pytest
+import torch
+from support import reference, tiny
+from support.ranks import RankFailed, config_from, layout, train
+from support.tiny import read_jsonl
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+FIXED_METRICS = """reward/mean reward/finished_mean reward/errors response/truncated_fraction response/mean_tokens
+actor/loss actor/grad_norm actor/entropy actor/kl actor/lr critic/loss critic/grad_norm critic/explained_variance
+critic/lr rollout/logprob_gap eval/heldout/reward time/step time/rollout time/actor time/critic""".split()  # noqa: SIM905
+
+
+def rollouts(settings, step):
+    return read_jsonl(settings["run.dir"] / f"rollouts/step_{step:06}.jsonl")
+
+
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+def test_a_run_is_the_reference_algorithm_on_its_own_rollouts(settings, model, placement):
+    """Each step must train on that step's batch alone, sampled from that step's weights."""
+    settings |= {"run.steps": 4, "critic.only_steps": 2, "rollout.temperature": 0.8, "rollout.placement": placement}
+    before, *rows = train(settings)
+    assert before.keys() == {"step", "eval/heldout/reward", "eval/heldout/errors", "eval/heldout/truncated_fraction"}
+    assert [row["step"] for row in rows] == [1, 2, 3, 4] and rows[-1].keys() >= set(FIXED_METRICS)
+    assert [("actor/loss" in row, "time/sync" in row) for row in rows] == [(False, False)] * 2 + [(True, True)] * 2
+
+    trainer = reference.Trainer(model, config_from(settings), tiny.TOKENS)
+    for row in rows:
+        lines = rollouts(settings, row["step"])
+        responses = reference.saved_responses(lines, samples_per_prompt=4)
+        sampled = torch.tensor([logprob for line in lines for logprob in line["logprobs"]])
+        torch.testing.assert_close(sampled, trainer.outputs(responses)["logprobs"], atol=1e-4, rtol=0)
+        expected = trainer.step(responses, train_actor=row["step"] > 2) | {
+            "reward/mean": fmean(line["reward"] for line in lines),
+            "reward/finished_mean": fmean(line["reward"] for line in lines if not line["truncated"]),
+            "response/mean_tokens": fmean(len(line["response_tokens"]) for line in lines),
+            "response/truncated_fraction": fmean(line["response_tokens"][-1] not in tiny.STOP_TOKENS for line in lines),
+        }
+        assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
+
+    board = EventAccumulator(str(settings["run.dir"] / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("critic/loss")] == pytest.approx([r["critic/loss"] for r in rows])
+
+
+def test_a_tiny_model_learns(settings):
+    rows = train(settings | {"run.steps": 20, "eval.every": 20, "rollout.samples_per_prompt": 16, "actor.lr": 3e-3})
+    assert rows[0]["eval/heldout/reward"] < 0.3 and rows[-1]["eval/heldout/reward"] > 0.7
+
+
+def test_warm_up_counts_the_steps_in_which_each_model_trains(settings):
+    rows = train(settings | {"run.steps": 5, "actor.lr_warmup_steps": 2, "critic.lr_warmup_steps": 4, "eval.every": 0})
+    assert [row["critic/lr"] for row in rows] == pytest.approx([0, 2.5e-4, 5e-4, 7.5e-4, 1e-3])
+    assert [row["actor/lr"] for row in rows[1:]] == pytest.approx([0, 5e-4, 1e-3, 1e-3])
+    assert rows[2]["actor/kl"] < 1e-9 < rows[3]["actor/kl"]
+
+
+def test_a_stop_token_in_the_last_slot_is_not_truncation(settings):
+    one_token = {"rollout.max_response_tokens": 1, "rollout.samples_per_prompt": 32, "task.truncated_reward": 0.25}
+    train(settings | one_token | {"run.steps": 1})
+    outcomes = {
+        (line["response_tokens"][0] in tiny.STOP_TOKENS, line["truncated"], line["reward"])
+        for line in rollouts(settings, 1)
+    }
+    assert outcomes == {(True, False, 0), (False, True, 0.25)}
+
+
+@pytest.mark.parametrize("joint", [False, True])
+def test_a_batch_in_which_everything_is_truncated_skips_the_actor(tmp_path, joint):
+    model = tiny.make_model(tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": tiny.EOS}))
+    settings = tiny.run_settings(tmp_path, model) | layout(pipeline=2) | {"critic.filter_truncated": joint}
+    row = train(settings | {"run.steps": 1, "critic.only_steps": 0, "rollout.max_response_tokens": 2})[-1]
+    assert row["response/truncated_fraction"] == 1
+    assert ("actor/loss" in row, "critic/loss" in row) == (False, not joint)
+
+
+def test_reward_errors_are_counted_and_stop_the_run_when_they_are_the_rule(settings, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(ground_truth, **_): return {'score': 1, 'odd': 1 / ground_truth}"
+    )
+    row = train(settings | {"run.steps": 1, "rollout.prompts_per_step": 5, "eval.every": 0})[-1]
+    assert (row["reward/errors"], row["reward/mean"]) == (4, 0.8)
+    assert row["reward/extra/odd"] == pytest.approx(fmean([1, 1 / 2, 1 / 3, 1 / 4]))
+
+    (tmp_path / "reward.py").write_text("def compute_score(**_): return 1 / 0")
+    with pytest.raises(RankFailed, match=r"the reward failed for 8 of 8 responses; for train:\d: ZeroDivisionError"):
+        train(settings | {"run.steps": 2})
+
+
+def tamper_with_the_sync(change, job):
+    weights = job.actor.network.weights
+    job.actor.network.weights = lambda: change(weights())
+
+
+def swap_gate_and_up(weights):
+    swapped = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
+    return [(".".join(swapped.get(part, part) for part in name.split(".")), tensor) for name, tensor in weights]
+
+
+def drop_up(weights):
+    return [(name, tensor) for name, tensor in weights if "up_proj" not in name]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(swap_gate_and_up, "log-probs differ from the trainer's"), (drop_up, "lacks 2 tensors, such as .*up_proj")],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_faulty_sync_stops_the_run_in_its_first_step(settings, change, message, dtype):
+    with pytest.raises(RankFailed, match=message):
+        train(settings | {"run.steps": 1, "model.dtype": dtype}, partial(tamper_with_the_sync, change))
+    assert not (settings["run.dir"] / "checkpoints").exists()
+
+
+def test_a_gradient_that_is_not_finite_is_never_saved(settings, tmp_path):
+    (tmp_path / "reward.py").write_text("def compute_score(**_): return 1e38")
+    with pytest.raises(RankFailed, match="the critic's gradient norm is"):
+        train(settings | {"run.steps": 1})
+    assert not (settings["run.dir"] / "checkpoints").exists()

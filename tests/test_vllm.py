@@ -1,0 +1,191 @@
+"""Real vLLM servers on the CPU: the engine's client on one server, then whole runs."""
+
+import inspect
+import json
+import os
+import secrets
+from http.client import HTTPConnection
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import reference, tiny
+from support.ranks import cli, config_from, layout, processes_of
+from support.tiny import overrides, read_jsonl
+
+from megatron_easyppo.cluster.processes import Children
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.models.convert import convert
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.rollout.engine import Group, Sampling
+from megatron_easyppo.rollout.vllm_engine import VllmEngine, sampling_parameters
+from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
+from megatron_easyppo.rollout.vllm_server import HOST, Server
+
+pytestmark = pytest.mark.vllm
+
+# The first prompt fills two of the CPU cache's 128-token blocks, so the prefix cache is in play.
+GROUPS = [Group([7 * index % 200 for index in range(300)], [1, 2, 3]), Group([5, 6], [2, 3, 4])]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    options = {"family": "qwen2", "tied": False, "rope_parameters": tiny.YARN_ROPE}
+    return [tiny.make_model(tmp_path_factory.mktemp("model"), seed=seed, **options) for seed in (0, 1)]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, models, vllm_environment):
+    server = Server.on_free_port(tmp_path_factory.mktemp("server") / "vllm.log")
+    command = server.command(config_from({"rollout.tensor_parallel": 2}), ModelFolder(models[0]), on_gpu=False)
+    with pytest.MonkeyPatch.context() as patch, Children() as children:
+        patch.setenv(SECRET_VARIABLE, secrets.token_hex())
+        variables = {SECRET_VARIABLE: os.environ[SECRET_VARIABLE], "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        children.start("vLLM", command, vllm_environment | variables | server.environment(), server.log)
+        yield server
+
+
+def connect(server, model, scratch, placement):
+    config = config_from({"rollout.placement": placement, "rollout.sync_bucket_megabytes": 0.1})
+    return VllmEngine([server], ModelFolder(model), config.rollout, scratch)
+
+
+def weights_of(model):
+    return load_file(model / "model.safetensors").items()
+
+
+@pytest.fixture
+def engine(server, models, tmp_path):
+    engine = connect(server, models[0], tmp_path, "separate")
+    engine.load(weights_of(models[0]))
+    return engine
+
+
+@pytest.mark.parametrize("placement", ["separate", "colocated"])
+def test_no_cached_prefix_outlives_its_weights(server, models, tmp_path, placement):
+    engine = connect(server, models[0], tmp_path, placement)
+    with pytest.raises(RunError, match="refusing to sample"):
+        next(engine.generate(GROUPS, Sampling(8, 0.7)))
+    for model in (*models, models[0]):
+        engine.load(weights_of(model))
+        for _ in range(2):  # the second time with no load in between, as in a critic-only step
+            reference.assert_sampled_from(model, GROUPS, list(engine.generate(GROUPS, Sampling(8, 0.7))), 0.7)
+        assert server.request("/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
+    server.request("/wake_up")
+
+
+def test_buckets_are_bounded_and_removed(engine, server, models, tmp_path, monkeypatch):
+    buckets, request = [], Server.request
+
+    def watch(self, route, body=None, **options):
+        if route == "/update_weights":
+            buckets.append([tensor.nbytes for tensor in load_file(body["update_info"]["path"]).values()])
+        return request(self, route, body, **options)
+
+    monkeypatch.setattr(Server, "request", watch)
+    engine.load(weights_of(models[0]))
+    assert len(buckets) > 3 and all(sum(sizes) <= 0.1 * 2**20 for sizes in buckets)
+    assert not list(tmp_path.iterdir())
+
+
+def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
+    groups = [Group([5, 6], list(range(32))), Group([5, 6], [7])]
+    many, (again,) = engine.generate(groups, Sampling(8, 2.0))
+    assert again.tokens == many[7].tokens
+    assert len({tuple(sample.tokens) for sample in many}) > 28
+    assert max(token for sample in many for token in sample.tokens) < tiny.TOKENS
+    assert {sample.tokens[-1] in tiny.STOP_TOKENS for sample in many} == {True, False}
+    assert not any(token in tiny.STOP_TOKENS for sample in many for token in sample.tokens[:-1])
+
+
+def test_a_response_cut_short_by_the_context_is_an_error(engine):
+    with pytest.raises(RunError, match="with no stop token"):
+        list(engine.generate([Group([5] * 511, list(range(8)))], Sampling(8, 1.0)))
+
+
+def test_logprobs_that_are_not_finite_are_an_error(engine, models):
+    engine.load((name, tensor * torch.nan) for name, tensor in weights_of(models[0]))
+    with pytest.raises(RunError, match="not finite"):
+        list(engine.generate([Group([5], [1])], Sampling(1, 1.0)))
+
+
+def test_every_sampling_parameter_is_one_that_vllm_knows(vllm_environment):
+    from vllm.sampling_params import SamplingParams
+
+    assert sampling_parameters(Sampling(1, 1.0), 0, []).keys() <= inspect.signature(SamplingParams).parameters.keys()
+
+
+@pytest.mark.parametrize(
+    "route", ["/pause", "/update_weights", "/collective_rpc", "/inference/v1/generate", "/metrics"]
+)
+def test_every_route_needs_the_secret(engine, server, route):
+    connection = HTTPConnection(HOST, server.port, timeout=30)
+    connection.request("POST", route, headers={"Authorization": "Bearer guess"})
+    assert connection.getresponse().status == 401
+    assert os.environ[SECRET_VARIABLE] not in server.log.read_text()
+
+
+def test_half_of_a_fused_layer_is_never_served(engine, server, models):
+    """Last on this server, which it leaves in the middle of an update."""
+    with pytest.raises(RunError, match="up_proj"):
+        engine.load((name, tensor) for name, tensor in weights_of(models[1]) if "up_proj" not in name)
+    assert server.request("/is_paused", method="GET")["is_paused"]
+    with pytest.raises(RunError, match="refusing to sample"):
+        next(engine.generate(GROUPS, Sampling(1, 1.0)))
+
+
+def assert_each_step_sampled_from_the_last_update(settings, environment, tolerance):
+    settings |= {"rollout.engine": "vllm", "run.steps": 4, "run.save_every": 1, "run.keep_last": 4}
+    cli("train", *overrides(settings | {"actor.lr": 3e-3, "rollout.sync_bucket_megabytes": 0.1}), env=environment)
+    run = settings["run.dir"]
+    assert not processes_of(run)
+    assert all(row["rollout/logprob_gap"] < tolerance for row in read_jsonl(run / "metrics.jsonl")[1:])
+
+    policies = [reference.load_policy(settings["model.path"])]
+    for step in (1, 2, 3):
+        convert(ModelFolder(run / f"checkpoints/step_{step:06}"), run / f"export_{step}")
+        policies.append(reference.load_policy(run / f"export_{step}"))
+
+    @torch.no_grad()
+    def gap(step, policy):
+        lines = read_jsonl(run / f"rollouts/step_{step:06}.jsonl")
+        responses = reference.saved_responses(lines, 4)
+        expected = torch.cat([reference.logprobs_and_entropy(policy, r, tiny.TOKENS)[0] for r in responses])
+        return (torch.tensor([logprob for line in lines for logprob in line["logprobs"]]) - expected).abs().mean()
+
+    assert all(gap(step, policies[step - 1]) < tolerance for step in (1, 2, 3, 4))
+    assert all(gap(step, policies[step - 2]) > 0.1 for step in (3, 4))  # so stale weights could not have passed
+
+
+def test_a_tp2_pp2_trainer_keeps_a_colocated_server_in_step(settings, vllm_environment):
+    assert_each_step_sampled_from_the_last_update(settings | layout(2, 2), vllm_environment, 1e-4)
+
+
+def test_a_bfloat16_llama_keeps_two_separate_servers_in_step(tmp_path, vllm_environment):
+    model = tiny.make_model(tmp_path / "model", "llama", rope_parameters=tiny.LLAMA3_ROPE)
+    changes = {"model.dtype": "bfloat16", "rollout.placement": "separate", "rollout.replicas": 2}
+    assert_each_step_sampled_from_the_last_update(tiny.run_settings(tmp_path, model) | changes, vllm_environment, 0.03)
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [pytest.param("colocated", marks=pytest.mark.gpu), pytest.param("separate", marks=pytest.mark.gpu(count=2))],
+)
+def test_servers_on_gpus_stay_in_step(settings, placement):
+    pytest.importorskip("vllm")
+    changes = {"model.dtype": "bfloat16", "rollout.placement": placement, "rollout.replicas": 1}
+    assert_each_step_sampled_from_the_last_update(settings | changes, None, 0.03)
+
+
+def test_a_receiver_that_fails_ends_the_job_and_names_the_tensor(settings, vllm_environment):
+    wider = json.dumps(["--hf-overrides", json.dumps({"intermediate_size": 128})])
+    settings |= layout(pipeline=2) | {"rollout.engine": "vllm", "rollout.vllm_args": wider}
+    result = cli("train", *overrides(settings), env=vllm_environment, status=1, timeout=300)
+    assert "cannot load model.layers.0.mlp." in result.stderr
+    assert not processes_of(settings["run.dir"])
+
+
+def test_a_server_that_cannot_start_ends_the_job_and_says_why(settings, vllm_environment):
+    settings |= {"rollout.engine": "vllm", "rollout.vllm_args": '["--no-such-flag"]'}
+    result = cli("train", *overrides(settings), env=vllm_environment, status=1, timeout=300)
+    assert "vllm_0.log" in result.stderr and "--no-such-flag" in result.stderr
