@@ -31,7 +31,7 @@ ALGORITHM = {
 MODELS = {
     "llama": {"family": "llama", "tied": False, "rope_parameters": tiny.LLAMA3_ROPE},
     "qwen2": {"family": "qwen2", "tied": True, "rope_parameters": tiny.YARN_ROPE},
-    "qwen3": {"family": "qwen3", "tied": True},
+    "qwen3": {"family": "qwen3", "tied": True, "pad_token_id": uneven_responses()[0].segments[0][0][1]},
 }
 LAYOUTS = {
     "one": layout(),

@@ -17,6 +17,7 @@ from megatron_easyppo.cluster.processes import Children
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.convert import convert
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.rollout import vllm_server
 from megatron_easyppo.rollout.engine import Group, Sampling
 from megatron_easyppo.rollout.vllm_engine import VllmEngine, sampling_parameters
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
@@ -41,7 +42,10 @@ def server(tmp_path_factory, models, vllm_environment):
     with pytest.MonkeyPatch.context() as patch, Children() as children:
         patch.setenv(SECRET_VARIABLE, secrets.token_hex())
         variables = {SECRET_VARIABLE: os.environ[SECRET_VARIABLE], "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        children.start("vLLM", command, vllm_environment | variables | server.environment(), server.log)
+        children.start("vLLM", command, vllm_environment | variables | server.environment([]), server.log)
+        patch.setattr(vllm_server, "START_TIMEOUT_SECONDS", 300)
+        server.wait_until_ready()
+        patch.setattr(vllm_server, "START_TIMEOUT_SECONDS", 0)  # no launcher is watching for this server's death
         yield server
 
 

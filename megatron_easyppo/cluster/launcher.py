@@ -81,10 +81,9 @@ def _start(children: Children, job: Launch, placement: Placement, model: ModelFo
     secret = secrets.token_urlsafe()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     for index, (server, gpus) in enumerate(zip(job.servers, placement.servers, strict=True)):
-        devices = ",".join(visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus)
-        variables = environment(len(job.servers) * job.config.rollout.tensor_parallel) | server.environment()
+        devices = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
+        variables = environment(len(job.servers) * job.config.rollout.tensor_parallel) | server.environment(devices)
         command = server.command(job.config, model, on_gpu=bool(gpus))
-        variables |= {"CUDA_VISIBLE_DEVICES": devices} if gpus else {}
         children.start(f"vLLM server {index}", command, variables, server.log, is_service=True)
 
     # Libraries print to the logs. Only the progress display is given the terminal.

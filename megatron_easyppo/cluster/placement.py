@@ -17,7 +17,8 @@ def place(config: Config, gpus: int) -> Placement:
     replica_ranks = parallel.tensor * parallel.pipeline
     has_servers = rollout.engine == "vllm"
     if not gpus:
-        return Placement([None] * replica_ranks * (parallel.data or 1), [[]] * has_servers * (rollout.replicas or 1))
+        ranks, replicas = replica_ranks * (parallel.data or 1), has_servers * (rollout.replicas or 1)
+        return Placement([None] * ranks, [[] for _ in range(replicas)])
 
     separate = rollout.placement == "separate"
     width = rollout.tensor_parallel

@@ -22,7 +22,7 @@ class World:
         # Megatron's checkpoints exchange host objects on the default group, so it has gloo as well.
         backend = "gloo" if gpu is None else "cpu:gloo,cuda:nccl"
         dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=size, timeout=_PATIENCE)
-        self._waiting = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._waiting: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def barrier(self) -> None:
         dist.barrier(self._waiting)

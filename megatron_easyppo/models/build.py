@@ -1,6 +1,7 @@
 """From an architecture to this rank's chunks of a Megatron model, their weights still unset."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from torch import Tensor
 
 from megatron_easyppo.config.schema import ModelConfig
 from megatron_easyppo.models.architecture import Architecture
@@ -39,6 +41,8 @@ def build_chunks(
         pg_collection=groups,
     )
     chunk.rotary_pos_emb.inv_freq = frequencies
+    if chunk.pre_process and hf.pad_token_id is not None:
+        chunk.embedding.register_forward_hook(partial(_detach_pad_token, hf.pad_token_id, groups.tp), with_kwargs=True)
     return [chunk.to(torch.cuda.current_device())]
 
 
@@ -80,6 +84,12 @@ def _transformer_config(
         **(recompute if config.recompute_activations else {}),
         **architecture.family.megatron_options,
     )
+
+
+def _detach_pad_token(pad_token: int, tp: Any, _module: Any, _args: Any, inputs: Any, embedded: Tensor) -> Tensor:
+    """As in transformers, looking up the pad token trains nothing. It matters where that token also ends each turn."""
+    own_tokens = inputs["input_ids"].T.chunk(tp.size())[tp.rank()]  # [tokens / tensor parallel size, 1]
+    return torch.where(own_tokens[..., None] == pad_token, embedded.detach(), embedded)
 
 
 def _reduce_gradients(chunks: list[Any], _num_tokens: Any, **options: Any) -> None:

@@ -76,7 +76,8 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, cr
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    shards, total_bytes = [], 0
+    shards: list[tuple[Path, list[str]]] = []
+    total_bytes = 0
     for bucket in in_buckets(tensors, _SHARD_BYTES):
         path = folder / f"{len(shards)}.safetensors"
         save_file(bucket, path, metadata={"format": "pt"})
@@ -86,7 +87,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(shards) == 1:
         shards[0][0].rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (path, names) in enumerate(shards, 1):
         final = path.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
         weight_map |= dict.fromkeys(names, final.name)

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import shutil
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from megatron_easyppo.errors import UserError
@@ -45,6 +47,8 @@ class ModelFolder:
         """A folder, or a hub name, which is downloaded."""
         if Path(name).exists():
             return cls(Path(name))
+        if not sys.stderr.isatty():
+            disable_progress_bars()
         try:
             # The config comes first, so that an unsupported model is refused before its weights are fetched.
             folder = cls(Path(snapshot_download(name, allow_patterns=_DESCRIPTION_FILES)))
@@ -52,8 +56,10 @@ class ModelFolder:
                 snapshot_download(name, revision=folder.path.name, allow_patterns=weights)
                 if any(folder.path.glob(weights)):
                     break
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
+        except UserError:
+            raise
+        except Exception as error:  # the hub's client lets its HTTP library's errors through
+            reason = str(error).strip().partition("\n")[0]
             raise UserError(f"the model {name} is not a folder, and the hub did not provide it: {reason}") from None
         return folder
 

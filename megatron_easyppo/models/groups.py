@@ -1,5 +1,7 @@
 """A layout's process groups. Models are handed them; Megatron's global ones stay unset."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -16,9 +18,11 @@ def create_groups(parallel: ParallelConfig, device: torch.device) -> ProcessGrou
         cpu.activate()
     ranks = torch.arange(dist.get_world_size()).view(parallel.pipeline, -1, parallel.tensor)  # [pipeline, data, tensor]
 
-    def own_group(members: torch.Tensor) -> dist.ProcessGroup | None:
+    def own_group(members: torch.Tensor) -> Any:
         """Make a group of each row, and return the one that this rank is in."""
-        return dist.new_subgroups_by_enumeration(members.tolist())[0]
+        return dist.new_subgroups_by_enumeration(members.tolist(), backend="gloo" if device.type == "cpu" else "nccl")[
+            0
+        ]
 
     pipelines = ranks.flatten(1).T
     alone = own_group(ranks.view(-1, 1))

@@ -63,8 +63,9 @@ class Server:
         return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.path), *flags, *rollout.vllm_args]
 
     @staticmethod
-    def environment() -> dict[str, str]:
+    def environment(gpus: list[str]) -> dict[str, str]:
         return {
+            "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM takes an empty list for GPUs still to come
             "VLLM_SERVER_DEV_MODE": "1",  # opens the token and weight routes
             "VLLM_API_KEY": "",  # the user's own would lock us out
             "VLLM_HOST_IP": HOST,
