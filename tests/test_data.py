@@ -68,6 +68,7 @@ def test_a_byte_order_mark_and_blank_lines_keep_the_line_numbers(tmp_path):
         (b'{"prompt": " ", "answer": 1}', "'prompt' is empty"),
         (b'{"prompt": "a", "answer": null, "solution": "b"}', "'answer' is empty"),
         (b'{"prompt": "a", "answer": [1]}', "a number or text"),
+        (b'{"prompt": "a", "answer": "2^{3"}', "unbalanced braces"),
         (b'{"prompt": "a", "answer": NaN}', "the answer is nan"),
         (b'{"prompt": [{"role": "user"}], "answer": 1}', "role and text content"),
         (b'{"messages": [{"role": "assistant", "content": "2"}], "answer": 2}', "ends with an assistant message"),

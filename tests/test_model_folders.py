@@ -15,7 +15,6 @@ from support import reference, tiny
 from support.batches import to_batch, uneven_responses
 from support.ranks import config_from, layout, on_ranks, rank_count, train
 
-from megatron_easyppo.config.schema import ParallelConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import convert as conversion
 from megatron_easyppo.models.architecture import Architecture
@@ -143,13 +142,14 @@ def test_a_config_that_cannot_be_honoured_is_refused(copy, changes, message):
         ("model.safetensors", None, "holds no weights"),
         ("model.safetensors", "version https://git-lfs", "model.safetensors cannot be read"),
         ("tokenizer.json", None, "has no tokenizer"),
+        ("generation_config.json", '{"eos_token_id": "</s>"}', "must be a token id"),
         ("checkpoint.json", '{"format_version": 99}', "format version 99"),
     ],
 )
 def test_a_missing_or_broken_file_is_named(copy, name, content, message):
     (copy / name).write_text(content) if content else (copy / name).unlink()
     with pytest.raises(UserError, match=message):
-        _ = ModelFolder(copy).weights, ModelFolder(copy).tokenizer
+        _ = ModelFolder(copy).weights, ModelFolder(copy).stop_tokens
 
 
 def test_a_tied_matrix_may_be_stored_twice_if_both_agree(copy):
@@ -165,9 +165,11 @@ def test_a_tied_matrix_may_be_stored_twice_if_both_agree(copy):
 
 def test_a_layout_that_does_not_divide_the_model_names_those_that_do(model):
     with pytest.raises(UserError, match=re.escape("use one of [1, 2, 4]")):
-        Architecture.read(model).check_layout(ParallelConfig(tensor=3))
+        Architecture.read(model).check_layout(config_from(layout(tensor=3)))
     with pytest.raises(UserError, match=re.escape("num_hidden_layers (2)")):
-        Architecture.read(model).check_layout(ParallelConfig(pipeline=4))
+        Architecture.read(model).check_layout(config_from(layout(pipeline=4)))
+    with pytest.raises(UserError, match=re.escape("rollout.tensor_parallel is 3")):
+        Architecture.read(model).check_layout(config_from({"rollout.tensor_parallel": 3}))
 
 
 @pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen2.5-7B", "Qwen3-8B"])

@@ -43,7 +43,7 @@ def test_gsm8k_through_vllm_exports_the_trainers_model(tmp_path, public_data, vl
         "model.micro_batch_tokens": 512,
         "data.train": public_data / "math/gsm8k_train_2000.jsonl",
         "rollout.engine": "vllm",
-        "rollout.prompts_per_step": 4,
+        "rollout.prompts_per_step": 8,
         "rollout.samples_per_prompt": 4,
         "rollout.max_response_tokens": 192,
         "actor.lr": 1e-5,

@@ -150,3 +150,14 @@ def test_a_resume_from_another_model_is_refused(settings, unbroken, tmp_path):
     shutil.copytree(unbroken, settings["run.dir"])
     with pytest.raises(RankFailed, match="began from another model"):
         train(settings | {"run.steps": 6, "model.path": tiny.make_model(tmp_path / "other", seed=1)})
+
+
+def remove_the_model_folder(job):
+    shutil.rmtree(job.config.model.path)
+
+
+def test_checkpoints_stay_whole_when_the_starting_model_has_gone(settings, unbroken, model, tmp_path):
+    moved = shutil.copytree(model, tmp_path / "moved")
+    train(settings | {"run.steps": 2, "model.path": moved}, remove_the_model_folder)
+    train(settings)
+    assert_same_run(settings["run.dir"], unbroken)

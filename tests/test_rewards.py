@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from support.tiny import read_jsonl
 
 from megatron_easyppo.config.schema import TaskConfig
 from megatron_easyppo.errors import UserError
@@ -50,12 +51,31 @@ def math_pool():
         ("She sold 48.", "48 * 25 = 1200\n#### 1200", -1),
         (r"So \boxed{0.5}, as 2 halves make 1.", r"\frac{1}{2}", 1),
         (r"\boxed{25}", "025", 1),
+        ("To find the answer, we add 3 and 15. So the total is 18.", "18.", 1),
+        ("To find the answer, we add 3 and 15. So the total is 18.", 3, -1),
+        ("The answer is 18, as 3 and 15 show.", 18, 1),
+        (r"The final answer is $17$. I hope so. No: \boxed{17} is wrong, so \boxed{18}.", 18, 1),
+        (r"\boxed{18}, or rather \boxed{17}", 18, -1),
         (r"\boxed{x+1}", r"Add 2 and subtract 1 to get $\boxed{1+x}$.", 1),
         (r"\boxed{0.00002}", 2e-5, 1),
     ],
 )
 def test_the_math_reward(math_pool, response, answer, reward):
     assert scores(math_pool, (response, answer)) == [Score(reward)]
+
+
+def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):
+    cases = []
+    for row in read_jsonl(public_data / "verdicts/gsm8k_model_solutions.jsonl"):
+        answer = row["ground_truth"].rpartition("A:")[2]
+        cases += [(v["solution"], answer, v["is_correct"]) for v in row.values() if isinstance(v, dict)]
+    for row in read_jsonl(public_data / "verdicts/math_model_solutions.jsonl"):
+        cases += [
+            (response, row["answer"], right) for response, right in zip(row["response"], row["score"], strict=True)
+        ]
+    results = scores(math_pool, *(case[:2] for case in cases))
+    disagreements = [case for case, score in zip(cases, results, strict=True) if (score.reward > 0) != case[2]]
+    assert len(cases) == 2000 and not disagreements
 
 
 @pytest.fixture(scope="module")

@@ -73,6 +73,7 @@ def test_no_cached_prefix_outlives_its_weights(server, models, tmp_path, placeme
     for model in (*models, models[0]):
         engine.load(weights_of(model))
         for _ in range(2):  # the second time with no load in between, as in a critic-only step
+            assert engine._asleep == ({"weights", "kv_cache"} if placement == "colocated" else set())
             reference.assert_sampled_from(model, GROUPS, list(engine.generate(GROUPS, Sampling(8, 0.7))), 0.7)
         assert server.request("/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
     server.request("/wake_up")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import secrets
 import shutil
 import signal
@@ -33,7 +34,7 @@ def launch(config: Config) -> None:
         data_file(entry)
     placement = place(config, gpus)
     model = ModelFolder.find(config.model.path)
-    model.architecture.check_layout(config.parallel)
+    model.architecture.check_layout(config)
     _ = model.weights, model.stop_tokens
 
     run = RunFolder(Path(config.run.dir))
@@ -49,7 +50,7 @@ def launch(config: Config) -> None:
         )
         servers = [Server.on_free_port(run.logs / f"vllm_{index}.log") for index in range(len(placement.servers))]
         job = Launch(config, model.path, placement.ranks, servers, Path(scratch))
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        _prepare_process()
         with Children() as children:
             _start(children, job, placement, model, run)
             if failed := children.wait():
@@ -65,6 +66,15 @@ def _choose_for_hardware(config: Config, gpus: int) -> None:
             "rollout.engine is vllm, but vLLM is not installed: "
             "install this package with its `vllm` extra, or set rollout.engine=transformers"
         )
+
+
+def _prepare_process() -> None:
+    """Clean up when told to end, and let the children open a socket for each request in flight."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 def _scratch_parent() -> Path | None:

@@ -77,10 +77,17 @@ def flatten(config: Config) -> dict[str, Any]:
 
 def data_file(name: str) -> Path:
     """The file behind an entry of data.train or data.eval: a path, or the name of a shipped file."""
-    for path in (Path(name).expanduser(), SHIPPED / name):
+    for path in (_path(name), SHIPPED / name):
         if path.is_file():
             return path
     raise UserError(f"the data file {name} {'is a folder' if Path(name).is_dir() else 'does not exist'}")
+
+
+def _path(name: str) -> Path:
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        raise UserError(f"{name}: there is no such user") from None
 
 
 def _parse(text: str | bytes, origin: str) -> Any:
@@ -94,7 +101,7 @@ def _parse(text: str | bytes, origin: str) -> Any:
 
 
 def _read_file(name: str) -> Iterable[tuple[Any, Any]]:
-    for path in (Path(name).expanduser(), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
+    for path in (_path(name), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
         if path.is_file():
             content = _parse(path.read_bytes(), name)
             if not isinstance(content, dict | None):
@@ -149,10 +156,10 @@ def _anchor_paths(config: Config) -> None:
     """Make the user's paths absolute, so that the saved config works from any folder."""
 
     def absolute(name: str) -> str:
-        return os.path.abspath(Path(name).expanduser())  # noqa: PTH100 (resolve() would rename a linked file)
+        return os.path.abspath(_path(name))  # noqa: PTH100 (resolve() would rename a linked file)
 
     def absolute_if_present(name: str) -> str:
-        return absolute(name) if Path(name).expanduser().exists() else name
+        return absolute(name) if _path(name).exists() else name
 
     config.run.dir = absolute(config.run.dir)
     config.model.path = absolute_if_present(config.model.path)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from megatron_easyppo.config.schema import ParallelConfig
+from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.families import FAMILIES
 from megatron_easyppo.models.families.table import Family, head_size
@@ -54,10 +54,11 @@ class Architecture:
             return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.hf)
 
-    def check_layout(self, parallel: ParallelConfig) -> None:
+    def check_layout(self, config: Config) -> None:
         for key, size, fields in [
-            ("parallel.tensor", parallel.tensor, ("num_key_value_heads", "intermediate_size")),
-            ("parallel.pipeline", parallel.pipeline, ("num_hidden_layers",)),
+            ("parallel.tensor", config.parallel.tensor, ("num_key_value_heads", "intermediate_size")),
+            ("parallel.pipeline", config.parallel.pipeline, ("num_hidden_layers",)),
+            ("rollout.tensor_parallel", config.rollout.tensor_parallel, ("num_attention_heads", "intermediate_size")),
         ]:
             counts = {field: getattr(self.hf, field) for field in fields}
             usable = [n for n in range(1, min(counts.values()) + 1) if all(c % n == 0 for c in counts.values())]

@@ -25,7 +25,10 @@ def convert(source: ModelFolder, destination: Path, critic: bool = False) -> Non
     if critic and not (source.manifest or {}).get("critic"):
         raise UserError(f"{source.path} has no critic: only a run's checkpoints do")
     _ = source.tokenizer
-    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create the folder {destination.parent}: {error.strerror}") from None
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=f".{destination.name}.") as scratch:
         staged = Path(scratch, "model")
         staged.mkdir()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +40,9 @@ class ModelFolder:
         self.path = path
         self.manifest = _read_manifest(path)
         self.architecture = Architecture.read(path)
+        # Held in memory, because a run saves these for days, and the folder may be gone by then.
+        files = [file for pattern in _DESCRIPTION_FILES for file in path.glob(pattern)]
+        self._description = {file.relative_to(path): file.read_bytes() for file in files}
 
     @classmethod
     def find(cls, name: str) -> "ModelFolder":
@@ -97,17 +99,17 @@ class ModelFolder:
         declared = [self.tokenizer.eos_token_id, self.architecture.hf.eos_token_id]
         declared.append(read_json(generation).get("eos_token_id") if generation.exists() else None)
         ids = {token for entry in declared for token in (entry if isinstance(entry, list) else [entry])}
+        if not all(isinstance(token, int | None) for token in ids):
+            raise UserError(f"{generation}: eos_token_id must be a token id or a list of them")
         if not (usable := sorted(token for token in ids if token is not None and token < self.vocab_size)):
             raise UserError(f"{self.path} declares no end-of-sequence token, so no response could finish")
         return usable
 
     def copy_description(self, destination: Path) -> None:
-        """Copy everything but the weights, byte for byte: configs, tokenizer and chat template."""
-        for pattern in _DESCRIPTION_FILES:
-            for path in self.path.glob(pattern):
-                target = destination / path.relative_to(self.path)
-                target.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, target)
+        """Write everything but the weights, byte for byte: configs, tokenizer and chat template."""
+        for name, content in self._description.items():
+            (destination / name).parent.mkdir(exist_ok=True)
+            (destination / name).write_bytes(content)
 
 
 def read_json(path: Path) -> Any:

@@ -43,7 +43,10 @@ class HuggingFaceWeights:
             if (folder / name).exists():
                 return [folder / name]
             if (index := folder / f"{name}.index.json").exists():
-                return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+                try:
+                    return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
+                except (ValueError, KeyError) as error:
+                    raise UserError(f"{index} cannot be read: {error!r}") from None
         raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
 
     def _open(self, path: Path) -> None:

@@ -1,5 +1,6 @@
 """Sampling on vLLM servers, and the live update of their weights."""
 
+import resource
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +29,8 @@ class VllmEngine:
         self._servers, self._model, self._bucket_path = servers, model, scratch / "bucket.safetensors"
         self._colocated = config.placement == "colocated"
         self._bucket_bytes = config.sync_bucket_megabytes * 2**20
+        sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        self._requests_in_flight = min(_REQUESTS_IN_FLIGHT, sockets // len(servers))
         self._has_weights = False
         self._asleep: set[str] = set()
         for server in servers:
@@ -50,7 +53,11 @@ class VllmEngine:
                 # Removed and never overwritten: a server may still have the file mapped.
                 self._bucket_path.unlink(missing_ok=True)
         self._tell_all("/finish_weight_update")
-        if not self._colocated:
+        if self._colocated:
+            # The critic trains next and needs the memory. vLLM falls asleep only from fully awake.
+            self._wake("kv_cache")
+            self._sleep()
+        else:
             self._tell_all("/resume")
         self._has_weights = True
 
@@ -59,7 +66,7 @@ class VllmEngine:
             raise RunError(NO_WEIGHTS)
         self._wake("weights")
         self._wake("kv_cache")
-        queues = [ThreadPoolExecutor(_REQUESTS_IN_FLIGHT) for _ in self._servers]
+        queues = [ThreadPoolExecutor(self._requests_in_flight) for _ in self._servers]
         try:
             pending = []
             for index, group in enumerate(groups):

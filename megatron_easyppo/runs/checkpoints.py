@@ -41,12 +41,13 @@ def complete_checkpoints(folder: Path) -> list[Path]:
 class Checkpoints:
     def __init__(self, folder: Path, config: Config, model: ModelFolder) -> None:
         self._folder, self._config, self._model = folder, config, model
+        self._base_model = model.fingerprint
         self.latest, self._resumed = Progress(), None
         if existing := complete_checkpoints(folder):
             self._resumed = ModelFolder(existing[-1])
             if not (manifest := self._resumed.manifest) or "step" not in manifest:
                 raise UserError(f"the checkpoint {existing[-1]} is damaged: it does not record a step")
-            if manifest["base_model"] != model.fingerprint:
+            if manifest["base_model"] != self._base_model:
                 raise UserError(
                     f"the run in {folder.parent} began from another model ({manifest['config']['model.path']}) "
                     f"than model.path now holds ({config.model.path}); change run.dir to begin a new run"
@@ -79,7 +80,7 @@ class Checkpoints:
 
     def _commit(self, draft: Path, final: Path, progress: Progress, counters: dict[str, dict[str, int]]) -> None:
         self._model.copy_description(draft)
-        origin = {"base_model": self._model.fingerprint, "config": flatten(self._config)}
+        origin = {"base_model": self._base_model, "config": flatten(self._config)}
         write_manifest(draft, dtype=self._config.model.dtype, **vars(progress), **counters, **origin)
         for path in [*draft.rglob("*"), draft]:
             flush_to_disk(path)

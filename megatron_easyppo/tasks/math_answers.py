@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -9,6 +10,8 @@ import math_verify
 
 # It warns that its timeouts are off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+_BOX_FIRST = [math_verify.LatexExtractionConfig(boxed_match_priority=0), math_verify.ExprExtractionConfig()]
 
 
 def reference_text(answer: Any) -> str:
@@ -19,15 +22,24 @@ def reference_text(answer: Any) -> str:
         if not math.isfinite(answer):
             raise ValueError(f"the answer is {answer}")
         answer = f"{Decimal(repr(answer)):f}"  # as LaTeX, 1e-07 would be a multiple of e
-    text = str(answer).rpartition("####")[2].strip()
-    if not text:
-        raise ValueError("the answer is empty after its ####")
+    text = str(answer).rpartition("####")[2].strip().removesuffix(".")
+    braces = re.sub(r"\\[{}]", "", text)
+    if not text or braces.count("{") != braces.count("}"):
+        raise ValueError(f"the answer {answer!r} is empty or has unbalanced braces")
     return text if "\\boxed" in text else f"\\boxed{{{text.strip('$')}}}"
 
 
 def is_correct(response: str, answer: Any) -> bool:
-    # math-verify would report its own timeouts as wrong answers. The reward pool keeps the time instead.
-    reference = math_verify.parse(reference_text(answer), parsing_timeout=None)
+    reference = _final_answer(reference_text(answer))
     if not reference:
         raise ValueError(f"the reference answer {answer!r} cannot be parsed")
-    return math_verify.verify(reference, math_verify.parse(response, parsing_timeout=None), timeout_seconds=None)
+    return math_verify.verify(reference, _final_answer(response), timeout_seconds=None)
+
+
+def _final_answer(text: str) -> list[Any]:
+    # Left to itself, math-verify joins all boxes into a set, and takes the first number after any "answer", as in
+    # "To find the answer, add 3 and 15".
+    _, box, rest = text.rpartition("\\boxed")
+    conclusion = box + rest if box else re.sub(r"(?i)answer(?![\s*]*(is\b|:|=))", "", text)
+    # It would also report its own timeouts as wrong answers. The reward pool keeps the time instead.
+    return math_verify.parse(conclusion, _BOX_FIRST, parsing_timeout=None)
