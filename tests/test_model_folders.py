@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
-from support.ranks import config_from, layout, on_ranks, rank_count, train
+from support.ranks import build_models, config_from, layout, on_ranks, rank_count, train
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import convert as conversion
@@ -56,12 +56,8 @@ def test_a_round_trip_returns_every_tensor_and_file(tmp_path, monkeypatch, famil
 
 
 def trainer_outputs(world, folder, config, checkpoint=None):
-    from megatron_easyppo.models.actor import Actor
-    from megatron_easyppo.models.critic import Critic
-    from megatron_easyppo.models.groups import create_groups
-
-    groups, batch = create_groups(config.parallel, world.device), to_batch(uneven_responses())
-    actor, critic = Actor(ModelFolder(folder), config, groups), Critic(ModelFolder(folder), config, groups)
+    actor, critic = build_models(world, folder, config)
+    batch = to_batch(uneven_responses())
     if checkpoint:
         for name, part in {"actor": actor, "critic": critic}.items():
             part.optimizer.restore(checkpoint / name, ModelFolder(checkpoint).manifest[name])

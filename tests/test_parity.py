@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
-from support.ranks import config_from, layout, on_ranks, rank_count
+from support.ranks import build_models, config_from, layout, on_ranks, rank_count
 
 from megatron_easyppo.losses.advantages import compute_targets
-from megatron_easyppo.models.folder import ModelFolder
 
 # Every loss term is large enough to show, and the rates are high enough that later mini-batches are clipped.
 ALGORITHM = {
@@ -70,12 +69,7 @@ def record_gradients(optimizer):
 
 
 def run_steps(world, folder, config, batches):
-    from megatron_easyppo.models.actor import Actor
-    from megatron_easyppo.models.critic import Critic
-    from megatron_easyppo.models.groups import create_groups
-
-    groups, folder = create_groups(config.parallel, world.device), ModelFolder(folder)
-    actor, critic = Actor(folder, config, groups), Critic(folder, config, groups)
+    actor, critic = build_models(world, folder, config)
     gradients = {"actor": record_gradients(actor.optimizer), "critic": record_gradients(critic.optimizer)}
     outputs, metrics = [], []
     for batch in map(to_batch, batches):

@@ -5,10 +5,8 @@ import torch
 import transformers
 from support import reference
 from support.batches import to_batch
-from support.ranks import cli, config_from, layout, on_ranks
+from support.ranks import build_models, cli, config_from, layout, on_ranks
 from support.tiny import overrides, read_jsonl
-
-from megatron_easyppo.models.folder import ModelFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -22,13 +20,8 @@ def test_the_quick_start_learns(tmp_path, cpu_environment):
 
 
 def trainer_logprobs(world, checkpoint, config, responses):
-    from megatron_easyppo.models.actor import Actor
-    from megatron_easyppo.models.groups import create_groups
-
-    actor, batch = (
-        Actor(ModelFolder(checkpoint), config, create_groups(config.parallel, world.device)),
-        to_batch(responses),
-    )
+    actor, _ = build_models(world, checkpoint, config)
+    batch = to_batch(responses)
     return actor.network.forward(batch, batch.episodes())[:, 0]
 
 

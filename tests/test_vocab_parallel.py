@@ -7,12 +7,11 @@ import torch
 import torch.distributed as dist
 from support import tiny
 from support.batches import make_response, to_batch
-from support.ranks import config_from, on_ranks
+from support.ranks import build_models, config_from, on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_easyppo.losses.vocab_parallel import CHUNK_TOKENS, logprobs_and_entropy
-from megatron_easyppo.models.folder import ModelFolder
 
 VOCABULARY, ROWS = 97, 192
 
@@ -56,11 +55,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 def largest_tensors_in_an_update(world, folder, lengths):
-    from megatron_easyppo.models.actor import Actor
-    from megatron_easyppo.models.groups import create_groups
-
     config = config_from({"model.micro_batch_tokens": 100_000, "actor.entropy_coef": 0.1})
-    actor = Actor(ModelFolder(folder), config, create_groups(config.parallel, world.device))
+    actor, _ = build_models(world, folder, config)
     sizes = []
     for length in lengths:
         batch = to_batch([make_response(random.Random(0), 0, 1.0, False, [1, length])] * 4)

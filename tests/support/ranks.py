@@ -16,6 +16,7 @@ import torch
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import load_config
+from megatron_easyppo.models.folder import ModelFolder
 from support.tiny import overrides, read_jsonl
 
 # Importing Megatron takes longer than most cases run, so ranks are forked from a server that has done it once.
@@ -79,6 +80,16 @@ def rank_count(config):
 
 def layout(tensor=1, pipeline=1, data=1):
     return {"parallel.tensor": tensor, "parallel.pipeline": pipeline, "parallel.data": data}
+
+
+def build_models(world, folder, config):
+    """The actor and the critic. Megatron is imported here so that only ranks pay for it."""
+    from megatron_easyppo.models.actor import Actor
+    from megatron_easyppo.models.critic import Critic
+    from megatron_easyppo.models.groups import create_groups
+
+    groups, folder = create_groups(config.parallel, world.device), ModelFolder(folder)
+    return Actor(folder, config, groups), Critic(folder, config, groups)
 
 
 def train(settings, prepare=None):
