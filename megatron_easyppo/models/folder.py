@@ -43,6 +43,8 @@ class ModelFolder:
         # Held in memory, because a run saves these for days, and the folder may be gone by then.
         files = [file for pattern in _DESCRIPTION_FILES for file in path.glob(pattern)]
         self._description = {file.relative_to(path): file.read_bytes() for file in files}
+        generation = path / "generation_config.json"
+        self._generation_config = read_json(generation) if generation.exists() else {}
 
     @classmethod
     def find(cls, name: str) -> "ModelFolder":
@@ -95,12 +97,13 @@ class ModelFolder:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        generation = self.path / "generation_config.json"
         declared = [self.tokenizer.eos_token_id, self.architecture.hf.eos_token_id]
-        declared.append(read_json(generation).get("eos_token_id") if generation.exists() else None)
+        declared.append(self._generation_config.get("eos_token_id"))
         ids = {token for entry in declared for token in (entry if isinstance(entry, list) else [entry])}
         if not all(isinstance(token, int | None) for token in ids):
-            raise UserError(f"{generation}: eos_token_id must be a token id or a list of them")
+            raise UserError(
+                f"{self.path / 'generation_config.json'}: eos_token_id must be a token id or a list of them"
+            )
         if not (usable := sorted(token for token in ids if token is not None and token < self.vocab_size)):
             raise UserError(f"{self.path} declares no end-of-sequence token, so no response could finish")
         return usable

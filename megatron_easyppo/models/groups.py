@@ -16,13 +16,12 @@ def create_groups(parallel: ParallelConfig, device: torch.device) -> ProcessGrou
     """Every rank calls this before it builds a model. Tensor-parallel ranks are neighbours, so they share a node."""
     if device.type == "cpu":
         cpu.activate()
+    backend = "gloo" if device.type == "cpu" else "nccl"
     ranks = torch.arange(dist.get_world_size()).view(parallel.pipeline, -1, parallel.tensor)  # [pipeline, data, tensor]
 
     def own_group(members: torch.Tensor) -> Any:
         """Make a group of each row, and return the one that this rank is in."""
-        return dist.new_subgroups_by_enumeration(members.tolist(), backend="gloo" if device.type == "cpu" else "nccl")[
-            0
-        ]
+        return dist.new_subgroups_by_enumeration(members.tolist(), backend=backend)[0]
 
     pipelines = ranks.flatten(1).T
     alone = own_group(ranks.view(-1, 1))

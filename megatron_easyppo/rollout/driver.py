@@ -23,7 +23,6 @@ class Driver:
     ) -> None:
         self._config, self._model, self._prompts, self._rewards = config, model, prompts, rewards
         self.engine = engine
-        self._stop_tokens = model.stop_tokens
         self._warned_of_range = False
 
     def training_episodes(self, step: int, position: int) -> list[Episode]:
@@ -51,7 +50,7 @@ class Driver:
         responses = []
         for group, completions in enumerate(self.engine.generate(groups, sampling)):
             for completion in completions:
-                truncated = completion.tokens[-1] not in self._stop_tokens
+                truncated = completion.tokens[-1] not in self._model.stop_tokens
                 shown = completion.tokens if truncated else completion.tokens[:-1]
                 text = self._model.tokenizer.decode(shown, skip_special_tokens=True)
                 responses.append(
