@@ -1,40 +1,74 @@
 """The commands. Each imports what it needs only once its arguments are known to be good."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
+from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
-from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.runs.progress import show_on
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = _parser().parse_args(arguments)
-    show_on(sys.stdout)
+    options = _parse(sys.argv[1:] if arguments is None else arguments)
+    if not getattr(options, "node_rank", 0):
+        show_on(sys.stdout)
     try:
         options.command(options)
     except (RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
 
 
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if hasattr(options, "nodes"):
+        if options.node_rank is None:
+            options.node_rank = 0 if options.nodes == 1 else int(os.environ.get("SLURM_NODEID", -1))
+        if not 0 <= options.node_rank < options.nodes:
+            parser.error("give each node its own --node-rank, from 0 to one less than --nodes")
+        if options.nodes > 1 and not options.head:
+            parser.error("several nodes need --head, the name or address of the node of rank 0")
+    return options
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="megatron-easyppo", description="Train an LLM with PPO and a critic.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="train, or resume the run in run.dir")
-    train.add_argument(
+    on_nodes = argparse.ArgumentParser(add_help=False)
+    on_nodes.add_argument("--nodes", type=int, default=1, help="how many nodes run this same command")
+    on_nodes.add_argument("--node-rank", type=int, help="this node's place among them, from 0; Slurm's by default")
+    on_nodes.add_argument("--head", help="the name or IPv4 address of the node of rank 0")
+    configured = argparse.ArgumentParser(add_help=False, parents=[on_nodes])
+    configured.add_argument(
         "settings",
         nargs="+",
         metavar="CONFIG|key=value",
         help="YAML files or shipped configs (quickstart, algorithm/ppo), merged from left to right; then overrides",
     )
+
+    train = commands.add_parser("train", parents=[configured], help="train, or resume the run in run.dir")
+    train.add_argument("--deadline", type=float, metavar="UNIX_TIME", help="save and stop in time for this moment")
+    train.add_argument("--stop-file", type=Path, help="save and stop when this file appears")
     train.set_defaults(command=_train)
+
+    evaluate = commands.add_parser("eval", parents=[configured], help="score model.path on data.eval, into eval.json")
+    evaluate.set_defaults(command=_evaluate)
+
+    verify = commands.add_parser("verify", parents=[on_nodes], help="test this machine or cluster on tiny models")
+    verify.add_argument(
+        "folder", type=Path, nargs="?", default=Path("runs/verify"), help="for the logs; shared by all nodes"
+    )
+    verify.set_defaults(command=_verify)
 
     convert = commands.add_parser("convert", help="HF to Megatron, or a checkpoint or run folder to HF")
     convert.add_argument("source", help="a hub name, an HF folder, a converted folder, a checkpoint or a run folder")
@@ -45,11 +79,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _allocation(options: argparse.Namespace) -> Allocation:
+    given = {field.name: getattr(options, field.name, None) for field in fields(Allocation)}
+    return Allocation(**{name: value for name, value in given.items() if value is not None})
+
+
 def _train(options: argparse.Namespace) -> None:
     config = load_config(options.settings)
-    from megatron_easyppo.cluster.launcher import launch
+    from megatron_easyppo import commands
 
-    launch(config)
+    commands.train(config, _allocation(options))
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    config = load_config(options.settings, training=False)
+    from megatron_easyppo import commands
+
+    commands.evaluate(config, _allocation(options))
+
+
+def _verify(options: argparse.Namespace) -> None:
+    from megatron_easyppo.verify.table import verify
+
+    verify(options.folder.absolute(), _allocation(options))
 
 
 def _convert(options: argparse.Namespace) -> None:

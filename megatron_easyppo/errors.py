@@ -11,3 +11,9 @@ class UserError(RunError):
     """A mistake in the user's input. The message names the file, row or key."""
 
     exit_status = 2
+
+
+class Stopped(RunError):
+    """The job ended on request, or ahead of its time limit. The same command goes on from there."""
+
+    exit_status = 75  # EX_TEMPFAIL

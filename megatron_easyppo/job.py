@@ -1,32 +1,25 @@
 """Everything that the loop works with, set up and restored on one rank."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-
-import torch
 
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
+from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.models.actor import Actor
 from megatron_easyppo.models.critic import Critic
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.groups import create_groups
-from megatron_easyppo.rollout.driver import Driver
-from megatron_easyppo.rollout.engine import Engine
-from megatron_easyppo.rollout.rollouts import Rollouts
-from megatron_easyppo.rollout.transformers_engine import TransformersEngine
-from megatron_easyppo.rollout.vllm_engine import VllmEngine
+from megatron_easyppo.rollout.rollouts import Rollouts, open_rollouts
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
-from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.metrics import MetricsLog
+from megatron_easyppo.runs.pace import Pace
 from megatron_easyppo.runs.progress import showing, step_line
+from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.tasks.prompts import Prompts
-from megatron_easyppo.tasks.rewards import RewardPool
 
 log = logging.getLogger(__name__)
 
@@ -39,58 +32,93 @@ class Job:
     rollouts: Rollouts
     checkpoints: Checkpoints
     world: World
+    pace: Pace
     metrics: MetricsLog | None  # on rank 0
 
     def evaluation_is_due(self, step: int) -> bool:
         return bool(self.config.data.eval and self.config.eval.every and step % self.config.eval.every == 0)
 
+    def evaluation_is_owed(self, step: int) -> bool:
+        """Before training, or for the step of a checkpoint whose evaluation gave way to a stop."""
+        logged = self.world.from_leader(lambda: self.metrics and self.metrics.has_evaluation(step))
+        return self.evaluation_is_due(step) and not logged
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        """Gives way to a stop, except in the last step, which no later job would come back to."""
+        try:
+            return self.rollouts.evaluate(step, may_stop=step < self.config.run.steps)
+        except Stopped:
+            return {}
+
     def record(self, step: int, metrics: dict[str, float]) -> None:
-        if self.metrics:
+        if "time/step" in metrics:
+            self.pace.observe(metrics)
+        if self.metrics and metrics:
             self.metrics.write(step, metrics)
             log.info(step_line(step, self.config.run.steps, metrics))
 
+    @contextmanager
+    def beginning(self, step: int) -> Iterator[None]:
+        """While a batch is awaited the models are still the last step's, and are saved if the job must end."""
+        try:
+            self.pace.saving = self.checkpoints.longest_save_seconds
+            self.world.from_leader(lambda: self.pace.check_before_step(self.evaluation_is_due(step)))
+            yield
+        except RunError as error:  # on every rank, as it comes from the leader
+            self._save(step - 1, wait=True)
+            saved = f"Step {step - 1} is saved, and the same command goes on from there"
+            raise (type(error)(f"{error}\n{saved}") if step > 1 else error) from None
+
     def save_if_due(self, step: int) -> None:
         run = self.config.run
-        if step == run.steps or (run.save_every and step % run.save_every == 0):
-            started = time.perf_counter()
-            with showing("saving"):
+        self.checkpoints.check()
+        # A job with a time limit has to know how long a save takes.
+        to_measure = self.world.from_leader(lambda: self.pace.deadline and not self.checkpoints.longest_save_seconds)
+        if step == run.steps or to_measure or (run.save_every and step % run.save_every == 0):
+            self._save(step, wait=bool(step == run.steps or to_measure))
+
+    def _save(self, step: int, wait: bool) -> None:
+        with showing("saving"):
+            if step > self.checkpoints.latest.step:
                 parts = {"actor": self.actor.optimizer, "critic": self.critic.optimizer}
-                self.checkpoints.save(Progress(step, self.rollouts.position), parts, self.world)
-            log.info("saved step %d in %.1f s", step, time.perf_counter() - started)
+                self.checkpoints.save(Progress(step, self.rollouts.position), parts)
+            if wait:
+                self.checkpoints.finish()
 
 
 @contextmanager
 def open_job(launch: Launch, world: World) -> Iterator[Job]:
-    config, model, run = launch.config, ModelFolder(launch.model), RunFolder(Path(launch.config.run.dir))
+    config, model, run = launch.config, ModelFolder(launch.model), launch.run
+    pace = Pace(launch.deadline, launch.mailbox.stop_is_requested)
     with ExitStack() as stack:
         with showing("setting up"):
             # First, so that bad data is reported before any model is built, and so that the servers have measured
             # their GPUs' free memory before the trainer takes any.
-            driver = _open_driver(launch, model, world, stack) if world.is_leader else None
-            world.barrier()
+            prompts, resumed, data = None, None, {}
+            if world.is_leader:
+                prompts = Prompts(
+                    config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings
+                )
+                data = prompts.training_summary()
+                if resumed := ResumePoint.find(run, config, model):
+                    resumed.review(config, data)
+            rollouts = stack.enter_context(open_rollouts(launch, world, model, prompts, pace.check_while_sampling))
+            resumed = world.from_leader(lambda: resumed)
 
-            groups = create_groups(config.parallel, world.device)
+            groups = create_groups(config, world.device)
             actor, critic = Actor(model, config, groups), Critic(model, config, groups)
-            checkpoints = Checkpoints(run.checkpoints, config, model)
-            checkpoints.restore({"actor": actor.optimizer, "critic": critic.optimizer})
-            world.barrier()
+            if resumed:
+                for optimizer in (actor.optimizer, critic.optimizer):
+                    optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
+            latest = resumed.progress if resumed else Progress()
+            rollouts.position = latest.data_position
+            checkpoints = stack.enter_context(closing(Checkpoints(run.checkpoints, config, model, world, latest, data)))
+            world.wait_for_all()
 
         # Last, so that a start that fails leaves the run folder as it was.
         metrics = None
         if world.is_leader:
-            metrics = stack.enter_context(closing(MetricsLog(run, checkpoints.latest.step)))
+            metrics = stack.enter_context(closing(MetricsLog(run, latest.step)))
             run.write_config(config)
-        rollouts = Rollouts(config, world, driver, checkpoints.latest.data_position, run.rollouts)
-        yield Job(config, actor, critic, rollouts, checkpoints, world, metrics)
-
-
-def _open_driver(launch: Launch, model: ModelFolder, world: World, stack: ExitStack) -> Driver:
-    config = launch.config
-    prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
-    rewards = stack.enter_context(closing(RewardPool(config.task)))
-    engine: Engine
-    if config.rollout.engine == "vllm":
-        engine = VllmEngine(launch.servers, model, config.rollout, launch.scratch)
-    else:
-        engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
-    return Driver(config, model, prompts, rewards, engine)
+            launch.mailbox.announce_training()
+        yield Job(config, actor, critic, rollouts, checkpoints, world, pace, metrics)

@@ -2,11 +2,18 @@
 
 import logging
 
-from megatron_easyppo.job import Job
+from megatron_easyppo.cluster.rank import Launch
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.job import Job, open_job
 from megatron_easyppo.losses.advantages import compute_targets
 from megatron_easyppo.runs.progress import Stopwatch, showing
 
 log = logging.getLogger(__name__)
+
+
+def main(launch: Launch, world: World) -> None:
+    with open_job(launch, world) as job:
+        train(job)
 
 
 def train(job: Job) -> None:
@@ -14,14 +21,14 @@ def train(job: Job) -> None:
     first_step = job.checkpoints.latest.step + 1
 
     rollouts.load(actor.network.weights())
-    if first_step == 1 and job.evaluation_is_due(0):
+    if job.evaluation_is_owed(first_step - 1):
         with showing("eval"):
-            job.record(0, rollouts.evaluate(0))
+            job.record(first_step - 1, job.evaluate(first_step - 1))
     rollouts.submit(first_step)
 
     for step in range(first_step, config.run.steps + 1):
         watch = Stopwatch()
-        with watch.phase("rollout"):
+        with job.beginning(step), watch.phase("rollout"):
             batch, metrics = rollouts.collect()
         with watch.phase("values"):
             targets = compute_targets(batch, critic.values(batch), config)
@@ -44,7 +51,7 @@ def train(job: Job) -> None:
 
         if job.evaluation_is_due(step):
             with watch.phase("eval"):
-                metrics |= rollouts.evaluate(step)
+                metrics |= job.evaluate(step)
 
         # Nothing needs the updated critic until the next step's values, so sampling need not wait for it.
         if step < config.run.steps:

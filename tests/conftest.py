@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 from support import tiny, vllm_cpu
+from support.ranks import train
+from support.runs import SCHEDULE, STEPS
 
 
 def unavailable(reason):
@@ -25,6 +27,14 @@ def model(tmp_path_factory):
 @pytest.fixture
 def settings(tmp_path, model):
     return tiny.run_settings(tmp_path, model)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, model):
+    """The folder of a run that nothing disturbed."""
+    settings = tiny.run_settings(tmp_path_factory.mktemp("unbroken"), model) | SCHEDULE
+    train(settings | {"run.save_every": 1, "run.keep_last": STEPS})
+    return settings["run.dir"]
 
 
 @pytest.fixture(scope="session")

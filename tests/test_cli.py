@@ -1,40 +1,18 @@
 """The commands as a user types them: exit statuses, messages, and the processes that they leave behind."""
 
-import os
-import signal
+import json
 import subprocess
 import sys
-import time
 import zipfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support.ranks import cli, command, layout, processes_of
+from support.ranks import cli, layout, processes_of
 from support.tiny import overrides, read_jsonl
 
 from megatron_easyppo.config import load_config
 
 ROOT = Path(__file__).parents[1]
-
-
-def wait_for(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-@contextmanager
-def running(settings, environment):
-    """A run that has saved, and would go on for a long time."""
-    words = overrides(settings | {"run.steps": 10_000, "run.save_every": 1})
-    with subprocess.Popen(command("train", *words), env=environment, stderr=subprocess.PIPE, text=True) as launcher:
-        try:
-            wait_for(lambda: any(settings["run.dir"].glob("checkpoints/step_??????")), 300)
-            yield launcher
-        finally:
-            launcher.kill()
 
 
 def test_train_resume_from_the_saved_config_and_export(settings, cpu_environment, tmp_path):
@@ -67,6 +45,7 @@ def test_a_mistake_that_a_rank_finds_exits_with_2_and_one_line(settings, cpu_env
         ({"data.train": "absent.jsonl"}, "absent.jsonl does not exist"),
         ({"model.path": "/absent/model"}, "/absent/model is not a folder"),
         ({"parallel.tensor": 3}, "parallel.tensor is 3"),
+        ({"model.fp8": "delayed"}, "model.fp8 needs Transformer Engine, but there is no GPU"),
     ],
 )
 def test_a_mistake_that_the_launcher_finds_creates_nothing(settings, cpu_environment, change, message):
@@ -74,23 +53,26 @@ def test_a_mistake_that_the_launcher_finds_creates_nothing(settings, cpu_environ
     assert not settings["run.dir"].exists()
 
 
-def test_a_killed_rank_ends_the_job_and_a_second_job_is_kept_out(settings, cpu_environment):
-    with running(settings | layout(pipeline=2), cpu_environment) as launcher:
-        assert "another job is running" in cli("train", *overrides(settings), env=cpu_environment, status=2).stderr
-        (rank_1,) = processes_of(settings["run.dir"] / "logs/rank_1.log")
-        os.kill(rank_1, signal.SIGKILL)
-        assert launcher.wait(60) == 1
-        assert "trainer rank 1 was killed by SIGKILL" in launcher.stderr.read()
-    assert not processes_of(settings["run.dir"])
+def test_eval_scores_a_checkpoint_as_training_did(settings, unbroken, cpu_environment):
+    del settings["data.train"]
+    settings |= {"model.path": unbroken / "checkpoints/step_000004", "parallel.pipeline": 2}
+    assert "eval/heldout/reward" in cli("eval", *overrides(settings), env=cpu_environment).stdout
+    logged = {name: value for name, value in read_jsonl(unbroken / "metrics.jsonl")[4].items() if "eval/" in name}
+    result = json.loads((settings["run.dir"] / "eval.json").read_text())
+    assert result == logged | {"model": str(settings["model.path"])}
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_the_launcher(settings, cpu_environment, ending):
-    with running(settings, cpu_environment) as launcher:
-        assert processes_of(settings["run.dir"])
-        launcher.send_signal(ending)
-        assert launcher.wait(60) != 0
-    wait_for(lambda: not processes_of(settings["run.dir"]), 20)
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["eval", "model.path=m"], "data.eval is required"),
+        (["train", "quickstart", "--nodes=2", "--node-rank=1"], "need --head"),
+        (["train", "quickstart", "--nodes=2", "--head=a"], "its own --node-rank"),
+        (["verify", "--node-rank=1"], "its own --node-rank"),
+    ],
+)
+def test_incomplete_commands_are_refused(words, message):
+    assert message in cli(*words, status=2).stderr
 
 
 def test_the_wheel_runs_the_quick_start_in_an_empty_folder(tmp_path, model, cpu_environment):

@@ -60,9 +60,9 @@ def whole_gradient(optimizer):
 def record_gradients(optimizer):
     gradients, step = [], optimizer.step
 
-    def record_and_step():
+    def record_and_step(loss):
         gradients.append(whole_gradient(optimizer))
-        return step()
+        return step(loss)
 
     optimizer.step = record_and_step
     return gradients

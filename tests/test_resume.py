@@ -1,5 +1,6 @@
 """Stop anywhere, resume in any layout, and get the same run."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,59 +8,17 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 from support import tiny
-from support.ranks import RankFailed, layout, train
-from support.tiny import read_jsonl
+from support.ranks import RankFailed, cli, layout, train
+from support.runs import SCHEDULE, STEPS, assert_same_run, saved_steps
+from support.tiny import read_jsonl, write_jsonl
 
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.models.storage import MegatronWeights
 from megatron_easyppo.runs import checkpoints
-
-# Two epochs, with both warm-ups, the critic-only steps and an epoch's edge all in the middle of the run.
-STEPS = 5
-SCHEDULE = {"run.steps": STEPS, "critic.only_steps": 1, "actor.lr_warmup_steps": 2, "critic.lr_warmup_steps": 3}
-
-
-def without_times(rows):
-    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in rows]
-
-
-def saved_steps(run):
-    return sorted(path.name for path in (run / "checkpoints").iterdir())
-
-
-def final_state(run):
-    """Both models' weights and Adam moments, without the padding that differs between layouts."""
-    folder = ModelFolder(run / f"checkpoints/step_{STEPS:06}")
-    hf, family, state = folder.architecture.hf, folder.architecture.family, {}
-    for name, rows in {"actor": family.policy_rows(hf), "critic": family.critic_rows(hf)}.items():
-        stored = MegatronWeights(folder.path / name)
-        for prefix in ("", "optimizer.state.exp_avg.", "optimizer.state.exp_avg_sq."):
-            state[name, prefix] = [row.split(stored.read(prefix + row.key)) for row in rows]
-    return state
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory, model):
-    settings = tiny.run_settings(tmp_path_factory.mktemp("unbroken"), model) | SCHEDULE
-    train(settings | {"run.save_every": 1, "run.keep_last": STEPS})
-    return settings["run.dir"]
 
 
 @pytest.fixture
 def settings(settings):
     return settings | SCHEDULE
-
-
-def assert_same_run(run, unbroken, tolerance=0):
-    ours, theirs = (without_times(read_jsonl(folder / "metrics.jsonl")) for folder in (run, unbroken))
-    assert ours == [pytest.approx(row, abs=tolerance, rel=tolerance) for row in theirs]
-    for path in (unbroken / "rollouts").iterdir():
-        ours, theirs = (read_jsonl(folder / "rollouts" / path.name) for folder in (run, unbroken))
-        for key in ("prompt_id", "response_tokens"):
-            assert [line[key] for line in ours] == [line[key] for line in theirs]
-    torch.testing.assert_close(final_state(run), final_state(unbroken), atol=tolerance, rtol=0)
 
 
 def test_resuming_after_every_step_gives_the_unbroken_run_bit_for_bit(settings, unbroken):
@@ -97,15 +56,15 @@ def die_while_saving(moment, job):
         original = getattr(owner, name)
 
         def hook(*arguments, **options):
-            if job.critic.optimizer.updates == 3:
+            if any((Path(job.config.run.dir) / "checkpoints").glob("step_000003*")):
                 os.kill(os.getpid(), signal.SIGKILL)
             return original(*arguments, **options)
 
         setattr(owner, name, hook)
 
     places = {
-        "before the actor": (job.actor.optimizer, "save"),
-        "before the critic": (job.critic.optimizer, "save"),
+        "before the actor": (job.actor.optimizer, "snapshot"),
+        "before the critic": (job.critic.optimizer, "snapshot"),
         "before the manifest": (checkpoints, "write_manifest"),
         "before the commit": (Path, "rename"),
         "before the old one is deleted": (shutil, "rmtree"),
@@ -161,3 +120,64 @@ def test_checkpoints_stay_whole_when_the_starting_model_has_gone(settings, unbro
     train(settings | {"run.steps": 2, "model.path": moved}, remove_the_model_folder)
     train(settings)
     assert_same_run(settings["run.dir"], unbroken)
+
+
+@pytest.fixture
+def resumable(settings, unbroken):
+    shutil.copytree(unbroken, settings["run.dir"])
+    return settings | {"run.steps": STEPS + 1}
+
+
+def rewrite_rows(path, change):
+    write_jsonl(path, change(read_jsonl(path)))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("run.seed", 1, "run.seed was 0 and is now 1: the saved data position"),
+        ("advantage.gamma", 0.9, "advantage.gamma was 1.0 and is now 0.9: the saved critic"),
+        ("data.train", None, r"the prompts of data.train, or their order, have changed \(5 then, 4 now\)"),
+    ],
+)
+def test_a_change_that_voids_the_saved_state_is_refused_until_it_is_accepted(resumable, unbroken, key, value, message):
+    if value is None:
+        rewrite_rows(resumable[key], lambda rows: rows[1:])
+    else:
+        resumable[key] = value
+    with pytest.raises(RankFailed, match=message):
+        train(resumable)
+    assert (resumable["run.dir"] / "config.yaml").read_bytes() == (unbroken / "config.yaml").read_bytes()
+    assert train(resumable | {"run.accept_changes": f"[{key}]"})[-1]["step"] == STEPS + 1
+
+
+def test_every_harmless_change_is_named(resumable, model, tmp_path, cpu_environment):
+    rewrite_rows(resumable["data.train"], lambda rows: [row | {"answer": 7} for row in rows])
+    moved = shutil.copytree(model, tmp_path / "moved")
+    (moved / "chat_template.jinja").write_text(tiny.TEMPLATE + " ")
+    changes = {"model.path": moved, "critic.noise_normalize": False}
+    output = cli("train", *tiny.overrides(resumable | changes), env=cpu_environment).stdout
+    for change in (
+        "answers of data.train",
+        "chat_template.jinja has changed",
+        "noise_normalize was True and is now False",
+    ):
+        assert change in output
+
+
+def test_a_resume_with_another_vocabulary_is_refused(resumable, model, tmp_path):
+    moved, tokenizer = shutil.copytree(model, tmp_path / "moved"), tiny.make_tokenizer()
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(moved)
+    with pytest.raises(RankFailed, match="another vocabulary"):
+        train(resumable | {"model.path": moved})
+
+
+def test_a_checkpoint_that_records_no_data_summary_and_fewer_keys_resumes(resumable, unbroken):
+    shutil.rmtree(resumable["run.dir"] / "checkpoints/step_000005")
+    path = resumable["run.dir"] / "checkpoints/step_000004/checkpoint.json"
+    manifest = json.loads(path.read_text())
+    del manifest["data"], manifest["config"]["model.offload"]
+    path.write_text(json.dumps(manifest))
+    train(resumable | {"run.steps": STEPS})
+    assert_same_run(resumable["run.dir"], unbroken)

@@ -2,14 +2,20 @@
 
 import json
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
 from support import reference, tiny
-from support.ranks import RankFailed, config_from, layout, train
+from support.batches import to_batch, uneven_responses
+from support.ranks import RankFailed, build_models, config_from, layout, on_ranks, train
+from support.runs import SCHEDULE, STEPS, assert_same_run
 from support.tiny import read_jsonl
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.losses.advantages import compute_targets
 
 FIXED_METRICS = """reward/mean reward/finished_mean reward/errors response/truncated_fraction response/mean_tokens
 actor/loss actor/grad_norm actor/entropy actor/kl actor/lr critic/loss critic/grad_norm critic/explained_variance
@@ -122,3 +128,92 @@ def test_a_gradient_that_is_not_finite_is_never_saved(settings, tmp_path):
     with pytest.raises(RankFailed, match="the critic's gradient norm is"):
         train(settings | {"run.steps": 1})
     assert not (settings["run.dir"] / "checkpoints").exists()
+
+
+def step_on_poison(world, folder, config):
+    """Only the last rank meets the NaN in the gradient; the infinite loss has a finite one."""
+    _, critic = build_models(world, folder, config)
+    batch, before = to_batch(uneven_responses()), dict(critic.network.weights())
+    for poison, loss in [(torch.nan if world.rank == 3 else 1.0, 0.0), (1.0, torch.inf)]:
+        critic.network.backward(batch, batch.episodes(), lambda outputs, _, poison=poison: outputs.sum() * poison)
+        with pytest.raises(RunError, match="the update was not applied"):
+            critic.optimizer.step(loss)
+        torch.testing.assert_close(dict(critic.network.weights()), before, atol=0, rtol=0)
+        assert not critic.optimizer._adam.state
+
+
+def test_what_is_not_finite_on_one_rank_reaches_the_weights_of_none(model):
+    on_ranks(4, step_on_poison, model, config_from(layout(pipeline=2, data=2)))
+
+
+@pytest.mark.parametrize("parallel", [layout(), layout(pipeline=2, data=2)], ids=["one", "pp2-dp2"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_both_placements_give_the_same_training(settings, tmp_path, parallel, dtype):
+    """Colocated with its offloading and a resume, against separate with its overlap."""
+    settings |= SCHEDULE | parallel | {"critic.only_steps": 2, "model.dtype": dtype, "run.save_every": 1}
+    train(settings | {"rollout.placement": "separate", "run.dir": tmp_path / "separate"})
+    for steps in (3, STEPS):
+        train(settings | {"rollout.placement": "colocated", "model.offload": True, "run.steps": steps})
+    assert_same_run(settings["run.dir"], tmp_path / "separate")
+
+
+def on_the_device(job):
+    """Which kinds of tensor have memory."""
+    kinds = {"reference": list(job.actor.reference.modules[0].parameters())}
+    for name, optimizer in {"actor": job.actor.optimizer, "critic": job.critic.optimizer}.items():
+        kinds[name] = list(optimizer.network.modules[0].parameters())
+        kinds[f"{name} gradients"] = [parameter.main_grad for parameter in kinds[name]]
+        kinds[f"{name} optimizer"] = [main for group in optimizer._adam.param_groups for main in group["params"]]
+        kinds[f"{name} optimizer"] += [state["exp_avg"] for state in optimizer._adam.state.values()]
+    return sorted(kind for kind, tensors in kinds.items() if any(t.untyped_storage().nbytes() for t in tensors))
+
+
+def log_turns(job):
+    def watch(phase, owner, method):
+        original = getattr(owner, method)
+
+        def watched(*arguments):
+            with Path(job.config.run.dir, "turns").open("a") as log:
+                print(phase, *on_the_device(job), sep=", ", file=log)
+            return original(*arguments)
+
+        setattr(owner, method, watched)
+
+    watch("sampling", job.rollouts._driver.engine, "generate")
+    watch("saving", job.actor.optimizer, "snapshot")
+    for name, network in {
+        "actor": job.actor.network,
+        "critic": job.critic.network,
+        "reference": job.actor.reference,
+    }.items():
+        watch(f"{name} pass", network, "_run")
+
+
+def test_with_offloading_only_what_is_at_work_is_on_the_device(settings):
+    train(settings | {"model.offload": True, "model.dtype": "bfloat16"}, log_turns)
+    assert set((settings["run.dir"] / "turns").read_text().splitlines()) == {
+        "sampling",
+        "saving",
+        "critic pass, critic",
+        "critic pass, critic, critic gradients, critic optimizer",
+        "reference pass, reference",
+        "actor pass, actor",
+        "actor pass, actor, actor gradients, actor optimizer",
+    }
+
+
+def gpu_bytes_between_turns(world, folder, config):
+    actor, critic = build_models(world, folder, config)
+    batch = to_batch(uneven_responses())
+    targets = compute_targets(batch, critic.values(batch), config)
+    actor.update(batch, batch.episodes(), targets.advantages)
+    critic.update(batch, batch.episodes(), targets)
+    return torch.cuda.memory_allocated()
+
+
+@pytest.mark.gpu
+def test_offloading_frees_the_gpu(tmp_path):
+    folder = tiny.make_model(tmp_path, hidden_size=1024, intermediate_size=8192)
+    configs = [config_from({"model.dtype": "bfloat16", "model.offload": offload}) for offload in (False, True)]
+    kept, offloaded = (on_ranks(1, gpu_bytes_between_turns, folder, config, gpus=True) for config in configs)
+    assert offloaded < 0.1 * kept

@@ -2,26 +2,36 @@
 
 import inspect
 import json
+import math
 import os
 import secrets
+import signal
+import socket
+import time
+from dataclasses import replace
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from support import reference, tiny
-from support.ranks import cli, config_from, layout, processes_of
+from support.ranks import cli, config_from, launch_of, layout, processes_of, running
 from support.tiny import overrides, read_jsonl
 
+from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
-from megatron_easyppo.errors import RunError
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.models.convert import convert
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout import vllm_server
 from megatron_easyppo.rollout.engine import Group, Sampling
+from megatron_easyppo.rollout.transports import Gloo
 from megatron_easyppo.rollout.vllm_engine import VllmEngine, sampling_parameters
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
-from megatron_easyppo.rollout.vllm_server import HOST, Server
+from megatron_easyppo.rollout.vllm_server import Server
 
 pytestmark = pytest.mark.vllm
 
@@ -37,21 +47,30 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, models, vllm_environment):
-    server = Server.on_free_port(tmp_path_factory.mktemp("server") / "vllm.log")
-    command = server.command(config_from({"rollout.tensor_parallel": 2}), ModelFolder(models[0]), on_gpu=False)
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        server = Server("the server", *probe.getsockname(), 2, tmp_path_factory.mktemp("server") / "vllm.log", 120)
+    command = server.command(config_from({}), ModelFolder(models[0]), "gloo", on_gpu=False)
     with pytest.MonkeyPatch.context() as patch, Children() as children:
         patch.setenv(SECRET_VARIABLE, secrets.token_hex())
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         variables = {SECRET_VARIABLE: os.environ[SECRET_VARIABLE], "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        children.start("vLLM", command, vllm_environment | variables | server.environment([]), server.log)
+        children.start("vLLM", command, vllm_environment | variables | server.environment([], "gloo"), server.log)
         patch.setattr(vllm_server, "START_TIMEOUT_SECONDS", 300)
         server.wait_until_ready()
         patch.setattr(vllm_server, "START_TIMEOUT_SECONDS", 0)  # no launcher is watching for this server's death
         yield server
 
 
-def connect(server, model, scratch, placement):
-    config = config_from({"rollout.placement": placement, "rollout.sync_bucket_megabytes": 0.1})
-    return VllmEngine([server], ModelFolder(model), config.rollout, scratch)
+@pytest.fixture
+def connect(server, models, tmp_path):
+    world = World(dist.HashStore(), 0, 1, None, 60)
+
+    def connect(placement, server=server):
+        launch = launch_of(config_from({"rollout.sync_bucket_megabytes": 0.1}), tmp_path, [server])
+        return VllmEngine([server], ModelFolder(models[0]), Gloo(launch, world), placement == "colocated")
+
+    yield connect
+    dist.destroy_process_group()
 
 
 def weights_of(model):
@@ -59,15 +78,15 @@ def weights_of(model):
 
 
 @pytest.fixture
-def engine(server, models, tmp_path):
-    engine = connect(server, models[0], tmp_path, "separate")
+def engine(connect, models):
+    engine = connect("separate")
     engine.load(weights_of(models[0]))
     return engine
 
 
 @pytest.mark.parametrize("placement", ["separate", "colocated"])
-def test_no_cached_prefix_outlives_its_weights(server, models, tmp_path, placement):
-    engine = connect(server, models[0], tmp_path, placement)
+def test_no_cached_prefix_outlives_its_weights(connect, server, models, placement):
+    engine = connect(placement)
     with pytest.raises(RunError, match="refusing to sample"):
         next(engine.generate(GROUPS, Sampling(8, 0.7)))
     for model in (*models, models[0]):
@@ -79,18 +98,54 @@ def test_no_cached_prefix_outlives_its_weights(server, models, tmp_path, placeme
     server.request("/wake_up")
 
 
-def test_buckets_are_bounded_and_removed(engine, server, models, tmp_path, monkeypatch):
-    buckets, request = [], Server.request
+def test_buckets_are_bounded(engine, models, monkeypatch):
+    sizes, request = [], Server.request
 
     def watch(self, route, body=None, **options):
         if route == "/update_weights":
-            buckets.append([tensor.nbytes for tensor in load_file(body["update_info"]["path"]).values()])
+            sizes.append(sum(4 * math.prod(shape) for shape in body["update_info"]["shapes"]))
         return request(self, route, body, **options)
 
     monkeypatch.setattr(Server, "request", watch)
     engine.load(weights_of(models[0]))
-    assert len(buckets) > 3 and all(sum(sizes) <= 0.1 * 2**20 for sizes in buckets)
-    assert not list(tmp_path.iterdir())
+    assert len(sizes) > 3 and max(sizes) <= 0.1 * 2**20
+
+
+LONG = [Group([5], list(range(600)))], Sampling(400, 1.0)
+
+
+def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, server, models):
+    engine, before = connect("colocated"), server.tokens_processed()
+    engine.load(weights_of(models[0]))
+
+    def check():
+        if server.tokens_processed() > before:
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        list(engine.generate(*LONG, check))
+    assert server.request("/is_sleeping", method="GET")["is_sleeping"]
+    server.request("/wake_up")
+
+
+def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(connect, server, models, monkeypatch):
+    engine = connect("separate", replace(server, timeout=5))
+    engine.load(weights_of(models[0]))
+    monkeypatch.setattr(engine._model, "stop_tokens", [])
+    started = time.monotonic()
+
+    def check():
+        if time.monotonic() > started + 12:
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        list(engine.generate(*LONG, check))
+
+    server.request("/pause?mode=keep")  # it goes on answering, but samples nothing
+    with pytest.raises(RunError, match=r"the server has not sampled a token for 5 s. Its log is .*vllm.log"):
+        list(engine.generate(GROUPS, Sampling(8, 1.0)))
+    server.request("/abort_requests", {})
+    server.request("/resume")
 
 
 def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
@@ -121,10 +176,10 @@ def test_every_sampling_parameter_is_one_that_vllm_knows(vllm_environment):
 
 
 @pytest.mark.parametrize(
-    "route", ["/pause", "/update_weights", "/collective_rpc", "/inference/v1/generate", "/metrics"]
+    "route", ["/pause", "/update_weights", "/collective_rpc", "/inference/v1/generate", "/metrics", "/docs"]
 )
 def test_every_route_needs_the_secret(engine, server, route):
-    connection = HTTPConnection(HOST, server.port, timeout=30)
+    connection = HTTPConnection(server.host, server.port, timeout=30)
     connection.request("POST", route, headers={"Authorization": "Bearer guess"})
     assert connection.getresponse().status == 401
     assert os.environ[SECRET_VARIABLE] not in server.log.read_text()
@@ -163,13 +218,17 @@ def assert_each_step_sampled_from_the_last_update(settings, environment, toleran
 
 
 def test_a_tp2_pp2_trainer_keeps_a_colocated_server_in_step(settings, vllm_environment):
-    assert_each_step_sampled_from_the_last_update(settings | layout(2, 2), vllm_environment, 1e-4)
+    assert_each_step_sampled_from_the_last_update(
+        settings | layout(2, 2) | {"model.offload": True}, vllm_environment, 1e-4
+    )
 
 
 def test_a_bfloat16_llama_keeps_two_separate_servers_in_step(tmp_path, vllm_environment):
     model = tiny.make_model(tmp_path / "model", "llama", rope_parameters=tiny.LLAMA3_ROPE)
-    changes = {"model.dtype": "bfloat16", "rollout.placement": "separate", "rollout.replicas": 2}
-    assert_each_step_sampled_from_the_last_update(tiny.run_settings(tmp_path, model) | changes, vllm_environment, 0.03)
+    changes = {"model.dtype": "bfloat16", "rollout.placement": "separate", "rollout.tensor_parallel": "[1, 2]"}
+    assert_each_step_sampled_from_the_last_update(
+        tiny.run_settings(tmp_path, model) | changes | {"rollout.prompts_per_step": 3}, vllm_environment, 0.03
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,9 +241,14 @@ def test_servers_on_gpus_stay_in_step(settings, placement):
     assert_each_step_sampled_from_the_last_update(settings | changes, None, 0.03)
 
 
-def test_a_receiver_that_fails_ends_the_job_and_names_the_tensor(settings, vllm_environment):
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+def test_a_receiver_that_fails_ends_the_job_and_names_the_tensor(settings, vllm_environment, placement):
     wider = json.dumps(["--hf-overrides", json.dumps({"intermediate_size": 128})])
-    settings |= layout(pipeline=2) | {"rollout.engine": "vllm", "rollout.vllm_args": wider}
+    settings |= layout(pipeline=2) | {
+        "rollout.engine": "vllm",
+        "rollout.vllm_args": wider,
+        "rollout.placement": placement,
+    }
     result = cli("train", *overrides(settings), env=vllm_environment, status=1, timeout=300)
     assert "cannot load model.layers.0.mlp." in result.stderr
     assert not processes_of(settings["run.dir"])
@@ -194,3 +258,19 @@ def test_a_server_that_cannot_start_ends_the_job_and_says_why(settings, vllm_env
     settings |= {"rollout.engine": "vllm", "rollout.vllm_args": '["--no-such-flag"]'}
     result = cli("train", *overrides(settings), env=vllm_environment, status=1, timeout=300)
     assert "vllm_0.log" in result.stderr and "--no-such-flag" in result.stderr
+
+
+def test_a_killed_server_ends_the_job_after_a_save_and_no_secret_has_shown(settings, vllm_environment):
+    run = settings["run.dir"]
+    with running(settings | {"rollout.engine": "vllm", "run.save_every": 0}, vllm_environment) as launcher:
+        processes = [Path(f"/proc/{pid}") for pid in processes_of(run)]
+        (server,) = [path for path in processes if b"\0serve\0" in (path / "cmdline").read_bytes()]
+        (rank,) = [path for path in processes if b"cluster.rank" in (path / "cmdline").read_bytes()]
+        secret = (rank / "environ").read_bytes().partition(f"{SECRET_VARIABLE}=".encode())[2].partition(b"\0")[0]
+        assert len(secret) > 32 and not any(secret in (path / "cmdline").read_bytes() for path in processes)
+
+        os.kill(int(server.name), signal.SIGKILL)
+        assert launcher.wait(60) == 1
+        assert f"vLLM server 0 on {socket.gethostname()} was killed by SIGKILL" in launcher.stderr.read()
+    assert not processes_of(run)
+    assert not any(secret in path.read_bytes() for path in run.rglob("*") if path.is_file())

@@ -1,112 +1,156 @@
-"""`train` on one node: check what can be checked, start the servers and ranks, and end them all together."""
+"""A job on one of its nodes: check what can be checked, start the servers and ranks, and end them all together."""
 
 import logging
 import os
 import resource
 import secrets
 import shutil
-import signal
+import socket
 import sys
 import tempfile
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus
+from megatron_easyppo.cluster.nodes import Allocation, Peers, join
 from megatron_easyppo.cluster.placement import Placement, place
 from megatron_easyppo.cluster.processes import Child, Children
-from megatron_easyppo.cluster.rank import Launch
-from megatron_easyppo.config import Config, data_file
-from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.cluster.rank import ENDING, Launch
+from megatron_easyppo.cluster.supervisor import Signals, Supervisor
+from megatron_easyppo.cluster.world import host_store
+from megatron_easyppo.config import Config, data_file, flatten
+from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
 from megatron_easyppo.rollout.vllm_server import Server
-from megatron_easyppo.runs.checkpoints import Checkpoints
 from megatron_easyppo.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def launch(config: Config) -> None:
-    gpus = torch.cuda.device_count()
-    _choose_for_hardware(config, gpus)
-    for entry in config.data.train + config.data.eval:
-        data_file(entry)
-    placement = place(config, gpus)
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with the choices that were left to the hardware
+    model: ModelFolder
+    placement: Placement
+
+
+@contextmanager
+def open_launcher(allocation: Allocation, run: RunFolder) -> Iterator["Launcher"]:
+    """Take the folder for this job, and wait for its other nodes."""
+    signals = Signals()
+    # The children open a socket for each request in flight.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with run.locked() if allocation.node_rank == 0 else nullcontext(), join(allocation, run.path) as peers:
+        yield Launcher(allocation, peers, signals)
+
+
+class Launcher:
+    """Every node makes the same calls, and sees the same results and errors."""
+
+    def __init__(self, allocation: Allocation, peers: Peers, signals: Signals) -> None:
+        self.allocation, self.peers, self._signals = allocation, peers, signals
+        self.gpus = peers.on_all(count_gpus)  # by node
+
+    def plan(self, config: Config) -> Plan:
+        peers, config = self.peers, config.model_copy(deep=True)
+        peers.on_all(lambda: choose_for_hardware(config, self.gpus[peers.rank]))
+        placement = place(config, self.gpus)
+        head, *others = peers.exchange(flatten(config))
+        for node, settings in zip(peers.nodes[1:], others, strict=True):
+            for key in (key for key in head if settings[key] != head[key]):
+                raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
+
+        peers.from_head(lambda: [data_file(entry) for entry in config.data.train + config.data.eval])
+        # The head goes first, so that a hub model is downloaded once where the nodes share a cache.
+        models = []
+        for turn in (peers.is_head, not peers.is_head):
+            peers.on_all(lambda turn=turn: models.append(_open_model(config)) if turn else None)  # type: ignore[misc]
+        if len(set(peers.on_all(lambda: models[0].fingerprint))) > 1:
+            raise UserError(f"model.path ({config.model.path}) does not hold the same model on every node")
+        return Plan(config, models[0], placement)
+
+    def run(self, plan: Plan, work: str) -> None:
+        """Call `work`, a "module:function", on every rank."""
+        peers, config, run = self.peers, plan.config, RunFolder(Path(plan.config.run.dir))
+        run.logs.mkdir(parents=True, exist_ok=True)
+        with self._signals.deferred(), ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easyppo-", dir=_scratch_parent())))
+            store = host_store(peers.nodes[0].address) if peers.is_head and len(peers.nodes) > 1 else None
+            store_port, secret = peers.exchange((store.port if store else None, secrets.token_urlsafe()))[0]
+            servers = self._reserve_ports(plan, run, stack)
+            launch = Launch(
+                work, config, plan.model.path, peers.nodes, plan.placement, servers, store_port,
+                self.allocation.deadline, scratch,
+            )  # fmt: skip
+            children = stack.enter_context(Children())
+            own_servers = self._start_servers(children, launch, plan.model, secret)
+            own_ranks = self._start_ranks(children, launch, secret)
+            timeout = config.run.hang_timeout_seconds
+            Supervisor(self.allocation, peers, self._signals, launch.mailbox, timeout).watch(own_ranks, own_servers)
+
+    def _reserve_ports(self, plan: Plan, run: RunFolder, stack: ExitStack) -> list[Server]:
+        """A port that is bound but not listened on is given to no other job, yet vLLM can still take it."""
+        own = {}
+        for index, devices in enumerate(plan.placement.servers):
+            if devices[0].node == self.peers.rank:
+                node, holder = self.peers.nodes[self.peers.rank], stack.enter_context(socket.socket())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((node.address, 0))
+                name, timeout = f"vLLM server {index} on {node.name}", plan.config.run.hang_timeout_seconds
+                own[index] = Server(
+                    name, node.address, holder.getsockname()[1], len(devices), run.server_log(index), timeout
+                )
+        everyone = {index: server for servers in self.peers.exchange(own) for index, server in servers.items()}
+        return [everyone[index] for index in sorted(everyone)]
+
+    def _start_servers(self, children: Children, launch: Launch, model: ModelFolder, secret: str) -> list[Child]:
+        placed = zip(launch.servers, launch.placement.servers, strict=True)
+        own = [(server, devices) for server, devices in placed if devices[0].node == self.peers.rank]
+        visible, started = os.environ.get("CUDA_VISIBLE_DEVICES"), []
+        for server, devices in own:
+            gpus = [visible.split(",")[d.gpu] if visible else str(d.gpu) for d in devices if d.gpu is not None]
+            variables = self._environment(sum(other.width for other, _ in own), secret)
+            variables |= server.environment(gpus, launch.placement.transport)
+            command = server.command(launch.config, model, launch.placement.transport, on_gpu=bool(gpus))
+            started.append(children.start(server.name, command, variables, server.log))
+        return started
+
+    def _start_ranks(self, children: Children, launch: Launch, secret: str) -> dict[int, Child]:
+        own = [rank for rank, device in enumerate(launch.placement.ranks) if device.node == self.peers.rank]
+        # With one queue, Megatron's tensor-parallel collectives start in time to overlap its matmuls.
+        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | self._environment(len(own), secret)
+        # Libraries print to the logs. Only the progress display is given the terminal.
+        terminal, started = os.dup(sys.stdout.fileno()), {}
+        for rank in own:
+            command, output = launch.command(rank, terminal), launch.run.rank_log(rank)
+            started[rank] = children.start(launch.name_of(rank), command, variables, output, ENDING, [terminal])
+        os.close(terminal)
+        return started
+
+    def _environment(self, sharers: int, secret: str) -> dict[str, str]:
+        """The user's own variables come before our defaults. Threads follow the job's cores, not the machine's."""
+        interface = self.peers.nodes[self.peers.rank].interface
+        threads = max(1, len(os.sched_getaffinity(0)) // max(1, sharers))
+        defaults = {
+            "OMP_NUM_THREADS": str(threads),
+            "GLOO_SOCKET_IFNAME": interface,
+            "NCCL_SOCKET_IFNAME": f"={interface}",
+        }
+        return {**defaults, **os.environ, SECRET_VARIABLE: secret}
+
+
+def _open_model(config: Config) -> ModelFolder:
     model = ModelFolder.find(config.model.path)
     model.architecture.check_layout(config)
     _ = model.weights, model.stop_tokens
-
-    run = RunFolder(Path(config.run.dir))
-    with run.locked(), tempfile.TemporaryDirectory(prefix="easyppo-", dir=_scratch_parent()) as scratch:
-        latest = Checkpoints(run.checkpoints, config, model).latest
-        if latest.step >= config.run.steps:
-            log.info("%s is already at step %d; raise run.steps to go on, or change run.dir", run.path, latest.step)
-            return
-        log.info(
-            "%s in %s, %d trainer rank(s) on %s, rollouts from %s; logs are in %s",
-            *(config.model.path, config.model.dtype, len(placement.ranks), "GPUs" if gpus else "the CPU"),
-            *(config.rollout.engine, run.logs),
-        )
-        servers = [Server.on_free_port(run.logs / f"vllm_{index}.log") for index in range(len(placement.servers))]
-        job = Launch(config, model.path, placement.ranks, servers, Path(scratch))
-        _prepare_process()
-        with Children() as children:
-            _start(children, job, placement, model, run)
-            if failed := children.wait():
-                raise _first_cause(failed, job)
-    log.info("finished step %d; the run is in %s", config.run.steps, run.path)
-
-
-def _choose_for_hardware(config: Config, gpus: int) -> None:
-    config.model.dtype = config.model.dtype or ("bfloat16" if gpus else "float32")
-    config.rollout.engine = config.rollout.engine or ("vllm" if gpus else "transformers")
-    if config.rollout.engine == "vllm" and find_spec("vllm") is None:
-        raise UserError(
-            "rollout.engine is vllm, but vLLM is not installed: "
-            "install this package with its `vllm` extra, or set rollout.engine=transformers"
-        )
-
-
-def _prepare_process() -> None:
-    """Clean up when told to end, and let the children open a socket for each request in flight."""
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
-            signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    return model
 
 
 def _scratch_parent() -> Path | None:
-    """Weights reach vLLM through files here, so memory is best. Containers often allow it only 64 MB."""
+    """Weights may reach vLLM through files here, so memory is best. Containers often allow it only 64 MB."""
     memory = Path("/dev/shm")
     return memory if os.access(memory, os.W_OK) and shutil.disk_usage(memory).free > 8 * 2**30 else None
-
-
-def _start(children: Children, job: Launch, placement: Placement, model: ModelFolder, run: RunFolder) -> None:
-    def environment(sharers: int) -> dict[str, str]:
-        threads = max(1, len(os.sched_getaffinity(0)) // sharers)
-        return {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo", **os.environ, SECRET_VARIABLE: secret}
-
-    secret = secrets.token_urlsafe()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    for index, (server, gpus) in enumerate(zip(job.servers, placement.servers, strict=True)):
-        devices = [visible.split(",")[gpu] if visible else str(gpu) for gpu in gpus]
-        variables = environment(len(job.servers) * job.config.rollout.tensor_parallel) | server.environment(devices)
-        command = server.command(job.config, model, on_gpu=bool(gpus))
-        children.start(f"vLLM server {index}", command, variables, server.log, is_service=True)
-
-    # Libraries print to the logs. Only the progress display is given the terminal.
-    terminal = os.dup(sys.stdout.fileno())
-    for rank in range(len(job.gpus)):
-        # With one queue, Megatron's tensor-parallel collectives start in time to overlap its matmuls.
-        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | environment(len(job.gpus))
-        command = job.command(rank, terminal)
-        children.start(f"trainer rank {rank}", command, variables, run.rank_log(rank), descriptors=[terminal])
-    os.close(terminal)
-
-
-def _first_cause(failed: list[Child], job: Launch) -> RunError:
-    """A process that was killed, or a server, has left no report; what the ranks report is then only its echo."""
-    silent = [child for child in failed if child.is_service or child.process.returncode < 0]
-    return (None if silent else job.reported_failure()) or RunError((silent or failed)[0].obituary())

@@ -20,11 +20,7 @@ class Child:
     name: str
     process: subprocess.Popen
     log: Path
-    is_service: bool  # it runs until it is stopped, so any exit is a failure
-
-    def failed(self) -> bool:
-        status = self.process.poll()
-        return status is not None and (status != 0 or self.is_service)
+    ending: signal.Signals
 
     def obituary(self) -> str:
         status = self.process.returncode
@@ -45,9 +41,9 @@ class Children:
         command: Sequence[str],
         environment: Mapping[str, str],
         log: Path,
-        is_service: bool = False,
+        ending: signal.Signals = signal.SIGTERM,
         descriptors: Sequence[int] = (),
-    ) -> None:
+    ) -> Child:
         prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as output:
             process = subprocess.Popen(
@@ -58,24 +54,18 @@ class Children:
                 stderr=output,
                 pass_fds=descriptors,
                 start_new_session=True,  # so that its own children can be ended with it
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # in case we are killed outright
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(ending)),  # in case we are killed outright
             )
-        self._children.append(Child(name, process, log, is_service))
-
-    def wait(self) -> list[Child]:
-        """Until all but the services have finished, or some child has failed. Returns those that failed."""
-        while True:
-            finished = all(child.is_service or child.process.poll() is not None for child in self._children)
-            if (failed := [child for child in self._children if child.failed()]) or finished:
-                return failed
-            time.sleep(0.1)
+        self._children.append(Child(name, process, log, ending))
+        return self._children[-1]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         for child in self._children:
-            child.process.terminate()
+            child.process.send_signal(child.ending)
+            child.process.send_signal(signal.SIGCONT)
         deadline = time.monotonic() + _GRACE_SECONDS
         for child in self._children:
             with suppress(subprocess.TimeoutExpired):

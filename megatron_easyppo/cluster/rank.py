@@ -1,30 +1,57 @@
 """A trainer rank's process. Reward workers import this module again, so heavy imports wait until `main`."""
 
+import faulthandler
 import os
 import pickle
+import pkgutil
+import signal
 import sys
+import threading
+import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from megatron_easyppo.cluster.mailbox import Mailbox
+from megatron_easyppo.cluster.nodes import Node
+from megatron_easyppo.cluster.placement import Placement
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import RunError
+from megatron_easyppo.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from megatron_easyppo.rollout.vllm_server import Server
 
+# How the launcher ends a rank, which first writes to its log where each of its threads was.
+ENDING = signal.SIGUSR2
+
 
 @dataclass(frozen=True)
 class Launch:
-    """What the launcher tells the ranks."""
+    """What a launcher tells the ranks on its node."""
 
+    work: str  # "module:function", which each rank calls with this and its World
     config: Config
     model: Path
-    gpus: list[int | None]  # by rank
+    nodes: list[Node]
+    placement: Placement
     servers: list["Server"]
-    scratch: Path  # private to this job
+    store_port: int | None  # on the head; a job on one node meets in a file instead
+    deadline: float | None
+    scratch: Path  # private to this job and this node
+
+    @property
+    def mailbox(self) -> Mailbox:
+        return Mailbox(self.scratch)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(self.config.run.dir))
+
+    def name_of(self, rank: int) -> str:
+        return f"trainer rank {rank} on {self.nodes[self.placement.ranks[rank].node].name}"
 
     def command(self, rank: int, terminal: int) -> list[str]:
         path = self.scratch / f"launch_{rank}"
@@ -32,42 +59,56 @@ class Launch:
         # -P: a file in the user's folder must not shadow a library.
         return [sys.executable, "-P", "-m", __name__, str(path)]
 
-    def report_failure(self, error: RunError) -> None:
-        """The first report stands: the other ranks then fail only because one has gone."""
-        draft = self.scratch / f"failure_{os.getpid()}"
-        draft.write_bytes(pickle.dumps(error))
-        with suppress(FileExistsError):
-            (self.scratch / "failure").hardlink_to(draft)
-
-    def reported_failure(self) -> RunError | None:
-        path = self.scratch / "failure"
-        return pickle.loads(path.read_bytes()) if path.exists() else None
-
 
 def main() -> None:
-    launch, rank, terminal = pickle.loads(Path(sys.argv[1]).read_bytes())
-    from megatron_easyppo.cluster.world import World
-    from megatron_easyppo.job import open_job
-    from megatron_easyppo.runs.folder import RunFolder
-    from megatron_easyppo.runs.progress import show_on
-    from megatron_easyppo.train import train
-
-    status = 0
+    path = Path(sys.argv[1])
+    faulthandler.register(ENDING, chain=True)
+    # Some schedulers send their warning to every process of a job.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda *_: Mailbox(path.parent).request_stop())
+    launch, rank, terminal = pickle.loads(path.read_bytes())
     try:
-        if rank == 0:
-            show_on(os.fdopen(terminal, "w", errors="replace"))
-        world = World(f"file://{launch.scratch}/rendezvous", rank, len(launch.gpus), launch.gpus[rank])
-        with open_job(launch, world) as job:
-            train(job)
-        world.barrier()
+        _work(launch, rank, terminal)
     except BaseException as error:
-        traceback.print_exc()
-        log = RunFolder(Path(launch.config.run.dir)).rank_log(rank)
-        unforeseen = RunError(f"trainer rank {rank} failed with {type(error).__name__}: {error}\nIts log is {log}")
-        launch.report_failure(error if isinstance(error, RunError) else unforeseen)
-        status = 1
-    sys.stdout.flush()
-    os._exit(status)  # a normal exit would wait for threads that are blocked on peers
+        with suppress(OSError):  # the disk may be full
+            traceback.print_exc()
+        failure = f"{launch.name_of(rank)} failed with {type(error).__name__}: {error}"
+        unforeseen = RunError(f"{failure}\nIts log is {launch.run.rank_log(rank)}")
+        launch.mailbox.report(error if isinstance(error, RunError) else unforeseen)
+        while True:  # until the launcher ends it: if it left now, its peers would fail too and hide the cause
+            signal.pause()
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)  # a normal exit would wait for threads that are blocked on peers
+
+
+def _work(launch: Launch, rank: int, terminal: int) -> None:
+    import torch.distributed as dist
+
+    from megatron_easyppo.cluster.world import World
+    from megatron_easyppo.models.fp8 import hide_gpu_libraries
+    from megatron_easyppo.runs.progress import show_on
+
+    if rank == 0:
+        show_on(os.fdopen(terminal, "w", errors="replace"))
+    if not launch.config.model.transformer_engine:
+        hide_gpu_libraries()
+    work, ranks = pkgutil.resolve_name(launch.work), launch.placement.ranks
+    threading.Thread(target=_beat, args=(launch.mailbox, rank), daemon=True).start()
+    store: dist.Store
+    if launch.store_port is None:
+        store = dist.FileStore(str(launch.scratch / "rendezvous"), len(ranks))
+    else:
+        store = dist.TCPStore(launch.nodes[0].address, launch.store_port)
+    world = World(store, rank, len(ranks), ranks[rank].gpu, launch.config.run.hang_timeout_seconds)
+    work(launch, world)
+    world.wait_for_all()
+
+
+def _beat(mailbox: Mailbox, rank: int) -> None:
+    while True:
+        mailbox.beat(rank)
+        time.sleep(0.5)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The trainer ranks of a job, and how they wait for each other."""
 
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -7,33 +8,79 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# The launcher notices a dead process, so this only has to outlast the slowest rollout or save.
+from megatron_easyppo.errors import RunError
+
+# The launcher notices a dead or frozen process, so this only has to outlast the slowest rollout, load or save.
 _PATIENCE = timedelta(hours=24)
+JOIN_TIMEOUT = timedelta(minutes=30)
 
 
 class World:
-    """Long waits happen on a gloo group of their own: NCCL gives up after ten minutes."""
+    """Long waits happen on a gloo group of their own, never in a training collective, which has `timeout` seconds.
 
-    def __init__(self, rendezvous: str, rank: int, size: int, gpu: int | None) -> None:
-        self.is_leader = rank == 0
+    The default group is left to Megatron's checkpoints, which use it from a thread while training goes on.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, size: int, gpu: int | None, timeout: float) -> None:
+        self.rank, self.is_leader = rank, rank == 0
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
-        # Megatron's checkpoints exchange host objects on the default group, so it has gloo as well.
-        backend = "gloo" if gpu is None else "cpu:gloo,cuda:nccl"
-        dist.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=size, timeout=_PATIENCE)
-        self._waiting: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self.claim_device()
+        store.set(f"joined/{rank}", "")
+        store.wait([f"joined/{other}" for other in range(size)], JOIN_TIMEOUT)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        self._patient: Any = dist.new_group(timeout=_PATIENCE)
+        self._punctual: Any = dist.new_group(timeout=timedelta(seconds=timeout))
+        self._timeout = timedelta(seconds=timeout)
+
+    def claim_device(self) -> None:
+        """For each thread that uses torch: it would otherwise take memory on the node's first GPU."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def barrier(self) -> None:
-        dist.barrier(self._waiting)
+        """For ranks that are in step. If one stays away, the error names it."""
+        dist.monitored_barrier(self._punctual, self._timeout, wait_all_ranks=True)
+
+    def wait_for_all(self) -> None:
+        """For ranks that may be far apart, as after reading from disk or waiting for a server."""
+        dist.barrier(self._patient)
+
+    def on_all[T](self, compute: Callable[[], T]) -> list[T]:
+        """Every rank's result, however long it takes. If one raises a RunError, all do."""
+        outcomes: list[Any] = [None] * self._patient.size()
+        dist.all_gather_object(outcomes, _attempt(compute), group=self._patient)
+        return [_unwrap(outcome) for outcome in outcomes]
 
     def from_leader[T](self, compute: Callable[[], T]) -> T:
-        """Rank 0 computes; every rank gets the result."""
-        result: list[Any] = [compute() if self.is_leader else None]
-        dist.broadcast_object_list(result, src=0, group=self._waiting)
-        return result[0]
+        """Rank 0 computes, however long it takes; every rank gets its result or its RunError."""
+        self.barrier()
+        outcome: list[Any] = [_attempt(compute) if self.is_leader else None]
+        dist.broadcast_object_list(outcome, src=0, group=self._patient)
+        return _unwrap(outcome[0])
 
     def release_cached_memory(self) -> None:
         """Return to the driver what torch's allocator holds unused, on every rank, before a server claims it."""
-        torch.cuda.empty_cache()
+        if self.device.type == "cuda":
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
         self.barrier()
+
+
+def host_store(address: str) -> dist.TCPStore:
+    """On a free port, and unlike torch's own, on one interface only."""
+    listener = socket.create_server((address, 0), backlog=4096)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+def _attempt(compute: Callable[[], Any]) -> Any:
+    try:
+        return compute()
+    except RunError as error:
+        return error
+
+
+def _unwrap(outcome: Any) -> Any:
+    if isinstance(outcome, RunError):
+        raise outcome
+    return outcome

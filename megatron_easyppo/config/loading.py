@@ -46,7 +46,7 @@ for _dialect in (_Loader, _Dumper):
     _dialect.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 
 
-def load_config(arguments: Sequence[str]) -> Config:
+def load_config(arguments: Sequence[str], training: bool = True) -> Config:
     """Merge the configs among `arguments` from left to right, then apply the overrides among them."""
     overrides = [word for word in arguments if re.match(r"[\w.-]+=", word) and not Path(word).is_file()]
     layers = [(name, _read_file(name)) for name in arguments if name not in overrides]
@@ -59,6 +59,10 @@ def load_config(arguments: Sequence[str]) -> Config:
             section, name = key.split(".")
             sections[section][name] = value
             origins[key] = origin
+    if not training:  # the evaluation files are then the only ones read
+        if not sections["data"].get("eval"):
+            raise UserError("data.eval is required")
+        sections["data"]["train"], origins["data.train"] = sections["data"]["eval"], origins["data.eval"]
     try:
         config = Config.model_validate(sections)
     except ValidationError as error:

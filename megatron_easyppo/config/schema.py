@@ -35,12 +35,16 @@ class RunConfig(Section):
     save_every: NonNegativeInt = 10
     keep_last: PositiveInt = 2
     save_rollouts: bool = False
+    hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 600.0
+    accept_changes: list[Literal["data.train", "run.seed", "advantage.gamma", "task.reward_range"]] = []
 
 
 class ModelConfig(Section):
     path: Text
     dtype: Literal["bfloat16", "float32"] | None = None
-    fp8: None = None
+    transformer_engine: bool | None = None
+    fp8: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] | None = None
+    offload: bool | None = None
     micro_batch_tokens: PositiveInt = 4096
     recompute_activations: bool = False
 
@@ -50,12 +54,6 @@ class ModelConfig(Section):
         if dtype in ("float16", "fp16"):
             raise ValueError("float16 overflows without loss scaling; use bfloat16")
         return dtype
-
-    @field_validator("fp8", mode="before")
-    @classmethod
-    def refuse_fp8(cls, recipe: Any) -> None:
-        if recipe is not None:
-            raise ValueError("FP8 needs Transformer Engine's layers, which this version does not build")
 
 
 class ParallelConfig(Section):
@@ -106,9 +104,16 @@ class RolloutConfig(Section):
     temperature: Temperature = 1.0
     max_logprob_gap: PositiveFloat | None = None
     replicas: PositiveInt | None = None
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)] = 1
+    fp8: Literal["per_tensor", "per_channel", "per_block"] | None = None
     sync_bucket_megabytes: PositiveFloat = 256.0
+    sync_via_files: bool = False
     vllm_args: list[str] = []
+
+    @property
+    def widths(self) -> list[int]:
+        """The tensor parallel sizes in use: one for all replicas, or one for each."""
+        return self.tensor_parallel if isinstance(self.tensor_parallel, list) else [self.tensor_parallel]
 
 
 class AdvantageConfig(Section):
@@ -204,6 +209,13 @@ class Config(Section):
                 raise ValueError(f"{key}.mini_batches is {count}, but a step has only {available} {unit}")
         return self
 
+    @model_validator(mode="after")
+    def require_a_size_for_each_replica(self) -> Self:
+        sizes, replicas = self.rollout.tensor_parallel, self.rollout.replicas
+        if isinstance(sizes, list) and replicas not in (None, len(sizes)):
+            raise ValueError(f"rollout.tensor_parallel lists {len(sizes)} replicas, but rollout.replicas is {replicas}")
+        return self
+
     @property
     def std_floor(self) -> float:
         lowest, highest = self.task.reward_range
@@ -211,4 +223,5 @@ class Config(Section):
 
     @property
     def max_logprob_gap(self) -> float:
-        return self.rollout.max_logprob_gap or (1e-3 if self.model.dtype == "float32" else 0.1)
+        usual = 0.3 if self.model.fp8 or self.rollout.fp8 else 1e-3 if self.model.dtype == "float32" else 0.1
+        return self.rollout.max_logprob_gap or usual

@@ -30,16 +30,17 @@ class Actor:
         fixed = {"advantages": advantages}
         if self.reference:
             fixed["reference"] = self.reference.forward(batch, episodes)[:, 0]
-        if len(mini_batches) > 1:  # a single step's own pass is the old policy's
-            fixed["old"] = self.network.forward(batch, episodes)[:, 0]
-        on_device = {name: tensor.to(self.network.device) for name, tensor in fixed.items()}
-
         reports = []
-        for mini_batch in mini_batches:
-            actions = batch.actions_of(mini_batch)
-            outputs = self.network.backward(batch, mini_batch, partial(self._loss, on_device, int(actions.sum())))
-            report = {name: float(term.mean()) for name, term in self._terms(fixed, outputs[actions], actions).items()}
-            reports.append(report | {"grad_norm": self.optimizer.step(), "lr": self.optimizer.lr})
+        with self.optimizer.turn():
+            if len(mini_batches) > 1:  # a single step's own pass is the old policy's
+                fixed["old"] = self.network.forward(batch, episodes)[:, 0]
+            on_device = {name: tensor.to(self.network.device) for name, tensor in fixed.items()}
+            for mini_batch in mini_batches:
+                actions = batch.actions_of(mini_batch)
+                outputs = self.network.backward(batch, mini_batch, partial(self._loss, on_device, int(actions.sum())))
+                terms = self._terms(fixed, outputs[actions], actions)
+                report = {name: float(term.mean()) for name, term in terms.items()}
+                reports.append(report | {"grad_norm": self.optimizer.step(report["loss"]), "lr": self.optimizer.lr})
         self.optimizer.updates += 1
         metrics = {f"actor/{name}": fmean(report[name] for report in reports) for name in reports[0]}
         return metrics | _sampler_gap(batch, episodes, fixed.get("old", outputs[:, 0]))

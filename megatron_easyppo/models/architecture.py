@@ -11,6 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.models import fp8
 from megatron_easyppo.models.families import FAMILIES
 from megatron_easyppo.models.families.table import Family, head_size
 
@@ -58,13 +59,18 @@ class Architecture:
         for key, size, fields in [
             ("parallel.tensor", config.parallel.tensor, ("num_key_value_heads", "intermediate_size")),
             ("parallel.pipeline", config.parallel.pipeline, ("num_hidden_layers",)),
-            ("rollout.tensor_parallel", config.rollout.tensor_parallel, ("num_attention_heads", "intermediate_size")),
+            *[
+                ("rollout.tensor_parallel", n, ("num_attention_heads", "intermediate_size"))
+                for n in config.rollout.widths
+            ],
         ]:
             counts = {field: getattr(self.hf, field) for field in fields}
             usable = [n for n in range(1, min(counts.values()) + 1) if all(c % n == 0 for c in counts.values())]
             if size not in usable:
                 described = " and ".join(f"{field} ({count})" for field, count in counts.items())
                 raise UserError(f"{key} is {size}, but must divide the model's {described}: use one of {usable}")
+        if config.model.fp8:
+            fp8.check_widths(config.model.fp8, self.hf, config.parallel.tensor)
 
 
 def _require_implemented(hf: PreTrainedConfig) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.models import fp8
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.table import head_size
 from megatron_easyppo.models.layers import stack_spec
@@ -71,7 +73,6 @@ def _transformer_config(
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        transformer_impl="local",
         perform_initialization=False,
         tensor_model_parallel_size=groups.tp.size(),
         sequence_parallel=groups.tp.size() > 1,
@@ -82,8 +83,21 @@ def _transformer_config(
         calculate_per_token_loss=True,
         finalize_model_grads_func=_reduce_gradients,
         **(recompute if config.recompute_activations else {}),
+        **layer_options(config),
         **architecture.family.megatron_options,
     )
+
+
+def layer_options(config: ModelConfig) -> dict[str, Any]:
+    if not config.transformer_engine:
+        return {"transformer_impl": "local"}
+    return {
+        "transformer_impl": "transformer_engine",
+        "gradient_accumulation_fusion": find_spec("fused_weight_gradient_mlp_cuda") is not None,  # Apex's kernel
+        # Cached FP8 copies of the weights would stay on the GPU while the model is offloaded.
+        "disable_parameter_transpose_cache": bool(config.offload),
+        **fp8.megatron_options(config.fp8),
+    }
 
 
 def _detach_pad_token(pad_token: int, tp: Any, _module: Any, _args: Any, inputs: Any, embedded: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder, read_json, write_manifest
+from megatron_easyppo.models.fp8 import hide_gpu_libraries
 from megatron_easyppo.models.storage import MegatronWeights, in_buckets
 
 _SHARD_BYTES = 2**30
@@ -41,7 +42,8 @@ def convert(source: ModelFolder, destination: Path, critic: bool = False) -> Non
 
 
 def _write_megatron(source: ModelFolder, folder: Path) -> None:
-    with warnings.catch_warnings(action="ignore"):  # of missing GPU libraries, which conversion does not use
+    hide_gpu_libraries()  # a login node has no driver for them
+    with warnings.catch_warnings(action="ignore"):  # that they are missing
         from megatron.core import dist_checkpointing
 
     rows = source.architecture.family.policy_rows(source.architecture.hf)

@@ -28,12 +28,13 @@ class Critic:
     def update(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[str, float]:
         on_device = Targets(**{name: tensor.to(self.network.device) for name, tensor in vars(targets).items()})
         losses, norms, lr = [], [], self.optimizer.lr
-        for mini_batch in batch.mini_batches(episodes, self.config.mini_batches, self.config.keep_groups_whole):
-            actions = batch.actions_of(mini_batch)
-            action_count = int(actions.sum())
-            outputs = self.network.backward(batch, mini_batch, partial(self._loss, on_device, action_count))
-            losses.append(float(self._loss(targets, action_count, outputs[actions], actions)))
-            norms.append(self.optimizer.step())
+        with self.optimizer.turn():
+            for mini_batch in batch.mini_batches(episodes, self.config.mini_batches, self.config.keep_groups_whole):
+                actions = batch.actions_of(mini_batch)
+                action_count = int(actions.sum())
+                outputs = self.network.backward(batch, mini_batch, partial(self._loss, on_device, action_count))
+                losses.append(float(self._loss(targets, action_count, outputs[actions], actions)))
+                norms.append(self.optimizer.step(losses[-1]))
         self.optimizer.updates += 1
         actions = batch.actions_of(episodes)
         return {

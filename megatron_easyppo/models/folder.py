@@ -108,6 +108,11 @@ class ModelFolder:
             raise UserError(f"{self.path} declares no end-of-sequence token, so no response could finish")
         return usable
 
+    def files_that_differ(self, other: "ModelFolder") -> list[str]:
+        """Among the configs, tokenizer files and chat templates."""
+        ours, theirs = self._description, other._description
+        return sorted(str(name) for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+
     def copy_description(self, destination: Path) -> None:
         """Write everything but the weights, byte for byte: configs, tokenizer and chat template."""
         for name, content in self._description.items():

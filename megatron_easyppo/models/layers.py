@@ -1,11 +1,15 @@
-"""The layer spec: Megatron's own layers, with plain torch where its defaults need Transformer Engine."""
+"""The layer specs: Transformer Engine's layers, or Megatron's own with plain torch where they need that library."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from megatron.core.extensions.transformer_engine import TENorm
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_submodules,
+    get_gpt_layer_with_transformer_engine_submodules,
+)
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.mlp_layer import MLPLayer
@@ -64,25 +68,31 @@ class PackedAttention(torch.nn.Module):
 
 
 def stack_spec(config: TransformerConfig) -> ModuleSpec:
-    stock = get_gpt_layer_local_submodules(normalization="RMSNorm")
-    parts = stock.self_attention.submodules
-    parts.core_attention = PackedAttention
-    if config.qk_layernorm:
-        parts.q_layernorm = parts.k_layernorm = RMSNorm
-    # With this map, checkpoints name the norms as Transformer Engine's fused layers do.
-    names = stock.sharded_state_dict_keys_map
-    attention = TransformerLayerSubmodules(
-        input_layernorm=RMSNorm,
-        self_attention=stock.self_attention,
-        self_attn_bda=stock.self_attn_bda,
-        sharded_state_dict_keys_map=names,
-    )
-    mlp = TransformerLayerSubmodules(
-        pre_mlp_layernorm=RMSNorm, mlp=stock.mlp, mlp_bda=stock.mlp_bda, sharded_state_dict_keys_map=names
-    )
+    """A decoder layer becomes two of HybridModel's. Both kinds of layer give a parameter the same checkpoint key."""
+    if config.transformer_impl == "transformer_engine":
+        whole = get_gpt_layer_with_transformer_engine_submodules(qk_layernorm=config.qk_layernorm)
+        final_norm = TENorm
+    else:
+        whole, final_norm = _plain_layer(config), RMSNorm
+
+    def part(*names: str) -> TransformerLayerSubmodules:
+        kept = (*names, "sharded_state_dict_keys_map")
+        return TransformerLayerSubmodules(**{name: getattr(whole, name) for name in kept})
+
+    attention = part("input_layernorm", "self_attention", "self_attn_bda")
     layers = HybridStackSubmodules(
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
-        mlp_layer=ModuleSpec(MLPLayer, submodules=mlp),
-        final_norm=RMSNorm,
+        mlp_layer=ModuleSpec(MLPLayer, submodules=part("pre_mlp_layernorm", "mlp", "mlp_bda")),
+        final_norm=final_norm,
     )
     return ModuleSpec(HybridStack, submodules=layers)
+
+
+def _plain_layer(config: TransformerConfig) -> TransformerLayerSubmodules:
+    layer = get_gpt_layer_local_submodules(normalization="RMSNorm")
+    layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+    attention = layer.self_attention.submodules
+    attention.core_attention = PackedAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = RMSNorm
+    return layer

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.models import fp8
 from megatron_easyppo.models.build import build_chunks
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.heads import PolicyHead, ValueHead
 from megatron_easyppo.models.layers import PackedSequences
+from megatron_easyppo.models.offload import Stash
 from megatron_easyppo.models.packing import MicroBatch, pack
 from megatron_easyppo.models.shards import Shards
 
@@ -37,7 +39,7 @@ class Network:
     ) -> None:
         hf, family = folder.architecture.hf, folder.architecture.family
         is_policy = isinstance(head, PolicyHead)
-        self.head, self.groups, self.micro_batch_tokens = head, groups, config.micro_batch_tokens
+        self.head, self.groups, self.config = head, groups, config
         self.device = torch.device(torch.cuda.current_device())
         self.rows = family.policy_rows(hf) if is_policy else family.critic_rows(hf)
         self.modules = build_chunks(folder.architecture, config, groups, tied=is_policy and hf.tie_word_embeddings)
@@ -49,6 +51,8 @@ class Network:
             raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
         self.load(lambda key: fresh[key] if key in fresh else folder.weights.read(key))
         self.chunks = [self._with_gradients(module) if trainable else module.eval() for module in self.modules]
+        self.stash = Stash(lambda: (shard.parameter for shard in self.shards), bool(config.offload))
+        self._calibrated: set[bool] = set()  # passes with gradients, and passes without
 
     def _with_gradients(self, module: torch.nn.Module) -> DistributedDataParallel:
         options = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
@@ -59,27 +63,39 @@ class Network:
             shard.fill(shard.parameter.detach(), read(shard.key))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under their HF names, one at a time, on rank 0. Every rank exhausts the iterator."""
+        """Whole tensors under their HF names, one at a time, on every rank. Every rank exhausts the iterator."""
         rows = {row.key: row for row in self.rows}
-        for key, whole in self.shards.gather(rows):
-            yield from rows[key].split(whole).items()
+        with self.stash.on_device(read_only=True):
+            for key, whole in self.shards.gather(rows):
+                yield from rows[key].split(whole).items()
 
     @torch.no_grad()
     def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
         """[actions, head width] in batch order, on every rank's host; 0 outside the selected episodes."""
-        return self._run(batch, episodes, None)
+        with self.stash.on_device(read_only=True):
+            self._calibrate(batch, episodes, None)
+            return self._run(batch, episodes, None)
 
     def backward(self, batch: Batch, episodes: Tensor, loss: Loss) -> Tensor:
-        """As `forward`, and leaves the gradient of the summed loss for the optimizer."""
-        for chunk in self.chunks:
-            chunk.zero_grad_buffer()
+        """As `forward`, and leaves the gradient of the summed loss for the optimizer, whose turn it must be."""
+        self._calibrate(batch, episodes, loss)
         return self._run(batch, episodes, loss)
 
+    def _calibrate(self, batch: Batch, episodes: Tensor, loss: Loss | None) -> None:
+        """Delayed FP8 starts with every scale at 1, which would blur the weights and flush gradients to zero."""
+        if self.config.fp8 == "delayed" and bool(loss) not in self._calibrated:
+            self._calibrated.add(bool(loss))
+            one_for_each_rank = episodes & (episodes.cumsum(0) <= self.groups.dp.size())
+            for _ in range(fp8.CALIBRATION_PASSES):
+                self._run(batch, one_for_each_rank, loss)
+                fp8.update_forward_scales()
+
     def _run(self, batch: Batch, episodes: Tensor, loss: Loss | None) -> Tensor:
+        for chunk in self.chunks if loss else ():
+            chunk.zero_grad_buffer()
         tp, pp, dp = self.groups.tp, self.groups.pp, self.groups.dp
-        micro_batches = list(
-            pack(batch, episodes, dp.rank(), dp.size(), self.micro_batch_tokens, tp.size(), self.device)
-        )
+        budget, multiple = self.config.micro_batch_tokens, fp8.token_multiple(self.config.fp8, tp.size())
+        micro_batches = list(pack(batch, episodes, dp.rank(), dp.size(), budget, multiple, self.device))
         results = torch.zeros(len(batch.rewards), self.head.width, device=self.device)
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
@@ -109,5 +125,5 @@ class Network:
             pg_collection=self.groups,
             p2p_communicator=P2PCommunicator(pp, self.megatron_config) if pp.size() > 1 else None,
         )
-        dist.all_reduce(results)  # exactly one rank has written each row
+        dist.all_reduce(results, group=self.groups.intra_dist_opt)  # exactly one rank has written each row
         return results.cpu()

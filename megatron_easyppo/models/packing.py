@@ -49,7 +49,7 @@ def _balance(items: Sequence[int], lengths: Sequence[int], count: int) -> list[l
 def pack(
     batch: Batch, episodes: Tensor, rank: int, ranks: int, budget: int, multiple: int, device: torch.device
 ) -> Iterator[MicroBatch]:
-    """One rank's share of the selected episodes. Sequence parallelism needs token counts that `multiple` divides."""
+    """One rank's micro-batches of the selected episodes. Each is padded to a length that `multiple` divides."""
     sizes = batch.segment_lengths.tolist()
     tokens, masks = batch.tokens.split(sizes), batch.action_mask.split(sizes)
     actions = torch.arange(len(batch.rewards)).split(batch.segment_action_counts.tolist())

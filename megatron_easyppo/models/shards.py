@@ -45,7 +45,7 @@ class Shards:
     """All the parameters of one model on this rank. Every rank builds it together."""
 
     def __init__(self, chunks: list[HybridModel]) -> None:
-        self._shards = []
+        self._shards, self._everyone = [], chunks[0].pg_collection.intra_dist_opt
         for chunk in chunks:
             state = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.pg_collection.dp_cp})
             descriptions = {id(entry.data): entry for entry in state.values()}
@@ -61,23 +61,16 @@ class Shards:
         return iter(self._shards)
 
     def gather(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole parameters, one at a time, on rank 0. Every rank exhausts the iterator; the others get nothing."""
+        """Whole parameters, one at a time, on every rank. Every rank exhausts the iterator."""
         own, rank = self._main_pieces(), dist.get_rank()
         like = self._shards[0].parameter
         for key in keys:
-            if rank != 0:
-                for piece in own[key]:
-                    dist.send(piece.data.contiguous(), dst=0)
-                continue
             shape, places = self._directory[key]
             whole, local = like.new_empty(shape), iter(own[key])
             for holder, place in places:
-                if holder == 0:
-                    whole[place] = next(local).data
-                else:
-                    received = like.new_empty(whole[place].shape)
-                    dist.recv(received, src=holder)
-                    whole[place] = received
+                piece = next(local).data.contiguous() if holder == rank else like.new_empty(whole[place].shape)
+                dist.broadcast(piece, holder, self._everyone)
+                whole[place] = piece
             yield key, whole
 
     def _main_pieces(self) -> dict[str, list[ShardedTensor]]:

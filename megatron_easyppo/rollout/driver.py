@@ -2,14 +2,14 @@
 
 import hashlib
 import logging
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import numpy as np
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.engine import Completion, Engine, Group, Sampling
+from megatron_easyppo.rollout.engine import Check, Completion, Engine, Group, Sampling
 from megatron_easyppo.rollout.episodes import Episode, Segment
 from megatron_easyppo.tasks.prompts import Prompt, Prompts
 from megatron_easyppo.tasks.rewards import RewardPool, Score
@@ -25,22 +25,22 @@ class Driver:
         self.engine = engine
         self._warned_of_range = False
 
-    def training_episodes(self, step: int, position: int) -> list[Episode]:
+    def training_episodes(self, step: int, position: int, check: Check) -> list[Episode]:
         rollout = self._config.rollout
         prompts = self._prompts.training_slice(position, rollout.prompts_per_step)
         sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
-        return self._episodes(prompts, rollout.samples_per_prompt, sampling, f"train/{step}", weight_version=step - 1)
+        return self._episodes(prompts, rollout.samples_per_prompt, sampling, f"train/{step}", step - 1, check)
 
-    def evaluation_episodes(self, step: int) -> dict[str, list[Episode]]:
+    def evaluation_episodes(self, step: int, check: Check) -> dict[str, list[Episode]]:
         options = self._config.eval
         sampling = Sampling(self._config.rollout.max_response_tokens, options.temperature, options.top_p)
         return {
-            name: self._episodes(prompts, options.samples_per_prompt, sampling, f"eval/{name}/{step}", step)
+            name: self._episodes(prompts, options.samples_per_prompt, sampling, f"eval/{name}/{step}", step, check)
             for name, prompts in self._prompts.eval.items()
         }
 
     def _episodes(
-        self, prompts: list[Prompt], samples: int, sampling: Sampling, occasion: str, weight_version: int
+        self, prompts: list[Prompt], samples: int, sampling: Sampling, occasion: str, weight_version: int, check: Check
     ) -> list[Episode]:
         groups = [
             Group(prompt.tokens, [_seed(self._config.run.seed, occasion, index, sample) for sample in range(samples)])
@@ -48,7 +48,7 @@ class Driver:
         ]
         # A group is scored while later ones are still being sampled.
         responses = []
-        for group, completions in enumerate(self.engine.generate(groups, sampling)):
+        for group, completions in enumerate(self.engine.generate(groups, sampling, check)):
             for completion in completions:
                 truncated = completion.tokens[-1] not in self._model.stop_tokens
                 shown = completion.tokens if truncated else completion.tokens[:-1]
@@ -59,7 +59,10 @@ class Driver:
 
         episodes = []
         for group, completion, truncated, text, pending in responses:
+            while wait([pending], timeout=1).not_done:
+                check()
             score = self._rewards.result(pending)
+            check()  # afterwards: a signal to the whole job kills reward workers, and their scores must not count
             segment = _segment(prompts[group].tokens, completion, score.reward, weight_version)
             episodes.append(Episode(prompts[group].id, group, [segment], truncated, text, score))
         self._review_scores(episodes)

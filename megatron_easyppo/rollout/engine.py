@@ -1,6 +1,6 @@
 """What a sampling engine does: weights in, tokens in, tokens out."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,11 @@ from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
 
 Weights = Iterable[tuple[str, Tensor]]  # whole tensors under their HF names
+Check = Callable[[], None]  # called at least every few seconds of sampling, which it ends by raising
+
+
+def carry_on() -> None:
+    """The check that never ends sampling."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Engine(Protocol):
 
     def load(self, weights: Weights) -> None: ...
 
-    def generate(self, groups: list[Group], sampling: Sampling) -> Iterator[list[Completion]]:
+    def generate(self, groups: list[Group], sampling: Sampling, check: Check = ...) -> Iterator[list[Completion]]:
         """Each group's completions, in order, as soon as they are ready."""
 
 

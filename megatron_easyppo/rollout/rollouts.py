@@ -1,39 +1,69 @@
 """Rollouts as the loop sees them, the same on every rank. Rank 0 does the work and the others receive the result."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
+
+import torch
 
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.config import Config
 from megatron_easyppo.errors import RunError
+from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.driver import Driver
-from megatron_easyppo.rollout.engine import Weights
+from megatron_easyppo.rollout.engine import Check, Engine, Weights, carry_on
 from megatron_easyppo.rollout.episodes import evaluation_metrics, save_episodes, to_batch, training_metrics
+from megatron_easyppo.rollout.transformers_engine import TransformersEngine
+from megatron_easyppo.rollout.transports import Transport, open_transport
+from megatron_easyppo.rollout.vllm_engine import VllmEngine
+from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.tasks.rewards import RewardPool
 
 Metrics = dict[str, float]
 
 
+@contextmanager
+def open_rollouts(
+    launch: Launch, world: World, model: ModelFolder, prompts: Prompts | None, check: Check = carry_on
+) -> Iterator["Rollouts"]:
+    """Waits for the servers. Only rank 0 has `prompts`."""
+    config, driver = launch.config, None
+    transport = open_transport(launch, world) if launch.servers else None
+    with ExitStack() as stack:
+        if prompts:
+            rewards = stack.enter_context(closing(RewardPool(config.task)))
+            engine: Engine
+            if transport:
+                engine = VllmEngine(launch.servers, model, transport, config.rollout.placement == "colocated")
+            else:
+                engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
+            driver = Driver(config, model, prompts, rewards, engine)
+        world.wait_for_all()
+        yield Rollouts(launch, world, driver, transport, check)
+
+
 class Rollouts:
     def __init__(
-        self, config: Config, world: World, driver: Driver | None, position: int, saved_path: Callable[[int], Path]
+        self, launch: Launch, world: World, driver: Driver | None, transport: Transport | None, check: Check
     ) -> None:
-        """`driver` is None on every rank but 0."""
-        self._config, self._world, self._driver, self._saved_path = config, world, driver, saved_path
-        self.position = position  # prompts collected so far; a submitted batch does not count
-        self._thread = ThreadPoolExecutor(1)
+        self._config, self._run, self._world = launch.config, launch.run, world
+        self._driver, self._transport, self._check = driver, transport, check
+        self.position = 0  # prompts collected so far; a submitted batch does not count
+        self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
         self._submitted: Callable[[], tuple[Batch, Metrics]]
 
     def load(self, weights: Weights) -> None:
         self._hand_over_devices()
         if self._driver:
             self._driver.engine.load(weights)
+        elif self._transport:
+            self._transport.send(weights)
         else:
-            deque(weights, maxlen=0)  # sends this rank's pieces
-        self._world.barrier()
+            deque(weights, maxlen=0)  # contributes this rank's pieces
+        self._world.wait_for_all()
 
     def submit(self, step: int) -> None:
         """With devices of its own, sampling starts now. On shared ones it starts in `collect`."""
@@ -47,9 +77,9 @@ class Rollouts:
         self.position += self._config.rollout.prompts_per_step
         return collected
 
-    def evaluate(self, step: int) -> Metrics:
+    def evaluate(self, step: int, may_stop: bool) -> Metrics:
         self._hand_over_devices()
-        return self._world.from_leader(partial(self._evaluate, step))
+        return self._world.from_leader(partial(self._evaluate, step, self._check if may_stop else carry_on))
 
     def require_faithful_sampler(self, metrics: Metrics) -> None:
         gap, limit = metrics["rollout/logprob_gap"], self._config.max_logprob_gap
@@ -65,14 +95,14 @@ class Rollouts:
 
     def _sample(self, step: int, position: int) -> tuple[Batch, Metrics]:
         assert self._driver
-        episodes = self._driver.training_episodes(step, position)
+        episodes = self._driver.training_episodes(step, position, self._check)
         if self._config.run.save_rollouts:
-            save_episodes(episodes, self._saved_path(step))
+            save_episodes(episodes, self._run.rollouts(step))
         return to_batch(episodes), training_metrics(episodes)
 
-    def _evaluate(self, step: int) -> Metrics:
+    def _evaluate(self, step: int, check: Check) -> Metrics:
         assert self._driver
         metrics: Metrics = {}
-        for name, episodes in self._driver.evaluation_episodes(step).items():
+        for name, episodes in self._driver.evaluation_episodes(step, check).items():
             metrics |= evaluation_metrics(name, episodes)
         return metrics

@@ -12,7 +12,7 @@ from transformers.initialization import no_init_weights
 
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.engine import NO_WEIGHTS, Completion, Group, Sampling, Weights, checked
+from megatron_easyppo.rollout.engine import NO_WEIGHTS, Check, Completion, Group, Sampling, Weights, carry_on, checked
 
 # Bounds the key-value cache. A larger group is still sampled in one piece.
 _MAX_ROWS = 64
@@ -31,15 +31,15 @@ class TransformersEngine:
             self._model.get_parameter(name).detach().copy_(tensor)
         self._has_weights = True
 
-    def generate(self, groups: list[Group], sampling: Sampling) -> Iterator[list[Completion]]:
+    def generate(self, groups: list[Group], sampling: Sampling, check: Check = carry_on) -> Iterator[list[Completion]]:
         if not self._has_weights:
             raise RunError(NO_WEIGHTS)
         for wave in batched(groups, max(1, _MAX_ROWS // len(groups[0].seeds))):
-            completions = iter(self._sample(wave, sampling))
+            completions = iter(self._sample(wave, sampling, check))
             yield from ([next(completions) for _ in group.seeds] for group in wave)
 
     @torch.no_grad()
-    def _sample(self, groups: tuple[Group, ...], sampling: Sampling) -> list[Completion]:
+    def _sample(self, groups: tuple[Group, ...], sampling: Sampling, check: Check) -> list[Completion]:
         body, device = self._model.model, self._device
         head = self._model.lm_head.weight[: self._folder.vocab_size].float()
         stop_tokens = set(self._folder.stop_tokens)
@@ -57,6 +57,7 @@ class TransformersEngine:
         completions = [Completion([], []) for _ in generators]
         active = list(range(len(completions)))
         for length in range(1, sampling.max_tokens + 1):
+            check()
             chosen, logprobs = _draw(hidden.float() @ head.T, sampling, [generators[row] for row in active])
             for row, token, logprob in zip(active, chosen.tolist(), logprobs.tolist(), strict=True):
                 completions[row].tokens.append(token)

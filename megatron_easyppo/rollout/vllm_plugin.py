@@ -1,4 +1,4 @@
-"""The code that vLLM's own processes load: a guard for every route, and the entry point for our weight transport."""
+"""The code that vLLM's own processes load: a guard for every route, and the entry point for our weight receivers."""
 
 import os
 import secrets
@@ -6,13 +6,17 @@ from typing import Any
 
 # vLLM's own key would leave the weight and control routes open. The environment keeps this one out of `ps` and logs.
 SECRET_VARIABLE = "EASYPPO_SERVER_SECRET"
-TRANSPORT = "easyppo_files"
+# vLLM's name for each transport's receiver. The first two are its own.
+RECEIVERS = {"ipc": "ipc", "nccl": "nccl", "files": "easyppo_files", "gloo": "easyppo_gloo"}
 
 
 def register() -> None:
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
-    WeightTransferEngineFactory.register_engine(TRANSPORT, "megatron_easyppo.rollout.vllm_receiver", "FileReceiver")
+    for transport, receiver in {"files": "FileReceiver", "gloo": "GlooReceiver"}.items():
+        WeightTransferEngineFactory.register_engine(
+            RECEIVERS[transport], "megatron_easyppo.rollout.vllm_receiver", receiver
+        )
 
 
 class RequireSecret:

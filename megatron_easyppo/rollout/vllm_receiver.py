@@ -1,15 +1,16 @@
-"""Runs in each vLLM worker: loads buckets of whole tensors from files, and lets vLLM shard and fuse them."""
+"""Runs in each vLLM worker: receivers for the two transports that vLLM lacks. It shards what they load."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
 
+import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 
@@ -32,19 +33,44 @@ class FileReceiver(WeightTransferEngine):
         start_reload(self.model)
 
     def receive_weights(self, update_info: Bucket) -> None:
-        current = update_info.path
-
-        def tensors() -> Iterator[tuple[str, Tensor]]:
-            nonlocal current
-            # Each tensor has memory of its own, as a layerwise reload keeps it until its layer is whole.
-            with safe_open(update_info.path, "pt", device=str(self.device)) as file:
-                for current in file.keys():  # noqa: SIM118
-                    yield current, file.get_tensor(current)
-
-        try:
-            self.model.load_weights(tensors())
-        except Exception as error:
-            raise RuntimeError(f"cannot load {current}: {error!r}") from error
+        # Each tensor has memory of its own, as a layerwise reload keeps it until its layer is whole.
+        with safe_open(update_info.path, "pt", device=str(self.device)) as file:
+            for name in file.keys():  # noqa: SIM118
+                with _naming(name):
+                    self.model.load_weights([(name, file.get_tensor(name))])
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
+
+
+class GlooReceiver(NCCLWeightTransferEngine):
+    """vLLM's NCCL receiver, with gloo in the place of its communicator."""
+
+    def init_transfer_engine(self, init_info: Any) -> None:
+        store = dist.TCPStore(init_info.master_address, init_info.master_port)
+        self.rank_offset = init_info.rank_offset
+        self.model_update_group = _Gloo(store, self.rank_offset + self.parallel_config.rank, init_info.world_size)
+
+    def receive_weights(self, update_info: Any) -> None:
+        for name, dtype, shape in zip(update_info.names, update_info.dtype_names, update_info.shapes, strict=True):
+            with _naming(name):
+                super().receive_weights(replace(update_info, names=[name], dtype_names=[dtype], shapes=[shape]))
+
+
+class _Gloo:
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self._group: Any = dist.ProcessGroupGloo(store, rank, size, timedelta(days=1))  # the sender keeps the time
+
+    def broadcast(self, tensor: Tensor, src: int, stream: object) -> None:
+        self._group.broadcast(tensor, src).wait()
+
+    def destroy(self) -> None:
+        del self._group
+
+
+@contextmanager
+def _naming(tensor: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(f"cannot load {tensor}: {error!r}") from error

@@ -2,57 +2,57 @@
 
 import json
 import os
-import socket
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
+from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE, TRANSPORT, RequireSecret
+from megatron_easyppo.rollout.vllm_plugin import RECEIVERS, SECRET_VARIABLE, RequireSecret
 
-HOST = "127.0.0.1"
 START_TIMEOUT_SECONDS = 1800
-CONTROL_TIMEOUT_SECONDS = 300
-# Colocated, the trainer's models stay on the GPUs beside the server.
-_GPU_MEMORY_SHARE = {"colocated": 0.35, "separate": 0.9}
 _CPU_CACHE_BYTES = 2**30
+_TOKEN_COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
 
 
 @dataclass(frozen=True)
 class Server:
+    name: str
+    host: str
     port: int
+    width: int  # its tensor parallel size
     log: Path
+    timeout: float  # seconds that it may take to answer anything but a request for samples
 
-    @classmethod
-    def on_free_port(cls, log: Path) -> "Server":
-        with socket.create_server((HOST, 0)) as probe:
-            return cls(probe.getsockname()[1], log)
-
-    def command(self, config: Config, model: ModelFolder, on_gpu: bool) -> list[str]:
+    def command(self, config: Config, model: ModelFolder, transport: str, on_gpu: bool) -> list[str]:
         hf, rollout = model.architecture.hf, config.rollout
         longest = min(config.data.max_prompt_tokens + rollout.max_response_tokens, hf.max_position_embeddings)
         options: dict[str, Any] = {
-            "host": HOST,
+            "host": self.host,
             "port": self.port,
             "middleware": f"{RequireSecret.__module__}.{RequireSecret.__name__}",
             "dtype": config.model.dtype,
             "hf-overrides": json.dumps({"head_dtype": "float32"}),
-            "tensor-parallel-size": rollout.tensor_parallel,
+            "tensor-parallel-size": self.width,
             "max-model-len": longest,
             # It starts with random weights, so a faulty sync cannot hide behind right ones read from disk.
             "load-format": "dummy",
-            "weight-transfer-config": json.dumps({"backend": TRANSPORT}),
+            "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
             "generation-config": "vllm",  # not the model's own sampling defaults
             "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
         }
         flags = ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+        if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
+            options["quantization"] = f"fp8_{rollout.fp8}"
         if on_gpu:
-            options["gpu-memory-utilization"] = _GPU_MEMORY_SHARE[rollout.placement]
+            options["gpu-memory-utilization"] = _gpu_memory_share(config)
             flags += ["--enable-sleep-mode"] if rollout.placement == "colocated" else []
         else:
             options["kv-cache-memory-bytes"] = _CPU_CACHE_BYTES
@@ -63,12 +63,14 @@ class Server:
         return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.path), *flags, *rollout.vllm_args]
 
     @staticmethod
-    def environment(gpus: list[str]) -> dict[str, str]:
+    def environment(gpus: list[str], transport: str) -> dict[str, str]:
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM takes an empty list for GPUs still to come
             "VLLM_SERVER_DEV_MODE": "1",  # opens the token and weight routes
             "VLLM_API_KEY": "",  # the user's own would lock us out
-            "VLLM_HOST_IP": HOST,
+            "VLLM_HOST_IP": LOOPBACK,  # for its own processes, which share a node
+            # CUDA IPC handles are pickles. They are read only from requests that have shown the secret.
+            "VLLM_ALLOW_INSECURE_SERIALIZATION": str(int(transport == "ipc")),
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }
@@ -85,21 +87,47 @@ class Server:
                     raise
                 time.sleep(0.5)
 
-    def request(
-        self, route: str, body: Any = None, method: str = "POST", timeout: float | None = CONTROL_TIMEOUT_SECONDS
-    ) -> Any:
+    def tokens_processed(self) -> float | None:
+        """None if the user has turned vLLM's statistics off."""
+        lines = self._exchange("/metrics", None, "GET", min(self.timeout / 2, 30)).decode().splitlines()
+        counts = [float(line.split()[-1]) for line in lines if line.startswith(_TOKEN_COUNTERS)]
+        return sum(counts) if counts else None
+
+    def request(self, route: str, body: Any = None, method: str = "POST", patient: bool = False) -> Any:
+        content = self._exchange(route, body, method, None if patient else self.timeout)
+        return json.loads(content) if content else None
+
+    def failure(self, what: str) -> RunError:
+        return RunError(f"{self.name} {what}. Its log is {self.log}")
+
+    def _exchange(self, route: str, body: Any, method: str, timeout: float | None) -> bytes:
         # A connection for each request: after an error, the server resets the next one on a kept connection.
-        connection = HTTPConnection(HOST, self.port, timeout=timeout)
+        connection = HTTPConnection(self.host, self.port, timeout=timeout)
         headers = {"Authorization": f"Bearer {os.environ[SECRET_VARIABLE]}", "Content-Type": "application/json"}
         try:
             connection.request(method, route, None if body is None else json.dumps(body), headers)
             response = connection.getresponse()
             content = response.read()
         except (OSError, HTTPException) as error:
-            raise RunError(f"vLLM did not answer {route}: {error!r}. Its log is {self.log}") from None
+            raise self.failure(f"did not answer {route}: {error!r}") from None
         finally:
             connection.close()
         if response.status != 200:
-            reason = content.decode(errors="replace")[:1000]
-            raise RunError(f"vLLM answered {route} with {response.status}: {reason}. Its log is {self.log}")
-        return json.loads(content) if content else None
+            raise self.failure(f"answered {route} with {response.status}: {content.decode(errors='replace')[:1000]}")
+        return content
+
+
+def in_parallel(calls: list[Callable[[], Any]]) -> None:
+    """The first error is raised at once: the other calls may be waiting for the one that failed."""
+    pool = ThreadPoolExecutor(len(calls))
+    futures = [pool.submit(call) for call in calls]
+    pool.shutdown(wait=False)
+    for future in as_completed(futures):
+        future.result()
+
+
+def _gpu_memory_share(config: Config) -> float:
+    """Colocated, the trainer keeps at least its CUDA context and NCCL's buffers beside the server."""
+    if config.rollout.placement == "separate":
+        return 0.9
+    return 0.8 if config.model.offload else 0.35

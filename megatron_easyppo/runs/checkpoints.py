@@ -3,14 +3,21 @@
 import logging
 import re
 import shutil
-from collections.abc import Mapping
+import socket
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from megatron_easyppo.cluster.hardware import free_host_bytes
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
-from megatron_easyppo.errors import UserError
+from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder, write_manifest
 from megatron_easyppo.runs.folder import flush_to_disk
 
@@ -21,9 +28,13 @@ _PARTIAL = ".partial"
 
 
 class Saveable(Protocol):
-    def save(self, folder: Path) -> dict[str, int]: ...
+    @property
+    def counters(self) -> dict[str, int]: ...
 
-    def restore(self, folder: Path, counters: dict[str, int]) -> None: ...
+    @property
+    def snapshot_bytes(self) -> int: ...
+
+    def snapshot(self) -> Callable[[Path], None]: ...
 
 
 @dataclass(frozen=True)
@@ -39,38 +50,59 @@ def complete_checkpoints(folder: Path) -> list[Path]:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, config: Config, model: ModelFolder) -> None:
-        self._folder, self._config, self._model = folder, config, model
-        self._base_model = model.fingerprint
-        self.latest, self._resumed = Progress(), None
-        if existing := complete_checkpoints(folder):
-            self._resumed = ModelFolder(existing[-1])
-            if not (manifest := self._resumed.manifest) or "step" not in manifest:
-                raise UserError(f"the checkpoint {existing[-1]} is damaged: it does not record a step")
-            if manifest["base_model"] != self._base_model:
-                raise UserError(
-                    f"the run in {folder.parent} began from another model ({manifest['config']['model.path']}) "
-                    f"than model.path now holds ({config.model.path}); change run.dir to begin a new run"
-                )
-            self.latest = Progress(manifest["step"], manifest["data_position"])
+    """Every rank calls every method. The writing is done by a thread, from a copy in host memory."""
 
-    def restore(self, parts: Mapping[str, Saveable]) -> None:
-        """From the latest checkpoint, if there is one. A damaged one is an error, never a reason to start again."""
-        if not (self._resumed and (manifest := self._resumed.manifest)):
-            return
-        log.info("resuming from %s", self._resumed.path)
-        for key, value in flatten(self._config).items():
-            if (before := manifest["config"].get(key, value)) != value:
-                log.warning("%s was %s and is now %s", key, before, value)
+    def __init__(
+        self, folder: Path, config: Config, model: ModelFolder, world: World, latest: Progress, data: dict[str, Any]
+    ) -> None:
+        self._folder, self._config, self._model, self._world = folder, config, model, world
+        self._origin = {"base_model": model.fingerprint, "data": data, "config": flatten(config)}
+        self.latest = latest  # saved, or being saved
+        self.longest_save_seconds = 0.0
+        self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
+        self._writing: Future = self._thread.submit(lambda: None)
+
+    def save(self, progress: Progress, parts: Mapping[str, Saveable]) -> None:
+        """Returns as soon as the parts may change again."""
+        self.finish()
+        started, draft = time.monotonic(), self._folder / f"step_{progress.step:06}{_PARTIAL}"
+        self._world.from_leader(lambda: self._explaining(draft, lambda: self._prepare(draft, list(parts))))
+        all_at_once, writers = self._memory_allows(sum(part.snapshot_bytes for part in parts.values())), {}
         for name, part in parts.items():
-            part.restore(self._resumed.path / name, manifest[name])
+            writers[name] = part.snapshot()
+            if not all_at_once:
+                self._writing = self._thread.submit(self._explaining, draft, lambda: self._write(draft, writers))
+                self.finish()
+        counters = {name: part.counters for name, part in parts.items()}
 
-    def save(self, progress: Progress, parts: Mapping[str, Saveable], world: World) -> None:
-        final = self._folder / f"step_{progress.step:06}"
-        draft = final.with_suffix(_PARTIAL)
-        world.from_leader(lambda: self._prepare(draft, list(parts)))
-        counters = {name: part.save(draft / name) for name, part in parts.items()}
-        world.from_leader(lambda: self._commit(draft, final, progress, counters))
+        def complete() -> None:
+            self._write(draft, writers)
+            if self._world.is_leader:
+                self._commit(draft, progress, counters)
+            self.longest_save_seconds = max(self.longest_save_seconds, seconds := time.monotonic() - started)
+            log.info("saved step %d in %.1f s", progress.step, seconds)
+
+        self._writing, self.latest = self._thread.submit(self._explaining, draft, complete), progress
+
+    def finish(self) -> None:
+        """Wait for the save under way, and raise its error."""
+        self._world.on_all(self._writing.result)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that goes on."""
+        self._world.on_all(lambda: self._writing.done() and self._writing.result())
+
+    def close(self) -> None:
+        """For a rank that has failed alone: the others' threads may still complete the save with it."""
+        wait([self._writing], self._config.run.hang_timeout_seconds)
+
+    def _memory_allows(self, snapshot_bytes: int) -> bool:
+        """Whether every node can hold a copy of all parts, and keep as much again for training."""
+        ranks = self._world.on_all(lambda: (socket.gethostname(), snapshot_bytes, free_host_bytes()))
+        needed = dict.fromkeys((node for node, _, _ in ranks), 0)
+        for node, size, _ in ranks:
+            needed[node] += size
+        return all(2 * needed[node] <= free for node, _, free in ranks)
 
     def _prepare(self, draft: Path, names: list[str]) -> None:
         for leftover in self._folder.glob(f"step_*{_PARTIAL}"):
@@ -78,13 +110,36 @@ class Checkpoints:
         for name in names:
             (draft / name).mkdir(parents=True)
 
-    def _commit(self, draft: Path, final: Path, progress: Progress, counters: dict[str, dict[str, int]]) -> None:
+    @staticmethod
+    def _write(draft: Path, writers: dict[str, Callable[[Path], None]]) -> None:
+        """Each copy is freed once it is on disk."""
+        for name in list(writers):
+            writers.pop(name)(draft / name)
+        dist.barrier()
+
+    def _commit(self, draft: Path, progress: Progress, counters: dict[str, dict[str, int]]) -> None:
         self._model.copy_description(draft)
-        origin = {"base_model": self._base_model, "config": flatten(self._config)}
-        write_manifest(draft, dtype=self._config.model.dtype, **vars(progress), **counters, **origin)
+        write_manifest(draft, dtype=self._config.model.dtype, **vars(progress), **counters, **self._origin)
         for path in [*draft.rglob("*"), draft]:
             flush_to_disk(path)
-        draft.rename(final)
+        draft.rename(draft.with_suffix(""))
         flush_to_disk(self._folder)
         for old in complete_checkpoints(self._folder)[: -self._config.run.keep_last]:
             shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
+
+    def _explaining(self, draft: Path, write: Callable[[], None]) -> None:
+        """Turn the disk's refusal into a message, and give back the space that the draft has taken."""
+        try:
+            write()
+        except (OSError, CheckpointException) as error:
+            # torch's writer hides the disk's own error behind one about file positions.
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            free = shutil.disk_usage(self._folder.parent).free
+            if self._world.is_leader:
+                shutil.rmtree(draft, ignore_errors=True)
+            whole = complete_checkpoints(self._folder)
+            raise RunError(
+                f"cannot write {draft.with_suffix('')}: is the disk ({free / 2**30:.1f} GiB free) or your quota full? "
+                f"The error was: {cause}"
+                + (f"\n{whole[-1]} is whole, and the same command goes on from there" if whole else "")
+            ) from None

@@ -1,6 +1,5 @@
 """Where things are in a run folder, and who may write to it."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -9,12 +8,14 @@ from pathlib import Path
 
 from megatron_easyppo.config import Config, dump_config
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.runs.lock import hold
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics = path / "metrics.jsonl"
+        self.evaluation = path / "eval.json"
         self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
@@ -22,25 +23,29 @@ class RunFolder:
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank_{rank}.log"
 
+    def server_log(self, index: int) -> Path:
+        return self.logs / f"vllm_{index}.log"
+
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06}.jsonl"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder and keep other jobs out of it. The lock ends with the process, however that ends."""
+        """Create the folder and keep other jobs out of it. A new folder that nothing was put in is removed again."""
+        is_new, lock = not self.path.exists(), self.path / ".lock"
         try:
-            self.logs.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = lock.open("a")
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"run.dir: another job is running in {self.path}") from None
-            except OSError:
-                pass  # some cluster file systems are mounted without locks
-            yield
+        try:
+            with file, hold(file, f"run.dir: another job is running in {self.path}"):
+                yield
+        except UserError:
+            if is_new and list(self.path.iterdir()) == [lock] and not lock.read_text():
+                lock.unlink()
+                self.path.rmdir()
+            raise
 
     def write_config(self, config: Config) -> None:
         self.rewrite(self.path / "config.yaml", dump_config(config).encode())

@@ -1,10 +1,13 @@
 """Problems as the token ids that the model is shown, and the order in which training meets them."""
 
+import hashlib
+import json
 import logging
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -45,6 +48,14 @@ class Prompts:
         """Training is an endless series of shuffled epochs, so one number is the whole data position."""
         places = (divmod(index, len(self.train)) for index in range(position, position + count))
         return [self.train[_shuffled(len(self.train), self._config.run.seed, epoch)[at]] for epoch, at in places]
+
+    def training_summary(self) -> dict[str, Any]:
+        """Changes with the problems, but not with their files' names or a chat template that writes the date."""
+        prompts, answers = hashlib.sha256(), hashlib.sha256()
+        for prompt in self.train:
+            prompts.update(json.dumps(prompt.problem.prompt, sort_keys=True, default=str).encode())
+            answers.update(json.dumps(prompt.problem.answer, sort_keys=True, default=str).encode() + b",")
+        return {"count": len(self.train), "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
 
     def _read_files(self, entries: list[str]) -> dict[str, list[Prompt]]:
         """By the file's stem, which gains its folder's name where two are alike."""

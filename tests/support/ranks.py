@@ -8,11 +8,14 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
+from megatron_easyppo.cluster.nodes import LOOPBACK, Node
+from megatron_easyppo.cluster.placement import place
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import load_config
@@ -30,12 +33,12 @@ class RankFailed(Exception):
     pass
 
 
-def on_ranks(count, function, *arguments, gpus=False, timeout=240):
+def on_ranks(count, function, *arguments, gpus=False, timeout=240, hang_timeout=600):
     """Call function(world, *arguments) on `count` new ranks, and return rank 0's result."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [
-            CONTEXT.Process(target=_rank, args=(folder, rank, count, gpus, function, arguments))
+            CONTEXT.Process(target=_rank, args=(folder, rank, count, gpus, hang_timeout, function, arguments))
             for rank in range(count)
         ]
         for rank in ranks:
@@ -55,15 +58,15 @@ def on_ranks(count, function, *arguments, gpus=False, timeout=240):
         return pickle.loads((folder / "result").read_bytes())
 
 
-def _rank(folder, rank, count, gpus, function, arguments):
+def _rank(folder, rank, count, gpus, hang_timeout, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
-        world = World(f"file://{folder}/rendezvous", rank, count, rank if gpus else None)
+        world = World(dist.FileStore(f"{folder}/rendezvous", count), rank, count, rank if gpus else None, hang_timeout)
         result = function(world, *arguments)
         if world.is_leader:
             (folder / "result").write_bytes(pickle.dumps(result))
-        world.barrier()
+        world.wait_for_all()
     except BaseException:
         (folder / f"error_{rank}").write_text(traceback.format_exc())
         os._exit(1)
@@ -88,23 +91,31 @@ def build_models(world, folder, config):
     from megatron_easyppo.models.critic import Critic
     from megatron_easyppo.models.groups import create_groups
 
-    groups, folder = create_groups(config.parallel, world.device), ModelFolder(folder)
+    groups, folder = create_groups(config, world.device), ModelFolder(folder)
     return Actor(folder, config, groups), Critic(folder, config, groups)
 
 
-def train(settings, prepare=None):
+def launch_of(config, scratch, servers=(), deadline=None):
+    """As a launcher on one node without GPUs would describe the job."""
+    placement, nodes = place(config, [0]), [Node("here", LOOPBACK)]
+    return Launch("", config, Path(config.model.path), nodes, placement, list(servers), None, deadline, scratch)
+
+
+def train(settings, prepare=None, deadline=None):
     """The trainer without its launcher; `prepare(job)` runs on each rank first. Returns the run's metrics."""
     config = config_from(settings)
     Path(config.run.dir, "logs").mkdir(parents=True, exist_ok=True)
-    on_ranks(rank_count(config), _train, config, prepare)
+    with tempfile.TemporaryDirectory() as scratch:
+        launch = launch_of(config, Path(scratch), deadline=deadline)
+        on_ranks(rank_count(config), _train, launch, prepare, hang_timeout=config.run.hang_timeout_seconds)
     return read_jsonl(Path(config.run.dir, "metrics.jsonl"))
 
 
-def _train(world, config, prepare):
+def _train(world, launch, prepare):
     from megatron_easyppo.job import open_job
     from megatron_easyppo.train import train
 
-    with open_job(Launch(config, Path(config.model.path), [], [], Path()), world) as job:
+    with open_job(launch, world) as job:
         if prepare:
             prepare(job)
         train(job)
@@ -119,6 +130,36 @@ def cli(*words, status=0, timeout=600, **options):
     assert result.returncode == status, result.stdout + result.stderr
     assert "Traceback" not in result.stdout + result.stderr
     return result
+
+
+def wait_for(condition, seconds, pause=0.1):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
+@contextmanager
+def started(*words, **options):
+    with subprocess.Popen(command(*words), stderr=subprocess.PIPE, text=True, **options) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.kill()
+
+
+def has_reached(run, step):
+    metrics = run / "metrics.jsonl"
+    return metrics.exists() and f'"step": {step},' in metrics.read_text()
+
+
+@contextmanager
+def running(settings, environment):
+    """A run that has done two steps, and would go on for a long time."""
+    with started("train", *overrides(settings | {"run.steps": 10_000}), env=environment) as launcher:
+        wait_for(lambda: has_reached(settings["run.dir"], 2) or launcher.poll() is not None, 300)
+        assert launcher.poll() is None, launcher.stderr.read()
+        yield launcher
 
 
 def processes_of(run):

@@ -1,0 +1,43 @@
+#!/bin/bash
+# sbatch [--nodes=N --time=... --partition=...] launch/train.sbatch CONFIG... key=value...
+#
+# Trains to the end, over as many time limits as that takes. Flags to sbatch override the lines below.
+# It runs in the active virtual environment, else in ./.venv. For a container, set EASYPPO_IMAGE to an Apptainer .sif
+# or a Pyxis image, and EASYPPO_MOUNTS to the folders that it needs beside this one, separated by commas.
+#SBATCH --job-name=easyppo --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem-per-gpu=100G
+#SBATCH --requeue --open-mode=append --signal=B:USR1@60
+set -euo pipefail
+
+mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
+case ${EASYPPO_IMAGE:-} in
+  "") inside=(env "PATH=$PATH:$PWD/.venv/bin") ;;
+  *.sif) inside=(apptainer exec --nv --bind "$mounts" "$EASYPPO_IMAGE") ;;
+  *) inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD") ;;
+esac
+
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
+ask() { SLURM_TIME_FORMAT=%s squeue --noheader --states=all --jobs="$job" --format="$1"; }
+options=(--nodes="$SLURM_JOB_NUM_NODES" --head="$(scontrol show hostnames | sed -n 1p)")
+deadline=$(ask %e)
+if [[ $deadline =~ ^[0-9]+$ ]]; then options+=(--deadline="$deadline"); fi
+
+# A file reaches the launcher however the site tracks processes, and even while the launcher is starting.
+stop=$PWD/.easyppo-stop-$SLURM_JOB_ID
+rm -f "$stop"
+trap 'touch "$stop"' USR1 TERM
+
+# The launchers end each other. --wait is for one that fails before they have met.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=60 "${inside[@]}" \
+  megatron-easyppo train "${options[@]}" --stop-file="$stop" "$@" &
+step=$! status=0
+while kill -0 $step 2>/dev/null; do wait $step || true; done # a trapped signal interrupts wait
+wait $step || status=$?
+rm -f "$stop"
+
+# 75 and 143: stopped with steps to go. A job that is no longer running was cancelled, or is Slurm's to requeue.
+if [[ ($status == 75 || $status == 143) && $(ask %T) == RUNNING ]]; then
+  echo "requeueing job $job"
+  trap - TERM
+  scontrol requeue "$job"
+fi
+exit $status

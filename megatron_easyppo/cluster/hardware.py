@@ -1,0 +1,90 @@
+"""What this node has, and the settings that follow from it."""
+
+import logging
+import os
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+
+from megatron_easyppo.config import Config
+from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.models import fp8
+
+log = logging.getLogger(__name__)
+
+# For cgroup v2 and v1: the controller's name, the files of the limit and the use, and the page cache's counters.
+_MEMORY_CONTROLLERS = [
+    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+]
+
+
+def count_gpus() -> int:
+    gpus, granted = torch.cuda.device_count(), int(os.environ.get("SLURM_GPUS_ON_NODE") or 0)
+    if granted and not gpus and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        message = f"Slurm gave this node {granted} GPU(s), but torch sees none"
+        if Path("/proc/driver/nvidia").exists():
+            raise RunError(f"{message}: check the driver, the container's access to GPUs, and torch's CUDA build")
+        log.warning("%s, and there is no NVIDIA driver; running on the CPU", message)
+    return gpus
+
+
+def fp8_hardware() -> tuple[fp8.Version, fp8.Version]:
+    """The GPU's compute capability, and torch's CUDA version."""
+    major, minor = str(torch.version.cuda).split(".")[:2]
+    return torch.cuda.get_device_capability(0), (int(major), int(minor))
+
+
+def choose_for_hardware(config: Config, gpus: int) -> None:
+    """Fill in the settings that were left to the hardware, and refuse those that it cannot honour."""
+    model, rollout = config.model, config.rollout
+    model.dtype = model.dtype or ("bfloat16" if gpus else "float32")
+    rollout.engine = rollout.engine or ("vllm" if gpus else "transformers")
+    if rollout.engine == "vllm" and find_spec("vllm") is None:
+        raise UserError(
+            "rollout.engine is vllm, but vLLM is not installed: "
+            "install this package with its `vllm` extra, or set rollout.engine=transformers"
+        )
+    if model.offload is None:
+        model.offload = bool(gpus) and rollout.placement == "colocated"
+
+    obstacle = _obstacle_to_transformer_engine(config, gpus)
+    if obstacle and (model.fp8 or model.transformer_engine):
+        raise UserError(
+            f"{'model.fp8' if model.fp8 else 'model.transformer_engine'} needs Transformer Engine, but {obstacle}"
+        )
+    model.transformer_engine = not obstacle
+    if model.fp8:
+        fp8.check_hardware(model.fp8, *fp8_hardware())
+    if rollout.fp8 and not (gpus and rollout.engine == "vllm" and model.dtype == "bfloat16"):
+        raise UserError("rollout.fp8 needs a GPU, rollout.engine=vllm and model.dtype=bfloat16")
+
+
+def _obstacle_to_transformer_engine(config: Config, gpus: int) -> str | None:
+    if config.model.transformer_engine is False:
+        return "model.transformer_engine is false"
+    if not gpus:
+        return "there is no GPU"
+    if config.model.dtype != "bfloat16":
+        return "its fused attention needs model.dtype=bfloat16"
+    if find_spec("transformer_engine") is None:
+        return "it is not installed: install this package with its `gpu` extra"
+    return None
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """Under Slurm or in a container, a control group's limit may come before the machine's."""
+    free = psutil.virtual_memory().available
+    memberships = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
+    for controller, limit, used, cache in _MEMORY_CONTROLLERS:
+        own = Path(memberships.get(controller, "/").lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / controller / group
+            with suppress(OSError, ValueError, KeyError):  # no such controller here, or no limit
+                counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                in_use = int((folder / used).read_text()) - sum(int(counters[name]) for name in cache)
+                free = min(free, int((folder / limit).read_text()) - in_use)
+    return free

@@ -1,0 +1,190 @@
+"""The launchers of a job, one on each node: how they find each other, and how they talk.
+
+The head leaves a free port and a key in the run folder, for its owner's eyes only. So nobody chooses a port, two jobs
+can share a node, and no stranger can join.
+"""
+
+import json
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from megatron_easyppo.errors import RunError, UserError
+
+LOOPBACK = "127.0.0.1"
+JOIN_TIMEOUT_SECONDS = 600
+_HANDSHAKE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What a scheduler, or the user, has given the job."""
+
+    nodes: int = 1
+    node_rank: int = 0
+    head: str = LOOPBACK  # node 0's name or address
+    deadline: float | None = None  # Unix time
+    stop_file: Path | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str  # on the interface that reaches the head
+
+    @property
+    def interface(self) -> str:
+        """Meaningful on that node only."""
+        interfaces = psutil.net_if_addrs().items()
+        return next((name for name, entries in interfaces if any(e.address == self.address for e in entries)), "lo")
+
+
+class Peers:
+    """Every launcher makes the same calls in the same order. The head has a link to each of the others."""
+
+    def __init__(self, rank: int, links: list[Connection], address: str) -> None:
+        self.rank, self.is_head, self._links = rank, rank == 0, links
+        self.nodes: list[Node] = []
+        self.nodes = self.exchange(Node(socket.gethostname(), address))
+
+    def exchange[T](self, value: T, timeout: float | None = None) -> list[T]:
+        """Every node's value, by node rank."""
+        if not self.is_head:
+            with suppress(OSError):
+                self._links[0].send(value)
+            # Twice as patient, so that the head's word on another node comes first.
+            result = self._receive(self._links[0], 0, timeout and 2 * timeout)
+        else:
+            result = [value, *(self._receive(link, rank, timeout) for rank, link in enumerate(self._links, 1))]
+            result = next((entry for entry in result if isinstance(entry, NodeLost)), result)
+            for link in self._links:
+                with suppress(OSError):
+                    link.send(result)
+        if isinstance(result, NodeLost):
+            raise result
+        return result
+
+    def on_all[T](self, compute: Callable[[], T]) -> list[T]:
+        """Every node's result. If one fails, all raise its error."""
+        outcome: T | RunError
+        try:
+            outcome = compute()
+        except RunError as error:
+            outcome = error if self.is_head else type(error)(f"on {self.nodes[self.rank].name}: {error}")
+        results = []
+        for result in self.exchange(outcome):
+            if isinstance(result, RunError):
+                raise result
+            results.append(result)
+        return results
+
+    def from_head[T](self, compute: Callable[[], T]) -> T:
+        return self.on_all(compute if self.is_head else lambda: None)[0]  # type: ignore[return-value]
+
+    def _receive(self, link: Connection, rank: int, timeout: float | None) -> Any:
+        try:
+            if link.poll(timeout):
+                return link.recv()
+            what = f"has not answered for {timeout:g} s"
+        except (EOFError, OSError):
+            what = "has gone"
+        name = f" ({self.nodes[rank].name})" if self.nodes else ""
+        return NodeLost(f"the launcher on node {rank}{name} {what}. Its log is that node's standard output")
+
+
+class NodeLost(RunError):
+    """The launchers can do nothing more together."""
+
+
+@contextmanager
+def join(allocation: Allocation, folder: Path) -> Iterator[Peers]:
+    """`folder` is shared by all nodes, and the head has locked it."""
+    invitation, deadline = folder / ".invitation", time.monotonic() + JOIN_TIMEOUT_SECONDS
+    links: list[Connection]
+    with ExitStack() as stack:
+        if allocation.nodes == 1:
+            links, address = [], LOOPBACK
+        elif allocation.node_rank == 0:
+            stack.callback(invitation.unlink, missing_ok=True)
+            links, address = _admit_all(allocation, invitation, deadline)
+            invitation.unlink()
+        else:
+            links, address = _follow(allocation, invitation, deadline)
+        yield Peers(allocation.node_rank, [stack.enter_context(link) for link in links], address)
+
+
+def _admit_all(allocation: Allocation, invitation: Path, deadline: float) -> tuple[list[Connection], str]:
+    address, key = _resolve(allocation.head), secrets.token_hex()
+    # Many machines call themselves by a loopback address, while the others reach them by another.
+    unknown = ip_address(address).is_loopback and allocation.head not in (address, "localhost")
+    try:
+        listener = socket.create_server(("" if unknown else address, 0), backlog=allocation.nodes)
+    except OSError as error:
+        raise UserError(f"--head {allocation.head} must name this node, as its rank is 0: {error.strerror}") from None
+    invitation.unlink(missing_ok=True)
+    with open(invitation, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+        json.dump({"port": listener.getsockname()[1], "key": key}, file)
+
+    links: dict[int, Connection] = {}
+    with listener:
+        listener.settimeout(1)
+        while missing := [rank for rank in range(1, allocation.nodes) if rank not in links]:
+            if time.monotonic() > deadline:
+                raise RunError(f"the nodes of rank {missing} did not join within {JOIN_TIMEOUT_SECONDS} s")
+            with suppress(OSError, EOFError, AuthenticationError):
+                link, local_address = _authenticate(listener.accept()[0], key, deliver_challenge, answer_challenge)
+                rank, nodes = link.recv()
+                if rank not in missing or nodes != allocation.nodes:
+                    raise UserError(
+                        f"a node joined as rank {rank} of {nodes}, but {missing} of {allocation.nodes} were due"
+                    )
+                links[rank], address = link, local_address
+    return [links[rank] for rank in sorted(links)], address
+
+
+def _follow(allocation: Allocation, invitation: Path, deadline: float) -> tuple[list[Connection], str]:
+    head = _resolve(allocation.head)
+    while True:
+        try:  # until the head has replaced it, the invitation may be absent, or an earlier job's
+            details = json.loads(invitation.read_bytes())
+            connection = socket.create_connection((head, details["port"]), _HANDSHAKE_SECONDS)
+            link, address = _authenticate(connection, details["key"], answer_challenge, deliver_challenge)
+            link.send((allocation.node_rank, allocation.nodes))
+            return [link], address
+        except (OSError, ValueError, EOFError, AuthenticationError) as error:
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"could not join the head, {allocation.head}, within {JOIN_TIMEOUT_SECONDS} s: {error!r}. "
+                    f"{invitation.parent} must be on a file system that all nodes share"
+                ) from None
+            time.sleep(0.5)
+
+
+def _authenticate(connection: socket.socket, key: str, *steps: Callable) -> tuple[Connection, str]:
+    """Both sides prove that they know the key before either unpickles anything. Returns this side's address too."""
+    address = connection.getsockname()[0]
+    connection.setblocking(True)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_SECONDS, 0))
+    link = Connection(connection.detach())
+    for step in steps:
+        step(link, key.encode())
+    return link, address
+
+
+def _resolve(head: str) -> str:
+    try:
+        return socket.gethostbyname(head)
+    except (OSError, UnicodeError):
+        raise UserError(f"--head {head} is not a host name or an IPv4 address that this node knows") from None

@@ -1,0 +1,141 @@
+"""A launcher's watch over its processes. The launchers compare notes, so all reach the same verdict together."""
+
+import logging
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from megatron_easyppo.cluster.mailbox import Mailbox
+from megatron_easyppo.cluster.nodes import Allocation, Peers
+from megatron_easyppo.cluster.processes import Child
+from megatron_easyppo.errors import RunError, Stopped
+
+log = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 0.2
+# Enough to end every process and requeue the job before the scheduler ends it for good.
+_LAST_MOMENT_SECONDS = 20
+
+
+class Signals:
+    """They end the launcher at once, except while it has processes to look after."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._deferred = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._handle)
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._deferred = True
+        try:
+            yield
+        finally:
+            self._deferred = False
+
+    def _handle(self, number: int, _: object) -> None:
+        if not self._deferred or number == self.received == signal.SIGINT:
+            raise _stopped("stopped at once", number)
+        self.received = number
+
+
+@dataclass(frozen=True)
+class _Status:
+    """Of one node."""
+
+    lost_rank: RunError | None  # killed or frozen, so it has left no report
+    lost_server: RunError | None
+    report: tuple[float, RunError] | None
+    signal: int | None
+    stop_requested: bool
+    out_of_time: bool
+    training: bool
+    finished: bool
+
+
+class Supervisor:
+    def __init__(
+        self, allocation: Allocation, peers: Peers, signals: Signals, mailbox: Mailbox, timeout: float
+    ) -> None:
+        self._allocation, self._peers, self._signals, self._mailbox = allocation, peers, signals, mailbox
+        self._timeout = timeout
+        self._beats: dict[int, tuple[float | None, float]] = {}  # by rank: its last beat, and when we first saw that
+
+    def watch(self, ranks: dict[int, Child], servers: list[Child]) -> None:
+        """Return once every rank of the job has finished. Otherwise raise the first cause."""
+        lost_server, stopping, give_up_at = None, False, float("inf")
+        while True:
+            nodes = self._compare_notes(ranks, servers)
+            if failed := any(node.lost_rank or node.report for node in nodes):
+                time.sleep(_ROUND_SECONDS)  # the cause may be on a node that looked just before it happened
+                nodes = self._compare_notes(ranks, servers)
+            if all(node.finished for node in nodes):
+                return
+            number = next((node.signal for node in nodes if node.signal), None)
+            # A signal to the whole job may end the servers too, which is then no failure.
+            if not stopping and not number:
+                lost_server = next((node.lost_server for node in nodes if node.lost_server), None)
+            if failed:
+                raise lost_server or _first_cause(nodes, number)
+
+            if not stopping and (number or lost_server or any(node.stop_requested for node in nodes)):
+                if not any(node.training for node in nodes):
+                    raise lost_server or _stopped("stopped before training began", number)
+                self._request_stop(number)
+                stopping, give_up_at = True, time.monotonic() + self._timeout if lost_server else give_up_at
+            if lost_server and self._peers.exchange(time.monotonic() > give_up_at, self._timeout / 2)[0]:
+                raise lost_server
+            if any(node.out_of_time for node in nodes):
+                raise Stopped("the time limit came before the work in hand could be saved")
+            time.sleep(_ROUND_SECONDS)
+
+    def _request_stop(self, number: int | None) -> None:
+        self._mailbox.request_stop()
+        log.info(
+            "stopping as soon as the run can be saved%s", "; Ctrl-C again stops at once" * (number == signal.SIGINT)
+        )
+
+    def _compare_notes(self, ranks: dict[int, Child], servers: list[Child]) -> list[_Status]:
+        deadline, stop_file = self._allocation.deadline, self._allocation.stop_file
+        status = _Status(
+            lost_rank=next(filter(None, (self._fate(rank, child) for rank, child in ranks.items())), None),
+            lost_server=next((RunError(s.obituary()) for s in servers if s.process.poll() is not None), None),
+            report=self._mailbox.first_report(),
+            signal=self._signals.received,
+            stop_requested=self._mailbox.stop_is_requested() or bool(stop_file and stop_file.exists()),
+            out_of_time=deadline is not None and time.time() > deadline - _LAST_MOMENT_SECONDS,
+            training=self._mailbox.is_training(),
+            finished=all(child.process.poll() == 0 for child in ranks.values()),
+        )
+        return self._peers.exchange(status, self._timeout / 2)
+
+    def _fate(self, rank: int, child: Child) -> RunError | None:
+        """Half the timeout, so that a frozen rank is named before those that wait for it give up."""
+        if (status := child.process.poll()) is not None:
+            return RunError(child.obituary()) if status else None
+        beat = self._mailbox.last_beat(rank)
+        if beat is None or beat != self._beats.get(rank, (None,))[0]:
+            self._beats[rank] = beat, time.monotonic()
+        if time.monotonic() - self._beats[rank][1] > self._timeout / 2:
+            return RunError(f"{child.name} has been frozen for {self._timeout / 2:g} s. Its log is {child.log}")
+        return None
+
+
+def _first_cause(nodes: list[_Status], number: int | None) -> RunError:
+    """When a rank is lost, what the others report is only its echo."""
+    if lost := next((node.lost_rank for node in nodes if node.lost_rank), None):
+        return lost
+    _, error = min((node.report for node in nodes if node.report), key=lambda report: report[0])
+    return _stopped(str(error), number) if isinstance(error, Stopped) else error
+
+
+def _stopped(message: str, number: int | None) -> Stopped:
+    """With the exit status that a shell expects of a program that the signal has ended."""
+    stopped = Stopped(message)
+    if number not in (None, signal.SIGUSR1):
+        stopped.exit_status = 128 + int(number or 0)
+    return stopped

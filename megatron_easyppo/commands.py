@@ -1,0 +1,80 @@
+"""`train` and `eval` as each node's launcher sees them."""
+
+import logging
+import time
+from pathlib import Path
+
+from megatron_easyppo.cluster.launcher import Plan, open_launcher
+from megatron_easyppo.cluster.nodes import Allocation
+from megatron_easyppo.config import Config
+from megatron_easyppo.config.schema import ParallelConfig
+from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.resume import ResumePoint
+
+log = logging.getLogger(__name__)
+
+# The sbatch script's warning comes within this of the time limit.
+_NEAR_THE_LIMIT_SECONDS = 120
+
+
+def train(config: Config, allocation: Allocation) -> None:
+    run, deadline = RunFolder(Path(config.run.dir)), allocation.deadline
+    with open_launcher(allocation, run) as launcher:
+        plan = launcher.plan(config)
+
+        def saved_step() -> int:
+            resumed = ResumePoint.find(run, plan.config, plan.model)
+            return resumed.progress.step if resumed else 0
+
+        if (first := launcher.peers.from_head(saved_step)) >= config.run.steps:
+            log.info("%s is already at step %d; raise run.steps to go on, or change run.dir", run.path, first)
+            return
+        log.info("%s; %s; logs are in %s", _describe_trainer(plan), _describe_sampler(plan), run.logs)
+        if deadline:
+            log.info("the time limit is in %.0f minutes", (deadline - time.time()) / 60)
+        try:
+            launcher.run(plan, "megatron_easyppo.train:main")
+        except Stopped as stopped:
+            # Or the job would requeue itself for ever.
+            near_the_limit = deadline and time.time() > deadline - _NEAR_THE_LIMIT_SECONDS
+            if (
+                near_the_limit
+                and stopped.exit_status == Stopped.exit_status
+                and launcher.peers.from_head(saved_step) == first
+            ):
+                raise RunError("the time limit is too short to start, finish one step and save it") from None
+            raise
+    log.info("finished step %d; the run is in %s", config.run.steps, run.path)
+
+
+def evaluate(config: Config, allocation: Allocation) -> None:
+    """No Megatron model is built. The ranks only read the weights and hand them to the servers on their devices."""
+    config.parallel, config.rollout.placement, config.eval.every = ParallelConfig(), "colocated", 1
+    config.model.fp8, config.model.transformer_engine, config.model.offload = None, False, True
+    run = RunFolder(Path(config.run.dir))
+    with open_launcher(allocation, run) as launcher:
+        plan = launcher.plan(config)
+        log.info(
+            "%s in %s; %s; logs are in %s",
+            config.model.path,
+            plan.config.model.dtype,
+            _describe_sampler(plan),
+            run.logs,
+        )
+        launcher.run(plan, "megatron_easyppo.evaluate:main")
+    log.info("wrote %s", run.evaluation)
+
+
+def _describe_trainer(plan: Plan) -> str:
+    model, ranks = plan.config.model, plan.placement.ranks
+    precision = f"{model.dtype}{f' with {model.fp8} FP8' if model.fp8 else ''}"
+    layers = "Transformer Engine" if model.transformer_engine else "plain"
+    devices = f"{'CPU' if ranks[0].gpu is None else 'GPU'}s of {len({rank.node for rank in ranks})} node(s)"
+    return f"{model.path} in {precision}, {layers} layers, {len(ranks)} trainer rank(s) on the {devices}"
+
+
+def _describe_sampler(plan: Plan) -> str:
+    rollout, placement = plan.config.rollout, plan.placement
+    servers = f", {len(placement.servers)} {rollout.placement} server(s), weights by {placement.transport}"
+    return f"rollouts from {rollout.engine}{servers if placement.servers else ''}"

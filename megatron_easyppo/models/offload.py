@@ -1,0 +1,55 @@
+"""Tensors that wait in host memory while it is not their turn."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+class Stash:
+    """Storages are emptied and refilled in place, so Megatron's many views of its buffers stay valid.
+
+    Outside `on_device` the tensors have no memory, and only `readable` may touch their values.
+    """
+
+    def __init__(self, tensors: Callable[[], Iterable[Tensor]], enabled: bool, keep_values: bool = True) -> None:
+        self._tensors, self._enabled, self._keep_values = tensors, enabled, keep_values
+        self._sizes: dict[UntypedStorage, int] = {}  # of the storages that are now empty
+        self._host: dict[UntypedStorage, UntypedStorage] = {}
+        self._users, self._host_is_stale = 0, True
+        self._put_away()
+
+    @contextmanager
+    def on_device(self, read_only: bool = False) -> Iterator[None]:
+        """May be nested. After an error the tensors stay where they are, as the device may no longer answer."""
+        while self._sizes:
+            storage, size = self._sizes.popitem()
+            storage.resize_(size)
+            if self._keep_values:
+                storage.copy_(self._host[storage])
+        self._users += 1
+        self._host_is_stale |= not read_only
+        yield
+        self._users -= 1
+        if not self._users:
+            self._put_away()
+
+    def readable(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, or its copy on the host if this stash has put it away."""
+        if (storage := tensor.untyped_storage()) not in self._sizes:
+            return tensor
+        view = torch.empty(0, dtype=tensor.dtype)
+        return view.set_(self._host[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def _put_away(self) -> None:
+        if not self._enabled:
+            return
+        for storage in {tensor.untyped_storage() for tensor in self._tensors()}:
+            self._sizes[storage] = storage.nbytes()
+            if self._keep_values and self._host_is_stale:
+                if storage not in self._host:
+                    self._host[storage] = UntypedStorage(storage.nbytes())
+                self._host[storage].copy_(storage)
+            storage.resize_(0)
+        self._host_is_stale = False

@@ -1,0 +1,83 @@
+"""The checkpoint that a job goes on from, and whether what has changed since allows it to."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_easyppo.config import Config, flatten
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.runs.checkpoints import Progress, complete_checkpoints
+from megatron_easyppo.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_WRONG_POSITION = "the saved data position would skip some prompts and repeat others"
+_WRONG_VALUES = "the saved critic predicts a different return, so the advantages would be wrong"
+# What gives the saved state its meaning. Any other setting only changes what happens from here on.
+_HARM = {
+    "data.train": _WRONG_POSITION,
+    "run.seed": _WRONG_POSITION,
+    "advantage.gamma": _WRONG_VALUES,
+    "task.reward_range": _WRONG_VALUES,
+}
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    path: Path
+    manifest: dict[str, Any]
+    changes: list[str]  # that the run can bear
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.manifest["step"], self.manifest["data_position"])
+
+    @classmethod
+    def find(cls, run: RunFolder, config: Config, model: ModelFolder) -> "ResumePoint | None":
+        """A damaged checkpoint is an error, never a reason to start again."""
+        if not (existing := complete_checkpoints(run.checkpoints)):
+            return None
+        saved = ModelFolder(existing[-1])
+        if not (manifest := saved.manifest) or "step" not in manifest:
+            raise UserError(f"the checkpoint {saved.path} is damaged: it does not record a step")
+        before, files = manifest["config"], model.files_that_differ(saved)
+        if manifest["base_model"] != model.fingerprint:
+            raise UserError(
+                f"the run in {run.path} began from another model ({before['model.path']}) "
+                f"than model.path now holds ({config.model.path}); change run.dir to begin a new run"
+            )
+        if files and model.tokenizer.get_vocab() != saved.tokenizer.get_vocab():
+            raise UserError(
+                f"the run in {run.path} began with another vocabulary than model.path now holds; "
+                f"{saved.path} has its copies of {', '.join(files)}"
+            )
+        changes = {
+            k: f"{k} was {before[k]} and is now {v}" for k, v in flatten(config).items() if before.get(k, v) != v
+        }
+        # The training files may move. It is their prompts that must stay.
+        _refuse_harm({key: change for key, change in changes.items() if key != "data.train"}, config)
+        return cls(saved.path, manifest, [*changes.values(), *(f"the model's {name} has changed" for name in files)])
+
+    def review(self, config: Config, data: dict[str, Any]) -> None:
+        """Say what differs. `data` sums up the training prompts; the earliest checkpoints do not record it."""
+        changes, before = list(self.changes), self.manifest.get("data", data)
+        if before["prompts"] != data["prompts"]:
+            counts = f"{before['count']} then, {data['count']} now"
+            changes.append(f"the prompts of data.train, or their order, have changed ({counts})")
+            _refuse_harm({"data.train": changes[-1]}, config)
+        elif before["answers"] != data["answers"]:
+            changes.append("the answers of data.train have changed")
+        log.info("resuming from %s", self.path)
+        for change in changes:
+            log.warning(change)
+
+
+def _refuse_harm(changes: dict[str, str], config: Config) -> None:
+    if harmful := [key for key in changes if key in _HARM and key not in config.run.accept_changes]:
+        raise UserError(
+            f"cannot resume the run in {config.run.dir}:\n"
+            + "".join(f"  {changes[key]}: {_HARM[key]}\n" for key in harmful)
+            + f"Change run.dir to begin a new run, or go on regardless with 'run.accept_changes=[{', '.join(harmful)}]'"
+        )

@@ -1,0 +1,41 @@
+"""A short run, and what it takes for another to be the same run."""
+
+import pytest
+import torch
+
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.storage import MegatronWeights
+from support.tiny import read_jsonl
+
+# Two epochs, with both warm-ups, the critic-only steps and an epoch's edge all in the middle of the run.
+STEPS = 5
+SCHEDULE = {"run.steps": STEPS, "critic.only_steps": 1, "actor.lr_warmup_steps": 2, "critic.lr_warmup_steps": 3}
+
+
+def without_times(rows):
+    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in rows]
+
+
+def saved_steps(run):
+    return sorted(path.name for path in (run / "checkpoints").iterdir())
+
+
+def final_state(run):
+    """Both models' weights and Adam moments, without the padding that differs between layouts."""
+    folder = ModelFolder(run / "checkpoints" / saved_steps(run)[-1])
+    hf, family, state = folder.architecture.hf, folder.architecture.family, {}
+    for name, rows in {"actor": family.policy_rows(hf), "critic": family.critic_rows(hf)}.items():
+        stored = MegatronWeights(folder.path / name)
+        for prefix in ("", "optimizer.state.exp_avg.", "optimizer.state.exp_avg_sq."):
+            state[name, prefix] = [row.split(stored.read(prefix + row.key)) for row in rows]
+    return state
+
+
+def assert_same_run(run, unbroken, tolerance=0):
+    ours, theirs = (without_times(read_jsonl(folder / "metrics.jsonl")) for folder in (run, unbroken))
+    assert ours == [pytest.approx(row, abs=tolerance, rel=tolerance) for row in theirs]
+    for path in (unbroken / "rollouts").iterdir():
+        ours, theirs = (read_jsonl(folder / "rollouts" / path.name) for folder in (run, unbroken))
+        for key in ("prompt_id", "response_tokens"):
+            assert [line[key] for line in ours] == [line[key] for line in theirs]
+    torch.testing.assert_close(final_state(run), final_state(unbroken), atol=tolerance, rtol=0)

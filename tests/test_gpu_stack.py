@@ -1,0 +1,223 @@
+"""Transformer Engine, FP8 and vLLM's GPU transports: all that a CPU can check, and then the rest on GPUs."""
+
+import base64
+import json
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from support.batches import to_batch, uneven_responses
+from support.ranks import build_models, cli, config_from, layout, on_ranks
+from support.runs import STEPS, final_state
+
+from megatron_easyppo.cluster import hardware
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models import fp8
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.packing import pack
+from megatron_easyppo.rollout import transports
+from megatron_easyppo.rollout.vllm_server import Server
+
+AMPERE, ADA, HOPPER, BLACKWELL, DESKTOP_BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
+BF16 = {"model.dtype": "bfloat16"}
+BUCKET = {"a.weight": torch.ones(2, 3, dtype=torch.bfloat16), "b.bias": torch.ones(5)}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cuda", "usable"),
+    [
+        (AMPERE, (13, 0), "none"),
+        (ADA, (13, 0), "delayed, tensorwise"),
+        (HOPPER, (12, 8), "delayed, tensorwise"),
+        (HOPPER, (13, 0), "delayed, tensorwise, blockwise"),
+        (BLACKWELL, (13, 0), "delayed, tensorwise, blockwise, mxfp8"),
+        (DESKTOP_BLACKWELL, (13, 0), "delayed, tensorwise, blockwise"),
+    ],
+)
+def test_a_recipe_is_refused_on_a_gpu_that_lacks_it(gpu, cuda, usable):
+    for recipe in fp8.RECIPES:
+        if recipe in usable:
+            fp8.check_hardware(recipe, gpu, cuda)
+        else:
+            with pytest.raises(UserError, match=f"Recipes that run here: {usable}$"):
+                fp8.check_hardware(recipe, gpu, cuda)
+
+
+def chosen(monkeypatch, gpus, installed, settings):
+    monkeypatch.setattr(hardware, "find_spec", lambda name: installed or name == "vllm" or None)
+    monkeypatch.setattr(hardware, "fp8_hardware", lambda: (HOPPER, (13, 0)))
+    config = config_from({"model.dtype": "null"} | settings)
+    hardware.choose_for_hardware(config, gpus)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("gpus", "installed", "settings", "transformer_engine", "offload"),
+    [
+        (8, True, {}, True, True),
+        (8, True, {"model.fp8": "blockwise", "rollout.placement": "separate"}, True, False),
+        (8, True, {"model.dtype": "float32", "model.offload": False}, False, False),
+        (8, False, {}, False, True),
+        (0, True, {}, False, False),
+    ],
+)
+def test_what_the_hardware_chooses(monkeypatch, gpus, installed, settings, transformer_engine, offload):
+    model = chosen(monkeypatch, gpus, installed, settings).model
+    assert (model.transformer_engine, model.offload) == (transformer_engine, offload)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "installed", "settings", "message"),
+    [
+        (8, False, {"model.fp8": "delayed"}, "model.fp8 needs Transformer Engine, but it is not installed"),
+        (8, True, {"model.fp8": "delayed", "model.transformer_engine": False}, "model.transformer_engine is false"),
+        (8, True, {"model.fp8": "delayed", "model.dtype": "float32"}, "needs model.dtype=bfloat16"),
+        (8, True, {"model.fp8": "mxfp8"}, "needs a data-centre Blackwell"),
+        (0, True, {"model.transformer_engine": True}, "there is no GPU"),
+        (0, True, {"rollout.fp8": "per_block", "rollout.engine": "vllm"}, "rollout.fp8 needs a GPU"),
+    ],
+)
+def test_what_the_hardware_refuses(monkeypatch, gpus, installed, settings, message):
+    with pytest.raises(UserError, match=message):
+        chosen(monkeypatch, gpus, installed, settings)
+
+
+def test_widths_that_a_recipe_cannot_multiply_are_refused(model):
+    architecture = ModelFolder(model).architecture
+    architecture.check_layout(config_from({"model.fp8": "tensorwise", "parallel.tensor": 2}))
+    with pytest.raises(UserError, match="a rank's intermediate_size is 48 wide"):
+        architecture.check_layout(config_from({"model.fp8": "mxfp8", "parallel.tensor": 2}))
+
+
+@pytest.mark.parametrize(("recipe", "share"), [("delayed", 16), ("tensorwise", 16), ("blockwise", 128), ("mxfp8", 32)])
+def test_each_ranks_share_of_a_micro_batch_is_aligned_even_when_it_is_empty(recipe, share):
+    batch = to_batch(uneven_responses())
+    for episodes in (batch.episodes(), ~batch.episodes()):
+        for micro in pack(batch, episodes, 0, 1, 24, fp8.token_multiple(recipe, 2), torch.device("cpu")):
+            assert len(micro.tokens) == sum(micro.lengths) > 0 == len(micro.tokens) % (2 * share)
+
+
+def megatron_configs(world, folder):
+    from megatron_easyppo.models.build import _transformer_config
+    from megatron_easyppo.models.groups import create_groups
+
+    architecture, found = ModelFolder(folder).architecture, {}
+    for recipe in fp8.RECIPES:
+        config = config_from(BF16 | layout(2, 2) | {"model.transformer_engine": True, "model.fp8": recipe})
+        megatron = _transformer_config(architecture, config.model, create_groups(config, world.device), 1.0)
+        assert megatron.transformer_impl == "transformer_engine" and not megatron.fp8_output_proj
+        found[megatron.fp8_recipe] = megatron.fp8
+    return found
+
+
+def test_megatron_accepts_every_recipe(model):
+    formats = {"delayed": "hybrid", "tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
+    assert on_ranks(4, megatron_configs, model) == formats
+
+
+def load_into_transformer_engine(world, checkpoint, destination):
+    """Its layers can be built on a CPU, though not run."""
+    from transformer_engine.pytorch import utils
+
+    from megatron_easyppo.models import cpu
+
+    cpu.activate()
+    torch.cuda.is_available, utils._get_device_compute_capability = lambda: True, lambda *_: HOPPER
+    config = config_from(BF16 | layout(2) | {"model.transformer_engine": True, "model.offload": True})
+    models = build_models(world, checkpoint, config)
+    torch.cuda.is_available = lambda: False
+    for optimizer in (model.optimizer for model in models):
+        assert type(optimizer._adam).__module__.startswith("transformer_engine")
+        assert any(
+            "linear_qkv.layer_norm_weight" in name for name, _ in optimizer.network.modules[0].named_parameters()
+        )
+        optimizer.restore(checkpoint / optimizer.name, ModelFolder(checkpoint).manifest[optimizer.name])
+        optimizer.snapshot()(destination / optimizer.name)
+
+
+@pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine: run `make install-gpu`")
+def test_a_checkpoint_passes_through_transformer_engines_layers_and_adam_unchanged(unbroken, tmp_path):
+    name = f"checkpoints/step_{STEPS:06}"
+    shutil.copytree(unbroken / name, tmp_path / name, ignore=shutil.ignore_patterns("*.distcp", ".metadata"))
+    on_ranks(2, load_into_transformer_engine, unbroken / name, tmp_path / name)
+    torch.testing.assert_close(final_state(tmp_path), final_state(unbroken), atol=0, rtol=0)
+
+
+@pytest.mark.vllm
+@pytest.mark.usefixtures("vllm_environment")
+class TestAgainstVllmsOwnTypes:
+    def test_nccl_bodies(self):
+        from vllm.distributed.weight_transfer import nccl_common, nccl_engine
+
+        rendezvous = {"nccl_unique_id_b64": base64.b64encode(bytes(range(128))).decode()}
+        places = [nccl_common.NCCLWeightTransferInitInfo(**b) for b in transports.group_places(rendezvous, [2, 1, 4])]
+        assert [(place.rank_offset, place.world_size, place.packed) for place in places] == [
+            (n, 8, False) for n in (1, 3, 4)
+        ]
+        assert places[0].nccl_unique_id_bytes == bytes(range(128))
+        update = nccl_engine.NCCLWeightTransferUpdateInfo(**json.loads(json.dumps(transports.describe(BUCKET))))
+        assert [getattr(torch, name) for name in update.dtype_names] == [torch.bfloat16, torch.float32]
+        assert (update.names, update.shapes, update.src) == (list(BUCKET), [[2, 3], [5]], 0)
+
+    def test_ipc_bodies(self, monkeypatch):
+        from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferInitInfo, IPCWeightTransferUpdateInfo
+
+        handles = [[{gpu: (gpu, name)} for name in BUCKET] for gpu in ("first", "second")]
+        body = json.loads(json.dumps(transports.ipc_update(BUCKET, handles)))
+        key = "VLLM_ALLOW_INSECURE_SERIALIZATION"
+        monkeypatch.setenv(key, Server.environment([], "nccl")[key])
+        with pytest.raises(ValueError, match="Refusing to deserialize"):
+            IPCWeightTransferUpdateInfo(**body)
+        monkeypatch.setenv(key, Server.environment([], "ipc")[key])
+        expected = [{"first": ("first", name), "second": ("second", name)} for name in BUCKET]
+        assert IPCWeightTransferUpdateInfo(**body).ipc_handles == expected and not IPCWeightTransferInitInfo().packed
+
+    def test_the_command_for_gpus(self, model, vllm_environment):
+        """In a process of its own, as vLLM's parser needs a platform."""
+        commands = [
+            Server("", "127.0.0.1", 1, 2, Path(), 1).command(
+                config_from(BF16 | settings), ModelFolder(model), transport, True
+            )[4:]
+            for transport, settings in [
+                ("ipc", {"model.offload": True, "rollout.fp8": "per_block"}),
+                ("ipc", {"rollout.fp8": "per_channel"}),
+                ("nccl", {"rollout.placement": "separate", "rollout.fp8": "per_tensor"}),
+            ]
+        ]
+        parse = subprocess.run(
+            [sys.executable, "-c", PARSE, json.dumps(commands)], env=vllm_environment, capture_output=True, text=True
+        )
+        assert parse.stdout.splitlines()[-3:] == [
+            "IPCWeightTransferEngine fp8_per_block 0.8 True",
+            "IPCWeightTransferEngine fp8_per_channel 0.35 True",
+            "NCCLWeightTransferEngine fp8_per_tensor 0.9 False",
+        ], parse.stderr
+
+
+PARSE = """
+import json, sys
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = make_arg_parser(FlexibleArgumentParser())
+for given in [parser.parse_args(words) for words in json.loads(sys.argv[1])]:
+    assert given.quantization in QUANTIZATION_METHODS
+    receiver = WeightTransferEngineFactory._registry[given.weight_transfer_config.backend]().__name__
+    print(receiver, given.quantization, given.gpu_memory_utilization, given.enable_sleep_mode)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.timeout(3600)
+def test_verify_passes_on_this_machines_gpus(tmp_path):
+    """Transformer Engine, each FP8 recipe, NCCL, CUDA IPC, offloading and resuming, as far as each is installed."""
+    table = cli("verify", tmp_path, timeout=3500).stdout
+    print(table)
+    assert re.search(r"^pass  NCCL", table, re.MULTILINE) and "needs a GPU" not in table

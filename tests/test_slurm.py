@@ -1,0 +1,143 @@
+"""The shipped scripts on a real two-node Slurm."""
+
+import json
+import re
+import sys
+
+import pytest
+from conftest import unavailable
+from support import slurm as slurm_support
+from support import tiny
+from support.ranks import layout, processes_of
+from support.tiny import overrides, read_jsonl
+
+pytestmark = pytest.mark.slurm
+
+# Holds up the third batch until the job has been requeued.
+GATED_REWARD = """
+import os, pathlib, time
+def compute_score(solution_str, **_):
+    metrics = pathlib.Path({run!r}, "metrics.jsonl")
+    while not os.environ.get("SLURM_RESTART_COUNT") and metrics.exists() and '"step": 2' in metrics.read_text():
+        time.sleep(0.2)
+    return sum(character.islower() for character in solution_str) / max(1, len(solution_str))
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    if reason := slurm_support.obstacle():
+        unavailable(reason)
+    with slurm_support.cluster(tmp_path_factory.mktemp("slurm")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """To submit from. Its .venv is the only way to the command."""
+    (folder := tmp_path / "my project's $HOME").mkdir()
+    (folder / ".venv").symlink_to(sys.prefix)
+    return folder
+
+
+def without_the_command(environment):
+    return environment | {"PATH": "/usr/bin:/bin"}
+
+
+@pytest.mark.parametrize("script", sorted(slurm_support.SCRIPTS.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("flags", [[], ["--nodes=2", "--gpus-per-node=4", "--cpus-per-task=8", "--mem-per-gpu=1G"]])
+def test_slurm_accepts_every_script(slurm, script, flags):
+    slurm.run("sbatch", "--test-only", *(["--mem=1G"] if "convert" in script.name and flags else flags), script)
+
+
+@pytest.mark.vllm
+def test_a_job_on_two_nodes_is_signalled_saves_requeues_and_finishes(slurm, folder, model, vllm_environment):
+    run = folder / 'run *; `false` $(exit 1) "a"'
+    settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.dir": run, "run.steps": 4}
+    (folder / "reward.py").write_text(GATED_REWARD.format(run=str(run)))
+    settings |= {"rollout.engine": "vllm", "rollout.vllm_args": '["--max-num-seqs", "64"]', "task.timeout_seconds": 300}
+    environment = without_the_command(vllm_environment)
+    job = slurm.submit(["--nodes=2", "--time=30"], "train.sbatch", *overrides(settings), cwd=folder, env=environment)
+
+    job.wait_for("step 2/4")
+    slurm.run("scancel", "--batch", "--signal=USR1", job.number)
+    assert job.outcome() == "COMPLETED", job.log
+    assert job["RestartCnt"] == "1" and "Step 2 is saved" in job.log and "step_000002" in job.log
+    assert "2 trainer rank(s) on the CPUs of 2 node(s)" in job.log and "the time limit is in 30 minutes" in job.log
+
+    rows = read_jsonl(run / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
+    assert all(row["rollout/logprob_gap"] < 1e-4 for row in rows[1:]) and rows[-1]["actor/kl"] > 1e-3
+    assert "10.77.0.2" in (run / "logs/vllm_0.log").read_text()
+    assert not processes_of(run) and not list(folder.glob(".easyppo-stop*"))
+
+
+def test_two_jobs_share_the_nodes_and_only_a_preempted_one_comes_back(slurm, folder, model, cpu_environment):
+    settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.steps": 10_000, "run.save_every": 0}
+    flags, options = ["--nodes=2", "--gpus-per-node=4"], {"cwd": folder, "env": without_the_command(cpu_environment)}
+    cancelled, preempted = (
+        slurm.submit(flags, "train.sbatch", *overrides(settings | {"run.dir": name}), **options) for name in "ab"
+    )
+    for job in (cancelled, preempted):
+        job.wait_for("step 2/")
+    slurm.run("scancel", cancelled.number)
+    slurm.run("scancel", "--signal=TERM", preempted.number)  # to the tasks alone, as at the start of a grace time
+    preempted.wait_for("requeueing")
+    slurm.run("scancel", preempted.number)
+    assert (cancelled.outcome(), cancelled["RestartCnt"]) == ("CANCELLED", "0")
+    assert (preempted.outcome(), preempted["RestartCnt"]) == ("CANCELLED", "1")
+    for name in "ab":
+        last = read_jsonl(folder / name / "metrics.jsonl")[-1]["step"]
+        assert (
+            max(path.name for path in (folder / name / "checkpoints").iterdir()) == f"step_{last:06}" != "step_000001"
+        )
+        assert not processes_of(folder / name)
+
+
+def test_a_mistake_fails_the_job_for_good(slurm, folder, cpu_environment):
+    job = slurm.submit(
+        ["--nodes=2"], "train.sbatch", "run.step=3", cwd=folder, env=without_the_command(cpu_environment)
+    )
+    assert (job.outcome(), job["RestartCnt"]) == ("FAILED", "0")
+    assert "did you mean run.steps" in job.log
+
+
+def test_conversion_and_evaluation(slurm, folder, model, cpu_environment):
+    options = {"cwd": folder, "env": without_the_command(cpu_environment)}
+    job = slurm.submit([], "convert.sbatch", model, "the model", **options)
+    assert job.outcome() == "COMPLETED", job.log
+    settings = tiny.run_settings(folder, "the model")
+    job = slurm.submit(["--nodes=2"], "eval.sbatch", *overrides(settings), **options)
+    assert job.outcome() == "COMPLETED", job.log
+    assert 0 < json.loads((folder / "run/eval.json").read_text())["eval/heldout/reward"] < 1
+
+
+@pytest.mark.vllm
+def test_verify_passes_its_cpu_rows(slurm, folder, vllm_environment):
+    job = slurm.submit([], "verify.sbatch", cwd=folder, env=without_the_command(vllm_environment))
+    assert job.outcome(850) == "COMPLETED", job.log
+    print(job.log)
+    rows = re.findall(r"^(pass|FAIL|skip)  (.+?)  +(.*)", job.log, re.MULTILINE)
+    assert [name for verdict, name, _ in rows if verdict == "pass"] == [
+        "gloo across 2 node(s)",
+        "bf16 against fp32",
+        "weight sync, colocated",
+        "weight sync, separate",
+        "save and resume",
+    ]
+    assert {detail for verdict, _, detail in rows if verdict != "pass"} == {"needs a GPU"}
+    assert not processes_of(folder / "runs")
+
+
+@pytest.mark.slow
+def test_a_job_outlives_its_time_limit(slurm, folder, model, cpu_environment):
+    settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.steps": 8, "eval.every": 0}
+    (folder / "reward.py").write_text("import time\ndef compute_score(solution_str, **_): time.sleep(5); return 1")
+    flags = ["--nodes=2", "--time=3", "--signal=B:USR1@1"]  # so that only the job's own timing can save it
+    job = slurm.submit(
+        flags, "train.sbatch", *overrides(settings), cwd=folder, env=without_the_command(cpu_environment)
+    )
+    assert job.outcome(850) == "COMPLETED", job.log
+    print(job.log)
+    assert int(job["RestartCnt"]) >= 1 and "before the time limit, as going on" in job.log
+    assert [row["step"] for row in read_jsonl(folder / "run/metrics.jsonl")] == list(range(1, 9))
