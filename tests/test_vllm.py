@@ -131,7 +131,7 @@ def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, 
 def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(connect, server, models, monkeypatch):
     engine = connect("separate", replace(server, timeout=5))
     engine.load(weights_of(models[0]))
-    monkeypatch.setattr(engine._model, "stop_tokens", [])
+    monkeypatch.setattr(engine._model, "stop_tokens", [tiny.EOS])
     started = time.monotonic()
 
     def check():

@@ -58,12 +58,12 @@ class Launcher:
     def plan(self, config: Config) -> Plan:
         peers, config = self.peers, config.model_copy(deep=True)
         peers.on_all(lambda: choose_for_hardware(config, self.gpus[peers.rank]))
-        placement = place(config, self.gpus)
         head, *others = peers.exchange(flatten(config))
         for node, settings in zip(peers.nodes[1:], others, strict=True):
             for key in (key for key in head if settings[key] != head[key]):
                 raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
 
+        placement = place(config, self.gpus)
         peers.from_head(lambda: [data_file(entry) for entry in config.data.train + config.data.eval])
         # The head goes first, so that a hub model is downloaded once where the nodes share a cache.
         models = []
