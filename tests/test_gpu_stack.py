@@ -144,7 +144,7 @@ def load_into_transformer_engine(world, checkpoint, destination):
 def test_a_checkpoint_passes_through_transformer_engines_layers_and_adam_unchanged(unbroken, tmp_path):
     name = f"checkpoints/step_{STEPS:06}"
     shutil.copytree(unbroken / name, tmp_path / name, ignore=shutil.ignore_patterns("*.distcp", ".metadata"))
-    on_ranks(2, load_into_transformer_engine, unbroken / name, tmp_path / name)
+    on_ranks(2, load_into_transformer_engine, unbroken / name, tmp_path / name, gpu_libraries=True)
     torch.testing.assert_close(final_state(tmp_path), final_state(unbroken), atol=0, rtol=0)
 
 

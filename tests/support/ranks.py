@@ -1,6 +1,6 @@
 """Running the product on real ranks: a function on forked ones, or a command as a user types it."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import subprocess
@@ -9,8 +9,10 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -22,23 +24,29 @@ from megatron_easyppo.config import load_config
 from megatron_easyppo.models.folder import ModelFolder
 from support.tiny import overrides, read_jsonl
 
-# Importing Megatron takes longer than most cases run, so ranks are forked from a server that has done it once.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["megatron_easyppo.train", "megatron.core.models.mimo", "transformers.models.qwen3.modeling_qwen3", "pytest"]
-)
+
+@cache
+def _fork_server():
+    """Importing Megatron takes longer than most cases run, so ranks are forked from a server that has done it once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["support.preload"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        multiprocessing.forkserver.ensure_running()
+    return context
 
 
 class RankFailed(Exception):
     pass
 
 
-def on_ranks(count, function, *arguments, gpus=False, timeout=240, hang_timeout=600):
+def on_ranks(count, function, *arguments, gpus=False, gpu_libraries=False, timeout=240, hang_timeout=600):
     """Call function(world, *arguments) on `count` new ranks, and return rank 0's result."""
+    context = multiprocessing.get_context("spawn") if gpus or gpu_libraries else _fork_server()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [
-            CONTEXT.Process(target=_rank, args=(folder, rank, count, gpus, hang_timeout, function, arguments))
+            context.Process(target=_rank, args=(folder, rank, count, gpus, hang_timeout, function, arguments))
             for rank in range(count)
         ]
         for rank in ranks:
