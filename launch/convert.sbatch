@@ -2,7 +2,7 @@
 # sbatch launch/convert.sbatch SOURCE DESTINATION [--critic]
 #
 # Converts a model or exports a run, with no GPU. It finds its environment as train.sbatch does.
-#SBATCH --job-name=easyppo-convert --nodes=1 --ntasks=1 --cpus-per-task=4 --mem=64G
+#SBATCH --job-name=easyppo-convert --nodes=1 --ntasks=1 --cpus-per-task=4
 set -euo pipefail
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}

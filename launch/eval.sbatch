@@ -2,8 +2,9 @@
 # sbatch launch/eval.sbatch CONFIG... model.path=MODEL data.eval=FILE run.dir=FOLDER
 #
 # Scores a model or a checkpoint, into FOLDER/eval.json. It finds its environment as train.sbatch does.
-#SBATCH --job-name=easyppo-eval --ntasks-per-node=1 --gpus-per-node=1 --cpus-per-task=8 --mem-per-gpu=100G
+#SBATCH --job-name=easyppo-eval --ntasks-per-node=1 --gpus-per-node=1 --cpus-per-task=8
 set -euo pipefail
+unset SLURM_GPUS_PER_NODE # or srun would hold the default above against a --gres flag
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
 case ${EASYPPO_IMAGE:-} in

@@ -4,9 +4,10 @@
 # Trains to the end, over as many time limits as that takes. Flags to sbatch override the lines below.
 # It runs in the active virtual environment, else in ./.venv. For a container, set EASYPPO_IMAGE to an Apptainer .sif
 # or a Pyxis image, and EASYPPO_MOUNTS to the folders that it needs beside this one, separated by commas.
-#SBATCH --job-name=easyppo --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem-per-gpu=100G
+#SBATCH --job-name=easyppo --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32
 #SBATCH --requeue --open-mode=append --signal=B:USR1@60
 set -euo pipefail
+unset SLURM_GPUS_PER_NODE # or srun would hold the default above against a --gres flag
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
 case ${EASYPPO_IMAGE:-} in

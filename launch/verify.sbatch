@@ -3,9 +3,10 @@
 #
 # Tests a new cluster on tiny models, and ends with a table of passes and failures.
 # It finds its environment as train.sbatch does.
-#SBATCH --job-name=easyppo-verify --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem-per-gpu=20G
+#SBATCH --job-name=easyppo-verify --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32
 #SBATCH --time=45
 set -euo pipefail
+unset SLURM_GPUS_PER_NODE # or srun would hold the default above against a --gres flag
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
 case ${EASYPPO_IMAGE:-} in

@@ -132,6 +132,11 @@ def test_recomputing_activations_changes_nothing(models):
     assert_parity(models["qwen3"], LAYOUTS["tp2-pp2"] | {"model.recompute_activations": True})
 
 
+def test_the_padding_for_fp8_changes_nothing(models):
+    """Without the launcher's check, the plain layers get the recipe's micro-batches and ignore the rest of it."""
+    assert_parity(models["qwen3"], LAYOUTS["tp2-pp2"] | {"model.fp8": "blockwise", "model.micro_batch_tokens": 24})
+
+
 def test_a_rank_with_nothing_to_train_on_takes_part(models):
     responses = [replace(response, truncated=index != 3) for index, response in enumerate(uneven_responses())]
     assert_parity(models["qwen3"], layout(tensor=2, data=2), [responses])

@@ -45,9 +45,9 @@ def without_the_command(environment):
 
 
 @pytest.mark.parametrize("script", sorted(slurm_support.SCRIPTS.iterdir()), ids=lambda path: path.name)
-@pytest.mark.parametrize("flags", [[], ["--nodes=2", "--gpus-per-node=4", "--cpus-per-task=8", "--mem-per-gpu=1G"]])
+@pytest.mark.parametrize("flags", [[], ["--mem=0", "--exclusive"], ["--gpus-per-node=0", "--mem-per-cpu=1G"]])
 def test_slurm_accepts_every_script(slurm, script, flags):
-    slurm.run("sbatch", "--test-only", *(["--mem=1G"] if "convert" in script.name and flags else flags), script)
+    slurm.run("sbatch", "--test-only", *flags, script)
 
 
 @pytest.mark.vllm
@@ -74,7 +74,7 @@ def test_a_job_on_two_nodes_is_signalled_saves_requeues_and_finishes(slurm, fold
 
 def test_two_jobs_share_the_nodes_and_only_a_preempted_one_comes_back(slurm, folder, model, cpu_environment):
     settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.steps": 10_000, "run.save_every": 0}
-    flags, options = ["--nodes=2", "--gpus-per-node=4"], {"cwd": folder, "env": without_the_command(cpu_environment)}
+    flags, options = ["--nodes=2", "--gres=gpu:4", "--mem=10G"], {"cwd": folder, "env": without_the_command(cpu_environment)}
     cancelled, preempted = (
         slurm.submit(flags, "train.sbatch", *overrides(settings | {"run.dir": name}), **options) for name in "ab"
     )
