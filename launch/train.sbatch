@@ -17,7 +17,8 @@ case ${EASYPPO_IMAGE:-} in
 esac
 
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
-ask() { SLURM_TIME_FORMAT=%s squeue --noheader --states=all --jobs="$job" --format="$1"; }
+retry() { for _ in {1..10}; do "$@" && return; sleep 5; done; return 1; } # a busy controller times out
+ask() { SLURM_TIME_FORMAT=%s retry squeue --noheader --states=all --jobs="$job" --format="$1"; }
 options=(--nodes="$SLURM_JOB_NUM_NODES" --head="$(scontrol show hostnames | sed -n 1p)")
 deadline=$(ask %e)
 if [[ $deadline =~ ^[0-9]+$ ]]; then options+=(--deadline="$deadline"); fi
@@ -39,6 +40,6 @@ rm -f "$stop"
 if [[ ($status == 75 || $status == 143) && $(ask %T) == RUNNING ]]; then
   echo "requeueing job $job"
   trap - TERM
-  scontrol requeue "$job"
+  retry scontrol requeue "$job"
 fi
 exit $status

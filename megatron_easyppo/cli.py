@@ -15,12 +15,16 @@ from megatron_easyppo.runs.progress import show_on
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
-    if not getattr(options, "node_rank", 0):
+    if is_head := not getattr(options, "node_rank", 0):
         show_on(sys.stdout)
     try:
         options.command(options)
+    except Stopped as stopped:
+        if is_head:
+            print(stopped, file=sys.stderr)
+        sys.exit(stopped.exit_status)
     except (RunError, OSError) as error:
-        print(error if isinstance(error, Stopped) else f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

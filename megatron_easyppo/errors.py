@@ -13,6 +13,10 @@ class UserError(RunError):
     exit_status = 2
 
 
+class ServerFailed(RunError):
+    """A vLLM server has. The trainer's models are unharmed, so they can still be saved."""
+
+
 class Stopped(RunError):
     """The job ended on request, or ahead of its time limit. The same command goes on from there."""
 

@@ -30,7 +30,7 @@ def main(launch: Launch, world: World) -> None:
     )
     with showing("eval"), open_rollouts(launch, world, model, prompts) as rollouts:
         rollouts.load(weights())
-        metrics = rollouts.evaluate((model.manifest or {}).get("step", 0), may_stop=False)
+        metrics = rollouts.evaluate((model.manifest or {}).get("step", 0))
     if world.is_leader:
         result = {"model": config.model.path, **dict(sorted(metrics.items()))}
         launch.run.rewrite(launch.run.evaluation, json.dumps(result, indent=2).encode() + b"\n")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
-from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.errors import RunError, ServerFailed, Stopped
 from megatron_easyppo.models.actor import Actor
 from megatron_easyppo.models.critic import Critic
 from megatron_easyppo.models.folder import ModelFolder
@@ -43,17 +43,20 @@ class Job:
         logged = self.world.from_leader(lambda: self.metrics and self.metrics.has_evaluation(step))
         return self.evaluation_is_due(step) and not logged
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        """Gives way to a stop, except in the last step, which no later job would come back to."""
+    @contextmanager
+    def if_possible(self, step: int) -> Iterator[None]:
+        """For a sync or an evaluation, which a later job can make up. If it fails, the step is finished and saved."""
         try:
-            return self.rollouts.evaluate(step, may_stop=step < self.config.run.steps)
-        except Stopped:
-            return {}
+            yield
+        except (Stopped, ServerFailed) as error:
+            if step == self.config.run.steps:
+                raise
+            self.pace.halt(error)
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         if "time/step" in metrics:
             self.pace.observe(metrics)
-        if self.metrics and metrics:
+        if self.metrics:
             self.metrics.write(step, metrics)
             log.info(step_line(step, self.config.run.steps, metrics))
 
@@ -71,7 +74,7 @@ class Job:
 
     def save_if_due(self, step: int) -> None:
         run = self.config.run
-        self.checkpoints.check()
+        self.checkpoints.poll()  # so that a failed save ends the job now
         # A job with a time limit has to know how long a save takes.
         to_measure = self.world.from_leader(lambda: self.pace.deadline and not self.checkpoints.longest_save_seconds)
         if step == run.steps or to_measure or (run.save_every and step % run.save_every == 0):

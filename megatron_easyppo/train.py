@@ -22,8 +22,8 @@ def train(job: Job) -> None:
 
     rollouts.load(actor.network.weights())
     if job.evaluation_is_owed(first_step - 1):
-        with showing("eval"):
-            job.record(first_step - 1, job.evaluate(first_step - 1))
+        with showing("eval"), job.if_possible(first_step - 1):
+            job.record(first_step - 1, rollouts.evaluate(first_step - 1))
     rollouts.submit(first_step)
 
     for step in range(first_step, config.run.steps + 1):
@@ -44,14 +44,14 @@ def train(job: Job) -> None:
                 metrics |= actor.compare_with_sampler(batch)
         rollouts.require_faithful_sampler(metrics)
         if actor_trains:
-            with watch.phase("sync"):
+            with watch.phase("sync"), job.if_possible(step):
                 rollouts.load(actor.network.weights())
         elif actor_is_due:
             log.warning("step %d: every response was truncated, so the actor's update is skipped", step)
 
         if job.evaluation_is_due(step):
-            with watch.phase("eval"):
-                metrics |= job.evaluate(step)
+            with watch.phase("eval"), job.if_possible(step):
+                metrics |= rollouts.evaluate(step)
 
         # Nothing needs the updated critic until the next step's values, so sampling need not wait for it.
         if step < config.run.steps:

@@ -43,7 +43,8 @@ def rank_1(run):
         (
             "rank",
             signal.SIGKILL,
-            f"trainer rank 1 on {HOST} was killed by SIGKILL. From its log, {{run}}/logs/rank_1.log",
+            f"trainer rank 1 on {HOST} was killed by SIGKILL, as happens when a job runs out of host memory. "
+            "From its log, {run}/logs/rank_1.log",
         ),
         (
             "rank",
@@ -85,12 +86,17 @@ def test_nodes_with_different_settings_are_refused_and_a_stranger_cannot_join(se
 
 def hang_rank_1(owner, method, job):
     if job.world.rank == 1:
-        setattr(getattr(job, owner), method, lambda *_: time.sleep(1000))
+        original = getattr(getattr(job, owner), method)
+        setattr(getattr(job, owner), method, lambda *given: (method == "update" and original(*given), time.sleep(1000)))
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "message"),
-    [("critic", "values", "Timed out"), ("rollouts", "submit", "Ranks 1 failed to pass monitoredBarrier")],
+    [
+        ("critic", "values", "Timed out"),
+        ("rollouts", "submit", "Ranks 1 failed"),
+        ("critic", "update", "Ranks 1 failed"),
+    ],
 )
 def test_a_rank_that_never_reaches_a_collective_ends_the_job(settings, owner, method, message):
     with pytest.raises(RankFailed, match=message):

@@ -120,14 +120,15 @@ def test_megatron_accepts_every_recipe(model):
     assert on_ranks(4, megatron_configs, model) == formats
 
 
-def load_into_transformer_engine(world, checkpoint, destination):
+def load_into_transformer_engine(world, checkpoint, destination, gpu):
     """Its layers can be built on a CPU, though not run."""
     from transformer_engine.pytorch import utils
 
     from megatron_easyppo.models import cpu
 
     cpu.activate()
-    torch.cuda.is_available, utils._get_device_compute_capability = lambda: True, lambda *_: HOPPER
+    torch.cuda.is_available = lambda: True
+    torch.cuda.get_device_capability = utils._get_device_compute_capability = lambda *_: gpu
     config = config_from(BF16 | layout(2) | {"model.transformer_engine": True, "model.offload": True})
     models = build_models(world, checkpoint, config)
     torch.cuda.is_available = lambda: False
@@ -141,10 +142,11 @@ def load_into_transformer_engine(world, checkpoint, destination):
 
 
 @pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs Transformer Engine: run `make install-gpu`")
-def test_a_checkpoint_passes_through_transformer_engines_layers_and_adam_unchanged(unbroken, tmp_path):
+@pytest.mark.parametrize("gpu", [HOPPER, AMPERE])
+def test_a_checkpoint_passes_through_transformer_engines_layers_and_adam_unchanged(unbroken, tmp_path, gpu):
     name = f"checkpoints/step_{STEPS:06}"
     shutil.copytree(unbroken / name, tmp_path / name, ignore=shutil.ignore_patterns("*.distcp", ".metadata"))
-    on_ranks(2, load_into_transformer_engine, unbroken / name, tmp_path / name, gpu_libraries=True)
+    on_ranks(2, load_into_transformer_engine, unbroken / name, tmp_path / name, gpu, gpu_libraries=True)
     torch.testing.assert_close(final_state(tmp_path), final_state(unbroken), atol=0, rtol=0)
 
 

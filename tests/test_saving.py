@@ -1,5 +1,6 @@
 """Saves beside training: who writes what and when, and what a full disk or a failure leaves."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -86,8 +87,22 @@ def fail_during_a_slow_save(job):
 
 def test_a_failure_lets_the_save_under_way_finish(settings):
     with pytest.raises(RankFailed, match="ZeroDivisionError"):
-        train(settings | {"run.save_every": 2}, fail_during_a_slow_save)
+        train(settings | layout(pipeline=2) | {"run.save_every": 2}, fail_during_a_slow_save)
     assert saved_steps(settings["run.dir"]) == ["step_000002"]
+
+
+def refuse_the_leaders_own_file(job):
+    from megatron.core.dist_checkpointing import serialization
+
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    serialization.save_config = refuse
+
+
+def test_a_write_that_fails_on_one_rank_does_not_leave_the_others_waiting(settings):
+    with pytest.raises(RankFailed, match="Disk quota exceeded"):
+        train(settings | layout(pipeline=2) | {"run.steps": 1}, refuse_the_leaders_own_file)
 
 
 def overflow_a_weight(job):

@@ -74,7 +74,10 @@ def test_a_job_on_two_nodes_is_signalled_saves_requeues_and_finishes(slurm, fold
 
 def test_two_jobs_share_the_nodes_and_only_a_preempted_one_comes_back(slurm, folder, model, cpu_environment):
     settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.steps": 10_000, "run.save_every": 0}
-    flags, options = ["--nodes=2", "--gres=gpu:4", "--mem=10G"], {"cwd": folder, "env": without_the_command(cpu_environment)}
+    flags, options = (
+        ["--nodes=2", "--gres=gpu:4", "--mem=10G"],
+        {"cwd": folder, "env": without_the_command(cpu_environment)},
+    )
     cancelled, preempted = (
         slurm.submit(flags, "train.sbatch", *overrides(settings | {"run.dir": name}), **options) for name in "ab"
     )

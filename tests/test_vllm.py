@@ -111,7 +111,7 @@ def test_buckets_are_bounded(engine, models, monkeypatch):
     assert len(sizes) > 3 and max(sizes) <= 0.1 * 2**20
 
 
-LONG = [Group([5], list(range(600)))], Sampling(400, 1.0)
+LONG = [Group([5], list(range(20_000)))], Sampling(400, 1.0)
 
 
 def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, server, models):
@@ -128,10 +128,9 @@ def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, 
     server.request("/wake_up")
 
 
-def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(connect, server, models, monkeypatch):
+def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(connect, server, models):
     engine = connect("separate", replace(server, timeout=5))
     engine.load(weights_of(models[0]))
-    monkeypatch.setattr(engine._model, "stop_tokens", [tiny.EOS])
     started = time.monotonic()
 
     def check():
@@ -274,3 +273,30 @@ def test_a_killed_server_ends_the_job_after_a_save_and_no_secret_has_shown(setti
         assert f"vLLM server 0 on {socket.gethostname()} was killed by SIGKILL" in launcher.stderr.read()
     assert not processes_of(run)
     assert not any(secret in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+SIGNAL_EVERYONE = """
+import os, signal, sys, time
+
+if sys.orig_argv[-1].endswith("launch_0"):
+    import psutil
+    from megatron_easyppo.rollout.rollouts import Rollouts
+
+    def signal_before_the_sync(self, metrics):
+        if "actor/loss" in metrics:
+            launcher = psutil.Process(os.getppid())
+            (server,) = [child for child in launcher.children() if "serve" in child.cmdline()]
+            for process in [launcher, *launcher.children(recursive=True)]:
+                process.send_signal(signal.SIGTERM)
+            server.wait(60)
+
+    Rollouts.require_faithful_sampler = signal_before_the_sync
+"""
+
+
+def test_a_signal_that_ends_the_servers_too_still_saves_the_step(settings, vllm_environment, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SIGNAL_EVERYONE)
+    environment = vllm_environment | {"PYTHONPATH": f"{tmp_path}:{vllm_environment['PYTHONPATH']}"}
+    settings |= layout(pipeline=2) | {"rollout.engine": "vllm", "model.offload": True}
+    assert "Step 2 is saved" in cli("train", *overrides(settings), env=environment, status=143).stderr
+    assert "critic/loss" in read_jsonl(settings["run.dir"] / "metrics.jsonl")[2]

@@ -1,6 +1,5 @@
 """A job on one of its nodes: check what can be checked, start the servers and ranks, and end them all together."""
 
-import logging
 import os
 import resource
 import secrets
@@ -11,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus
@@ -27,7 +27,7 @@ from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
 from megatron_easyppo.rollout.vllm_server import Server
 from megatron_easyppo.runs.folder import RunFolder
 
-log = logging.getLogger(__name__)
+_DOWNLOAD_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,11 @@ class Launcher:
         placement = place(config, self.gpus)
         peers.from_head(lambda: [data_file(entry) for entry in config.data.train + config.data.eval])
         # The head goes first, so that a hub model is downloaded once where the nodes share a cache.
-        models = []
-        for turn in (peers.is_head, not peers.is_head):
-            peers.on_all(lambda turn=turn: models.append(_open_model(config)) if turn else None)  # type: ignore[misc]
-        if len(set(peers.on_all(lambda: models[0].fingerprint))) > 1:
+        open_model = cache(lambda: _open_model(config))
+        peers.on_all(lambda: peers.is_head and open_model().fingerprint, _DOWNLOAD_SECONDS)
+        if len(set(peers.on_all(lambda: open_model().fingerprint, _DOWNLOAD_SECONDS))) > 1:
             raise UserError(f"model.path ({config.model.path}) does not hold the same model on every node")
-        return Plan(config, models[0], placement)
+        return Plan(config, open_model(), placement)
 
     def run(self, plan: Plan, work: str) -> None:
         """Call `work`, a "module:function", on every rank."""

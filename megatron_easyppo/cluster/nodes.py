@@ -26,6 +26,7 @@ from megatron_easyppo.errors import RunError, UserError
 LOOPBACK = "127.0.0.1"
 JOIN_TIMEOUT_SECONDS = 600
 _HANDSHAKE_SECONDS = 5
+_START_UP_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,13 @@ class Peers:
         self.nodes: list[Node] = []
         self.nodes = self.exchange(Node(socket.gethostname(), address))
 
-    def exchange[T](self, value: T, timeout: float | None = None) -> list[T]:
+    def exchange[T](self, value: T, timeout: float = _START_UP_SECONDS) -> list[T]:
         """Every node's value, by node rank."""
         if not self.is_head:
             with suppress(OSError):
                 self._links[0].send(value)
             # Twice as patient, so that the head's word on another node comes first.
-            result = self._receive(self._links[0], 0, timeout and 2 * timeout)
+            result = self._receive(self._links[0], 0, 2 * timeout)
         else:
             result = [value, *(self._receive(link, rank, timeout) for rank, link in enumerate(self._links, 1))]
             result = next((entry for entry in result if isinstance(entry, NodeLost)), result)
@@ -76,7 +77,7 @@ class Peers:
             raise result
         return result
 
-    def on_all[T](self, compute: Callable[[], T]) -> list[T]:
+    def on_all[T](self, compute: Callable[[], T], timeout: float = _START_UP_SECONDS) -> list[T]:
         """Every node's result. If one fails, all raise its error."""
         outcome: T | RunError
         try:
@@ -84,7 +85,7 @@ class Peers:
         except RunError as error:
             outcome = error if self.is_head else type(error)(f"on {self.nodes[self.rank].name}: {error}")
         results = []
-        for result in self.exchange(outcome):
+        for result in self.exchange(outcome, timeout):
             if isinstance(result, RunError):
                 raise result
             results.append(result)
@@ -93,7 +94,7 @@ class Peers:
     def from_head[T](self, compute: Callable[[], T]) -> T:
         return self.on_all(compute if self.is_head else lambda: None)[0]  # type: ignore[return-value]
 
-    def _receive(self, link: Connection, rank: int, timeout: float | None) -> Any:
+    def _receive(self, link: Connection, rank: int, timeout: float) -> Any:
         try:
             if link.poll(timeout):
                 return link.recv()

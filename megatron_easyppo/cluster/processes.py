@@ -25,6 +25,8 @@ class Child:
     def obituary(self) -> str:
         status = self.process.returncode
         ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if status == -signal.SIGKILL:
+            ending += ", as happens when a job runs out of host memory"
         lines = self.log.read_text(errors="replace").splitlines()
         # The cause is usually the last exception that the log names, and the traceback around it is long.
         telling = [line for line in lines[-400:] if "Error: " in line or "error: " in line][-3:] or lines[-3:]

@@ -102,7 +102,7 @@ def _work(launch: Launch, rank: int, terminal: int) -> None:
         store = dist.TCPStore(launch.nodes[0].address, launch.store_port)
     world = World(store, rank, len(ranks), ranks[rank].gpu, launch.config.run.hang_timeout_seconds)
     work(launch, world)
-    world.wait_for_all()
+    world.barrier()
 
 
 def _beat(mailbox: Mailbox, rank: int) -> None:

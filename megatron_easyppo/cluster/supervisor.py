@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from megatron_easyppo.cluster.mailbox import Mailbox
 from megatron_easyppo.cluster.nodes import Allocation, Peers
 from megatron_easyppo.cluster.processes import Child
-from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.errors import RunError, ServerFailed, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,8 @@ def _first_cause(nodes: list[_Status], number: int | None) -> RunError:
     if lost := next((node.lost_rank for node in nodes if node.lost_rank), None):
         return lost
     _, error = min((node.report for node in nodes if node.report), key=lambda report: report[0])
-    return _stopped(str(error), number) if isinstance(error, Stopped) else error
+    is_a_stop = isinstance(error, Stopped) or (number and isinstance(error, ServerFailed))
+    return _stopped(str(error), number) if is_a_stop else error
 
 
 def _stopped(message: str, number: int | None) -> Stopped:

@@ -46,9 +46,11 @@ class World:
         dist.barrier(self._patient)
 
     def on_all[T](self, compute: Callable[[], T]) -> list[T]:
-        """Every rank's result, however long it takes. If one raises a RunError, all do."""
-        outcomes: list[Any] = [None] * self._patient.size()
-        dist.all_gather_object(outcomes, _attempt(compute), group=self._patient)
+        """Every rank's result, for ranks that are in step. If one raises a RunError, all do."""
+        outcomes: list[Any] = [None] * self._punctual.size()
+        outcome = _attempt(compute)
+        self.barrier()
+        dist.all_gather_object(outcomes, outcome, group=self._punctual)
         return [_unwrap(outcome) for outcome in outcomes]
 
     def from_leader[T](self, compute: Callable[[], T]) -> T:

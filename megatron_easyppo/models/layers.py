@@ -1,6 +1,7 @@
 """The layer specs: Transformer Engine's layers, or Megatron's own with plain torch where they need that library."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -72,6 +73,8 @@ def stack_spec(config: TransformerConfig) -> ModuleSpec:
     if config.transformer_impl == "transformer_engine":
         whole = get_gpt_layer_with_transformer_engine_submodules(qk_layernorm=config.qk_layernorm)
         final_norm = TENorm
+        if not _has_packed_kernel():
+            whole.self_attention.submodules.core_attention = PackedAttention
     else:
         whole, final_norm = _plain_layer(config), RMSNorm
 
@@ -86,6 +89,12 @@ def stack_spec(config: TransformerConfig) -> ModuleSpec:
         final_norm=final_norm,
     )
     return ModuleSpec(HybridStack, submodules=layers)
+
+
+def _has_packed_kernel() -> bool:
+    """cuDNN trains on packs on Hopper and data-centre Blackwell only. Elsewhere, without flash-attn, Transformer Engine
+    would in silence pad them and store whole attention matrices."""
+    return (9, 0) <= torch.cuda.get_device_capability() < (12, 0) or find_spec("flash_attn") is not None
 
 
 def _plain_layer(config: TransformerConfig) -> TransformerLayerSubmodules:

@@ -63,7 +63,7 @@ class Rollouts:
             self._transport.send(weights)
         else:
             deque(weights, maxlen=0)  # contributes this rank's pieces
-        self._world.wait_for_all()
+        self._world.barrier()
 
     def submit(self, step: int) -> None:
         """With devices of its own, sampling starts now. On shared ones it starts in `collect`."""
@@ -77,9 +77,12 @@ class Rollouts:
         self.position += self._config.rollout.prompts_per_step
         return collected
 
-    def evaluate(self, step: int, may_stop: bool) -> Metrics:
+    def evaluate(self, step: int) -> Metrics:
+        """Gives way to a stop, except in the last step, which no later job would come back to."""
         self._hand_over_devices()
-        return self._world.from_leader(partial(self._evaluate, step, self._check if may_stop else carry_on))
+        return self._world.from_leader(
+            partial(self._evaluate, step, self._check if step < self._config.run.steps else carry_on)
+        )
 
     def require_faithful_sampler(self, metrics: Metrics) -> None:
         gap, limit = metrics["rollout/logprob_gap"], self._config.max_logprob_gap

@@ -20,12 +20,13 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World, host_store
-from megatron_easyppo.errors import RunError
+from megatron_easyppo.errors import ServerFailed
 from megatron_easyppo.models.storage import in_buckets
 from megatron_easyppo.rollout.engine import Weights
 from megatron_easyppo.rollout.vllm_server import in_parallel
 
 Bucket = dict[str, Tensor]
+Step = Callable[[], None]
 
 
 class Transport(ABC):
@@ -37,16 +38,17 @@ class Transport(ABC):
         """On rank 0, once the servers are up."""
         self._post("/init_weight_transfer_engine", "init_info", [{} for _ in self._servers])
 
-    def send(self, weights: Weights) -> None:
-        """On every rank. Rank 0 tells the servers of an update before, and of its end after."""
-        self._world.wait_for_all()
+    def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
+        """On every rank, all of which raise a server's failure. Rank 0 alone runs `before` and `after`."""
+        self._world.from_leader(before)
         for bucket in in_buckets(weights, self._launch.config.rollout.sync_bucket_megabytes * 2**20):
             try:
                 self._send(bucket)
-            except RunError as error:
+            except ServerFailed as error:
                 first, *_, last = [*bucket] * 2
-                raise RunError(f"{error}\nIt was being sent the tensors from {first} to {last}") from None
+                raise ServerFailed(f"{error}\nIt was being sent the tensors from {first} to {last}") from None
         self._world.release_cached_memory()
+        self._world.from_leader(after)
 
     @abstractmethod
     def _send(self, bucket: Bucket) -> None:
@@ -150,8 +152,13 @@ class Gloo(Broadcast):
         return {"master_address": store.host, "master_port": store.port}, join
 
     def _broadcast(self, bucket: Bucket) -> None:
-        for tensor in bucket.values():
-            self._group.broadcast(tensor.contiguous(), 0).wait()
+        try:
+            for tensor in bucket.values():
+                self._group.broadcast(tensor.contiguous(), 0).wait()
+        except RuntimeError as error:
+            raise ServerFailed(
+                f"a vLLM server stopped receiving: {error}. The logs are in {self._launch.run.logs}"
+            ) from None
 
 
 def open_transport(launch: Launch, world: World) -> Transport:

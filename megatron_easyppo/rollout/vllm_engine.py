@@ -38,12 +38,17 @@ class VllmEngine:
     def load(self, weights: Weights) -> None:
         """After a failure the servers hold mixed weights, and so are left stopped."""
         self._has_weights = False
+        self._transport.send(checked(weights, self._model), self._begin_update, self._end_update)
+        self._has_weights = True
+
+    def _begin_update(self) -> None:
         if self._colocated:
             self._wake("weights")
         else:
             self._tell_all("/pause?mode=wait&clear_cache=true")
         self._tell_all("/start_weight_update")
-        self._transport.send(checked(weights, self._model))
+
+    def _end_update(self) -> None:
         self._tell_all("/finish_weight_update")
         if self._colocated:
             # The critic trains next and needs the memory. vLLM falls asleep only from fully awake.
@@ -51,12 +56,11 @@ class VllmEngine:
             self._sleep()
         else:
             self._tell_all("/resume")
-        self._has_weights = True
 
     def generate(self, groups: list[Group], sampling: Sampling, check: Check = carry_on) -> Iterator[list[Completion]]:
+        check()
         if not self._has_weights:
             raise RunError(NO_WEIGHTS)
-        check()
         self._wake("weights")
         self._wake("kv_cache")
         queues = {server: _Queue(server, self._requests_in_flight) for server in self._servers}

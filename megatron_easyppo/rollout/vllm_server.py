@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.config import Config
-from megatron_easyppo.errors import RunError
+from megatron_easyppo.errors import RunError, ServerFailed
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.vllm_plugin import RECEIVERS, SECRET_VARIABLE, RequireSecret
 
@@ -97,8 +97,8 @@ class Server:
         content = self._exchange(route, body, method, None if patient else self.timeout)
         return json.loads(content) if content else None
 
-    def failure(self, what: str) -> RunError:
-        return RunError(f"{self.name} {what}. Its log is {self.log}")
+    def failure(self, what: str) -> ServerFailed:
+        return ServerFailed(f"{self.name} {what}. Its log is {self.log}")
 
     def _exchange(self, route: str, body: Any, method: str, timeout: float | None) -> bytes:
         # A connection for each request: after an error, the server resets the next one on a kept connection.

@@ -79,18 +79,20 @@ class Checkpoints:
             self._write(draft, writers)
             if self._world.is_leader:
                 self._commit(draft, progress, counters)
+            dist.barrier()  # a rank that has failed reports only after this, and so cannot cut the commit short
             self.longest_save_seconds = max(self.longest_save_seconds, seconds := time.monotonic() - started)
             log.info("saved step %d in %.1f s", progress.step, seconds)
 
         self._writing, self.latest = self._thread.submit(self._explaining, draft, complete), progress
 
     def finish(self) -> None:
-        """Wait for the save under way, and raise its error."""
-        self._world.on_all(self._writing.result)
+        """Wait for the save under way. In rounds, because a thread that has failed leaves the others waiting."""
+        while not self.poll():
+            wait([self._writing], timeout=0.5)
 
-    def check(self) -> None:
-        """Raise the error of a save that has failed, without waiting for one that goes on."""
-        self._world.on_all(lambda: self._writing.done() and self._writing.result())
+    def poll(self) -> bool:
+        """Whether no save is under way. Raises the error of one that has failed on any rank."""
+        return all(self._world.on_all(lambda: self._writing.done() and self._writing.result() is None))
 
     def close(self) -> None:
         """For a rank that has failed alone: the others' threads may still complete the save with it."""

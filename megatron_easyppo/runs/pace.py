@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from megatron_easyppo.errors import Stopped
+from megatron_easyppo.errors import RunError, Stopped
 
 # A step may take longer than any before it, as responses grow.
 _MARGIN = 1.25
@@ -11,13 +11,13 @@ _SHUTDOWN_SECONDS = 30
 
 
 class Pace:
-    """Rank 0's decides for all. The checks raise Stopped, and once one has, they always will."""
+    """Rank 0's decides for all. Once a check has raised, they all will."""
 
     def __init__(self, deadline: float | None, stop_is_requested: Callable[[], bool]) -> None:
         self.deadline, self._stop_is_requested = deadline, stop_is_requested
         # The longest so far, in seconds.
         self._sampling = self._updating = self._evaluating = self.saving = 0.0
-        self._stopped: Stopped | None = None
+        self._ending: RunError | None = None
 
     def observe(self, metrics: dict[str, float]) -> None:
         sampling, evaluating = metrics["time/rollout"], metrics.get("time/eval", 0.0)
@@ -26,6 +26,10 @@ class Pace:
             updating += 2 * metrics.get("time/critic", 0.0)
         self._sampling, self._updating = max(self._sampling, sampling), max(self._updating, updating)
         self._evaluating = max(self._evaluating, evaluating)
+
+    def halt(self, reason: RunError) -> None:
+        """The first reason stands."""
+        self._ending = self._ending or reason
 
     def check_before_step(self, evaluates: bool) -> None:
         self._require(self._sampling + self._updating + evaluates * self._evaluating)
@@ -37,9 +41,8 @@ class Pace:
         # Two saves, as one may be under way when the last is due.
         needed = _MARGIN * (seconds + 2 * self.saving) + _SHUTDOWN_SECONDS
         if self._stop_is_requested():
-            self._stopped = self._stopped or Stopped("stopped on request")
+            self.halt(Stopped("stopped on request"))
         elif self.deadline is not None and (left := self.deadline - time.time()) < needed:
-            reason = f"stopped {left:.0f} s before the time limit, as going on and saving could take {needed:.0f} s"
-            self._stopped = self._stopped or Stopped(reason)
-        if self._stopped:
-            raise self._stopped
+            self.halt(Stopped(f"stopped {left:.0f} s before the time limit, as going on could take {needed:.0f} s"))
+        if self._ending:
+            raise self._ending
