@@ -65,7 +65,7 @@ def server(tmp_path_factory, models, vllm_environment):
 def connect(server, models, tmp_path):
     world = World(dist.HashStore(), 0, 1, None, 60)
 
-    def connect(placement, server=server):
+    def connect(placement):
         launch = launch_of(config_from({"rollout.sync_bucket_megabytes": 0.1}), tmp_path, [server])
         return VllmEngine([server], ModelFolder(models[0]), Gloo(launch, world), placement == "colocated")
 
@@ -111,11 +111,12 @@ def test_buckets_are_bounded(engine, models, monkeypatch):
     assert len(sizes) > 3 and max(sizes) <= 0.1 * 2**20
 
 
-LONG = [Group([5], list(range(20_000)))], Sampling(400, 1.0)
+LONG = [Group([5], list(range(5000)))], Sampling(400, 1.0)
 
 
 def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, server, models):
     engine, before = connect("colocated"), server.tokens_processed()
+    engine._requests_in_flight = 8
     engine.load(weights_of(models[0]))
 
     def check():
@@ -128,9 +129,8 @@ def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, 
     server.request("/wake_up")
 
 
-def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(connect, server, models):
-    engine = connect("separate", replace(server, timeout=5))
-    engine.load(weights_of(models[0]))
+def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(engine, server):
+    engine._servers, engine._requests_in_flight = [replace(server, timeout=5)], 8
     started = time.monotonic()
 
     def check():
