@@ -4,11 +4,10 @@ import os
 import random
 import signal
 import time
-from functools import partial
 
 import psutil
 import pytest
-from support.ranks import RankFailed, cli, has_reached, layout, processes_of, running, started, train, wait_for
+from support.ranks import RankFailed, cli, layout, processes_of, running, started, train, wait_for
 from support.runs import SCHEDULE, assert_same_run, saved_steps
 from support.tiny import overrides, read_jsonl
 
@@ -151,12 +150,13 @@ def kill_at_random_moments(settings, environment, tmp_path, kills):
             if kill % 5 == 4:
                 time.sleep(chance.uniform(0, 15))
             elif kill % 2:
-                step = saved + chance.randint(1, 2)
-                wait_for(partial(lambda s: any(run.glob(f"checkpoints/step_{s:06}*/critic")), step), 120, 0.002)
-                time.sleep(chance.uniform(0, 0.1))
+                # Not the next step's draft, which the last kill may have left.
+                draft = f"checkpoints/step_{saved + 2:06}*/critic"
+                wait_for(lambda draft=draft: any(run.glob(draft)), 120, 0.002)
+                time.sleep(chance.uniform(0, 0.4))
             else:
-                wait_for(partial(has_reached, run, saved + 2), 120, 0.01)
-                time.sleep(chance.uniform(0, 0.3))
+                wait_for((run / f"checkpoints/step_{saved + 1:06}").exists, 120, 0.01)
+                time.sleep(chance.uniform(0, 0.8))
             everyone = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children(recursive=True)]
             ranks = [process for process in everyone if process.ppid() == launcher.pid]
             for victim in [everyone, everyone[:1], ranks[-1:] or everyone][kill % 3]:
