@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from megatron_easyppo.cluster.rank import Launch
@@ -19,11 +18,11 @@ log = logging.getLogger(__name__)
 
 def main(launch: Launch, world: World) -> None:
     config, model = launch.config, ModelFolder(launch.model)
-    hf, dtype = model.architecture.hf, getattr(torch, str(config.model.dtype))
+    hf, dtype = model.architecture.hf, str(config.model.dtype)
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for row in model.architecture.family.policy_rows(hf):
-            yield from row.split(model.weights.read(row.key).to(world.device, dtype)).items()
+            yield from row.split(model.weights.read(row.key).to(world.device, row.dtype_in(dtype))).items()
 
     prompts = (
         Prompts(config, model.tokenizer, model.vocab_size, hf.max_position_embeddings) if world.is_leader else None

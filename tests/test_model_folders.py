@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
 from support.ranks import build_models, config_from, layout, on_ranks, rank_count, train
+from support.runs import assert_same_run
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import convert as conversion
@@ -79,6 +81,30 @@ def test_a_converted_folder_is_the_same_model_in_any_layout(tmp_path, model):
     torch.testing.assert_close(outputs, expected, atol=1e-4, rtol=0)
 
 
+def load_with_megatron(world, folder):
+    from megatron.core import dist_checkpointing
+
+    wanted = dist_checkpointing.ShardedTensor.from_rank_offsets("decoder.final_norm.weight", torch.empty(64))
+    return dist_checkpointing.load({"norm": wanted}, str(folder))["norm"]
+
+
+def test_conversion_holds_one_tensor_at_a_time_and_writes_what_megatron_reads(tmp_path, model):
+    source, alive = ModelFolder(model), []
+    read = source.weights.read
+
+    def watched(key):
+        assert sum(not storage.expired() for storage in alive) <= 1
+        tensor = read(key)
+        alive.append(StorageWeakRef(tensor.untyped_storage()))
+        return tensor
+
+    source.weights.read = watched
+    convert(source, tmp_path / "megatron")
+    assert len(alive) == 18
+    loaded = on_ranks(1, load_with_megatron, tmp_path / "megatron/actor")
+    assert torch.equal(loaded, tensors_in(model)["model.norm.weight"])
+
+
 @pytest.mark.parametrize(("family", "tied", "tensor"), [("qwen3", True, 1), ("llama", False, 2)])
 def test_exports_of_a_run_give_the_trainers_logprobs_and_values(tmp_path, family, tied, tensor):
     source = tiny.make_model(tmp_path / "source", family, tied, dtype=torch.bfloat16)
@@ -96,6 +122,55 @@ def test_exports_of_a_run_give_the_trainers_logprobs_and_values(tmp_path, family
     critic = transformers.AutoModelForTokenClassification.from_pretrained(tmp_path / "critic")
     outputs = on_ranks(2 * tensor, trainer_outputs, source, config_from(settings), checkpoint)
     torch.testing.assert_close(transformers_outputs(policy, critic), outputs, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def qwen3_5(tmp_path):
+    """As released: bf16, with some tensors in fp32, and with weights for multi-token prediction."""
+    folder = tiny.make_model(tmp_path / "source", "qwen3_5", tied=False, dtype=torch.bfloat16)
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: t.float() + 1e-4 for name, t in tensors.items() if re.search(r"A_log|linear_attn.norm", name)}
+    tensors |= {"mtp.fc.weight": torch.randn(8, 4).bfloat16(), "mtp.norm.weight": torch.randn(4)}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def test_qwen3_5_comes_back_whole_and_in_its_own_dtypes(tmp_path, qwen3_5):
+    convert(ModelFolder(qwen3_5), tmp_path / "megatron")
+    convert(ModelFolder(tmp_path / "megatron"), tmp_path / "export")
+    torch.testing.assert_close(tensors_in(tmp_path / "export"), tensors_in(qwen3_5), atol=0, rtol=0)
+
+    (tmp_path / "megatron/actor/untrained_0.safetensors").unlink()
+    with pytest.raises(UserError, match="damaged: cannot read untrained_0"):
+        convert(ModelFolder(tmp_path / "megatron"), tmp_path / "incomplete")
+
+
+def test_a_qwen3_5_run_resumes_and_exports_without_its_starting_model(tmp_path, qwen3_5):
+    settings = tiny.run_settings(tmp_path, qwen3_5) | layout(tensor=2, data=2) | {"model.dtype": "bfloat16"}
+    settings |= {"model.offload": True, "run.steps": 4}
+    train(settings | {"run.dir": tmp_path / "unbroken"})
+    train(settings | {"run.steps": 2})
+    train(settings)
+    assert_same_run(settings["run.dir"], tmp_path / "unbroken")
+
+    checkpoint, original = settings["run.dir"] / "checkpoints/step_000004", tensors_in(qwen3_5)
+    outputs = on_ranks(2, trainer_outputs, qwen3_5, config_from(layout(pipeline=2)), checkpoint)
+    shutil.rmtree(qwen3_5)
+    convert(ModelFolder(checkpoint), tmp_path / "actor")
+    convert(ModelFolder(checkpoint), tmp_path / "critic", critic=True)
+    exported = tensors_in(tmp_path / "actor")
+    assert {name: t.shape for name, t in exported.items()} == {name: t.shape for name, t in original.items()}
+    for name, tensor in exported.items():
+        if name.startswith(("mtp.", "model.visual.")):
+            torch.testing.assert_close(tensor, original[name], atol=0, rtol=0)
+        elif original[name].dtype == torch.float32:
+            assert not torch.equal(tensor, tensor.bfloat16().float())
+    critic, report = transformers.AutoModelForTokenClassification.from_pretrained(
+        tmp_path / "critic", dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values())
+    expected = transformers_outputs(reference.load_policy(tmp_path / "actor"), critic)
+    torch.testing.assert_close(outputs, expected, atol=0.03, rtol=0)  # the export is rounded to bf16
 
 
 def test_conversion_overwrites_nothing_and_leaves_nothing_half_done(tmp_path, copy):
@@ -116,6 +191,7 @@ def test_conversion_overwrites_nothing_and_leaves_nothing_half_done(tmp_path, co
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "mistral", "sliding_window": 8, "layer_types": None}, "sliding-window"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
@@ -162,18 +238,23 @@ def test_a_tied_matrix_may_be_stored_twice_if_both_agree(copy):
 def test_a_layout_that_does_not_divide_the_model_names_those_that_do(model):
     with pytest.raises(UserError, match=re.escape("use one of [1, 2, 4]")):
         Architecture.read(model).check_layout(config_from(layout(tensor=3)))
-    with pytest.raises(UserError, match=re.escape("num_hidden_layers (2)")):
+    with pytest.raises(UserError, match=re.escape("only 2 layers")):
         Architecture.read(model).check_layout(config_from(layout(pipeline=4)))
     with pytest.raises(UserError, match=re.escape("rollout.tensor_parallel is 3")):
         Architecture.read(model).check_layout(config_from({"rollout.tensor_parallel": 3}))
 
 
-@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen2.5-7B", "Qwen3-8B"])
+@pytest.mark.parametrize("name", ["Llama-3.1-8B", "Qwen2.5-7B", "Qwen3-8B", "Qwen3.5-9B", "Qwen3.5-27B"])
 def test_the_tables_cover_released_models(public_data, name):
     architecture = Architecture.read(public_data / "models" / name)
     with torch.device("meta"):
-        built = transformers.AutoModelForCausalLM.from_config(architecture.hf)
+        config = transformers.AutoConfig.from_pretrained(public_data / "models" / name)
+        built = getattr(transformers, config.architectures[0])(config)
     table = {
         name: shape for row in architecture.family.policy_rows(architecture.hf) for name, shape in row.parts.items()
     }
-    assert table == {name: tuple(parameter.shape) for name, parameter in built.named_parameters()}
+    assert table == {
+        name: tuple(parameter.shape)
+        for name, parameter in built.named_parameters()
+        if not name.startswith(architecture.family.untrained)
+    }

@@ -31,6 +31,8 @@ MODELS = {
     "llama": {"family": "llama", "tied": False, "rope_parameters": tiny.LLAMA3_ROPE},
     "qwen2": {"family": "qwen2", "tied": True, "rope_parameters": tiny.YARN_ROPE},
     "qwen3": {"family": "qwen3", "tied": True, "pad_token_id": uneven_responses()[0].segments[0][0][1]},
+    "mistral": {"family": "mistral", "tied": False, "sliding_window": None},
+    "qwen3_5": {"family": "qwen3_5", "tied": True},
 }
 LAYOUTS = {
     "one": layout(),
@@ -124,12 +126,21 @@ def test_tied_embeddings_skip_the_middle_stage(tmp_path):
     assert_parity(tiny.make_model(tmp_path, num_hidden_layers=3), layout(pipeline=3))
 
 
+def test_pipeline_stages_may_be_uneven(tmp_path):
+    types = ["linear_attention", "linear_attention", "full_attention"]
+    assert_parity(
+        tiny.make_model(tmp_path, "qwen3_5", False, num_hidden_layers=3, layer_types=types), layout(pipeline=2)
+    )
+
+
 def test_a_rank_may_hold_nothing_but_padding_of_the_vocabulary(models):
     assert_parity(models["llama"], layout(tensor=4))
 
 
-def test_recomputing_activations_changes_nothing(models):
-    assert_parity(models["qwen3"], LAYOUTS["tp2-pp2"] | {"model.recompute_activations": True})
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_recomputing_activations_changes_nothing(models, family):
+    """In one pack, so any state that one sequence left to the next would show."""
+    assert_parity(models[family], LAYOUTS["tp2-pp2"] | {"model.recompute_activations": True})
 
 
 def test_the_padding_for_fp8_changes_nothing(models):
@@ -211,3 +222,10 @@ def test_bfloat16_is_close_to_float32(models, parallel):
 def test_gpus_match_transformers(models, parallel):
     assert_parity(models["qwen3"], LAYOUTS[parallel], tolerance=1e-3, gpus=True)
     assert_bfloat16_is_close(models["qwen3"], LAYOUTS[parallel], gpus=True)
+
+
+@pytest.mark.gpu
+def test_flash_linear_attention_keeps_packed_sequences_apart(tmp_path):
+    pytest.importorskip("fla")
+    folder = tiny.make_model(tmp_path, "qwen3_5", linear_key_head_dim=64, linear_value_head_dim=64)
+    assert_bfloat16_is_close(folder, {}, gpus=True)

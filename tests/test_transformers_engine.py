@@ -25,6 +25,13 @@ def test_logprobs_match_a_plain_forward_pass(engine, model):
     reference.assert_sampled_from(model, GROUPS, list(engine.generate(GROUPS, Sampling(20, 0.7))), 0.7)
 
 
+def test_left_padding_and_finished_rows_leave_no_trace_in_a_recurrent_state(tmp_path):
+    folder = ModelFolder(tiny.make_model(tmp_path, "qwen3_5"))
+    engine = TransformersEngine(folder, torch.float32, torch.device("cpu"))
+    engine.load(item for item in load_file(tmp_path / "model.safetensors").items() if ".visual." not in item[0])
+    reference.assert_sampled_from(tmp_path, GROUPS, list(engine.generate(GROUPS, Sampling(20, 0.7))), 0.7)
+
+
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(engine):
     together = [sample.tokens for group in engine.generate(GROUPS, Sampling(20, 1.0)) for sample in group]
     singles = [[Group(group.prompt, [seed])] for group in GROUPS for seed in group.seeds]

@@ -230,6 +230,14 @@ def test_a_bfloat16_llama_keeps_two_separate_servers_in_step(tmp_path, vllm_envi
     )
 
 
+def test_qwen3_5_stays_in_step_as_the_vision_language_model_that_vllm_builds(tmp_path, vllm_environment):
+    """vLLM's CPU kernels for Gated DeltaNet need bf16 and heads of 128."""
+    model = tiny.make_model(tmp_path / "model", "qwen3_5", linear_key_head_dim=128, linear_value_head_dim=128)
+    settings = tiny.run_settings(tmp_path, model) | {"model.dtype": "bfloat16"}
+    assert_each_step_sampled_from_the_last_update(settings, vllm_environment, 0.03)
+    assert "Qwen3_5ForConditionalGeneration" in (settings["run.dir"] / "logs/vllm_0.log").read_text()
+
+
 @pytest.mark.parametrize(
     "placement",
     [pytest.param("colocated", marks=pytest.mark.gpu), pytest.param("separate", marks=pytest.mark.gpu(count=2))],

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus
@@ -66,7 +67,7 @@ class Launcher:
         placement = place(config, self.gpus)
         peers.from_head(lambda: [data_file(entry) for entry in config.data.train + config.data.eval])
         # The head goes first, so that a hub model is downloaded once where the nodes share a cache.
-        open_model = cache(lambda: _open_model(config))
+        open_model = cache(lambda: _open_model(config, any(self.gpus)))
         peers.on_all(lambda: peers.is_head and open_model().fingerprint, _DOWNLOAD_SECONDS)
         if len(set(peers.on_all(lambda: open_model().fingerprint, _DOWNLOAD_SECONDS))) > 1:
             raise UserError(f"model.path ({config.model.path}) does not hold the same model on every node")
@@ -142,9 +143,13 @@ class Launcher:
         return {**defaults, **os.environ, SECRET_VARIABLE: secret}
 
 
-def _open_model(config: Config) -> ModelFolder:
+def _open_model(config: Config, on_gpus: bool) -> ModelFolder:
     model = ModelFolder.find(config.model.path)
     model.architecture.check_layout(config)
+    if on_gpus and model.architecture.has_delta_net and find_spec("fla") is None:
+        raise UserError(
+            "on GPUs, this model's Gated DeltaNet layers need flash-linear-attention: run `make install-gpu`"
+        )
     _ = model.weights, model.stop_tokens
     return model
 

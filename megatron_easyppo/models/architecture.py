@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
@@ -13,7 +14,7 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.families import FAMILIES
-from megatron_easyppo.models.families.table import Family, head_size
+from megatron_easyppo.models.families.table import Family, head_size, layer_types
 
 # The other types change their frequencies with the sequence's length, so a result would depend on packing.
 ROPE_TYPES = ("default", "llama3", "yarn")
@@ -23,7 +24,7 @@ _FIXED_FIELDS = {
     "attention_bias": False,
     "mlp_bias": False,
     "rope_interleaved": False,
-    "partial_rotary_factor": 1.0,
+    "attn_output_gate": True,
     "quantization_config": None,
     "dual_chunk_attention_config": None,
     "is_causal": True,
@@ -32,7 +33,7 @@ _FIXED_FIELDS = {
 
 @dataclass(frozen=True)
 class Architecture:
-    hf: PreTrainedConfig
+    hf: PreTrainedConfig  # the language model's, which may be nested in the file
     family: Family
 
     @classmethod
@@ -42,27 +43,36 @@ class Architecture:
             model_type = json.loads(path.read_bytes()).get("model_type")
             if model_type not in FAMILIES:
                 raise ValueError(f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
-            hf = AutoConfig.from_pretrained(folder)
-            _require_implemented(hf)
+            outer = AutoConfig.from_pretrained(folder)
+            hf = outer.get_text_config()
+            hf.tie_word_embeddings = outer.tie_word_embeddings  # the model that has the head decides
+            _require_implemented(outer, hf, FAMILIES[model_type])
         except Exception as error:  # transformers' own checks raise many types
             raise UserError(f"{path}: {error}") from None
         return cls(hf, FAMILIES[model_type])
 
     def rope(self) -> tuple[Tensor, float]:
         """The rotary frequencies, and the factor by which the rotation scales queries and keys."""
-        rope, size = self.hf.rope_parameters, head_size(self.hf)
+        rope, size = self.hf.rope_parameters, int(head_size(self.hf) * _rotary_share(self.hf))
         if rope["rope_type"] == "default":
             return 1 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.hf)
 
+    @property
+    def has_delta_net(self) -> bool:
+        return "linear_attention" in layer_types(self.hf)
+
+    def stages(self, count: int) -> list[list[str]]:
+        """The layer types of each pipeline stage. Spare layers go to the first stages, as the last has the head."""
+        return [stage.tolist() for stage in np.array_split(layer_types(self.hf), count)]
+
     def check_layout(self, config: Config) -> None:
+        if (stages := config.parallel.pipeline) > (layers := self.hf.num_hidden_layers):
+            raise UserError(f"parallel.pipeline is {stages}, but the model has only {layers} layers")
+        shared = ("intermediate_size", *["linear_num_key_heads"] * self.has_delta_net)
         for key, size, fields in [
-            ("parallel.tensor", config.parallel.tensor, ("num_key_value_heads", "intermediate_size")),
-            ("parallel.pipeline", config.parallel.pipeline, ("num_hidden_layers",)),
-            *[
-                ("rollout.tensor_parallel", n, ("num_attention_heads", "intermediate_size"))
-                for n in config.rollout.widths
-            ],
+            ("parallel.tensor", config.parallel.tensor, ("num_key_value_heads", *shared)),
+            *[("rollout.tensor_parallel", n, ("num_attention_heads", *shared)) for n in config.rollout.widths],
         ]:
             counts = {field: getattr(self.hf, field) for field in fields}
             usable = [n for n in range(1, min(counts.values()) + 1) if all(c % n == 0 for c in counts.values())]
@@ -73,12 +83,23 @@ class Architecture:
             fp8.check_widths(config.model.fp8, self.hf, config.parallel.tensor)
 
 
-def _require_implemented(hf: PreTrainedConfig) -> None:
+def _rotary_share(hf: PreTrainedConfig) -> float:
+    return hf.rope_parameters.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None)) or 1.0
+
+
+def _require_implemented(outer: PreTrainedConfig, hf: PreTrainedConfig, family: Family) -> None:
     for field, implemented in _FIXED_FIELDS.items():
-        value = hf.rope_parameters.get(field, getattr(hf, field, None))
+        value = hf.rope_parameters.get(field, getattr(hf, field, getattr(outer, field, None)))
         if value not in (implemented, None):
             raise ValueError(f"{field} = {value!r} is not implemented")
     if (rope_type := hf.rope_parameters["rope_type"]) not in ROPE_TYPES:
         raise ValueError(f"the RoPE type {rope_type!r} is not implemented; these are: {', '.join(ROPE_TYPES)}")
-    if set(getattr(hf, "layer_types", None) or ()) - {"full_attention"}:
-        raise ValueError("sliding-window attention (use_sliding_window, layer_types) is not implemented")
+    # YaRN's factor is folded into the attention's scale, which is right only if every dimension rotates.
+    if _rotary_share(hf) != 1 and not (family.partial_rotary and rope_type == "default"):
+        raise ValueError(f"partial_rotary_factor = {_rotary_share(hf)!r} is not implemented with {rope_type} RoPE here")
+    # A config without layer types applies its window to every layer.
+    window = None if hasattr(hf, "layer_types") or hf.model_type == "llama" else getattr(hf, "sliding_window", None)
+    if set(layer_types(hf)) - family.mixers.keys() or (window and window < hf.max_position_embeddings):
+        raise ValueError(
+            "sliding-window attention (sliding_window, use_sliding_window, layer_types) is not implemented"
+        )

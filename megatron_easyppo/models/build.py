@@ -21,6 +21,7 @@ from megatron_easyppo.models.layers import stack_spec
 
 # Each rank's share of the vocabulary is padded to a size that tensor cores multiply at full speed.
 VOCAB_ALIGNMENT = 64
+_PATTERNS = {"full_attention": "*-", "linear_attention": "G-"}  # in HybridModel's notation, each with its MLP
 
 
 def build_chunks(
@@ -35,7 +36,9 @@ def build_chunks(
         stack_spec(megatron),
         vocab_size=math.ceil(hf.vocab_size / multiple) * multiple,
         max_sequence_length=hf.max_position_embeddings,
-        hybrid_layer_pattern="|".join(["*-" * (hf.num_hidden_layers // stages)] * stages),
+        hybrid_layer_pattern="|".join(
+            "".join(map(_PATTERNS.__getitem__, stage)) for stage in architecture.stages(stages)
+        ),
         pre_process=groups.pp.rank() == 0,
         post_process=groups.pp.rank() == stages - 1,
         share_embeddings_and_output_weights=tied,
@@ -84,7 +87,7 @@ def _transformer_config(
         finalize_model_grads_func=_reduce_gradients,
         **(recompute if config.recompute_activations else {}),
         **layer_options(config),
-        **architecture.family.megatron_options,
+        **architecture.family.megatron_options(hf),
     )
 
 

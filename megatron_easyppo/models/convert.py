@@ -1,22 +1,24 @@
 """Conversion between Hugging Face folders and Megatron checkpoints, with no model built and no GPU."""
 
+import ctypes
+import io
 import json
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_easyppo.errors import UserError
+from megatron_easyppo.errors import RunError, UserError
 from megatron_easyppo.models.folder import ModelFolder, read_json, write_manifest
-from megatron_easyppo.models.fp8 import hide_gpu_libraries
-from megatron_easyppo.models.storage import MegatronWeights, in_buckets
+from megatron_easyppo.models.storage import HuggingFaceWeights, MegatronWeights, in_buckets, write_untrained
 
-_SHARD_BYTES = 2**30
+_SHARD_BYTES = 2**29
+_M_MMAP_THRESHOLD = -3
 
 
 def convert(source: ModelFolder, destination: Path, critic: bool = False) -> None:
@@ -26,6 +28,8 @@ def convert(source: ModelFolder, destination: Path, critic: bool = False) -> Non
     if critic and not (source.manifest or {}).get("critic"):
         raise UserError(f"{source.path} has no critic: only a run's checkpoints do")
     _ = source.tokenizer
+    # glibc would otherwise put ever larger tensors on its heap, which then grows with their number.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -41,22 +45,33 @@ def convert(source: ModelFolder, destination: Path, critic: bool = False) -> Non
         staged.rename(destination)
 
 
-def _write_megatron(source: ModelFolder, folder: Path) -> None:
-    hide_gpu_libraries()  # a login node has no driver for them
-    with warnings.catch_warnings(action="ignore"):  # that they are missing
-        from megatron.core import dist_checkpointing
+class _ReadWhenWritten(dcp.DefaultSavePlanner):
+    """Plans from outlines, and reads each tensor only when its turn comes."""
 
-    rows = source.architecture.family.policy_rows(source.architecture.hf)
-    tensors = [
-        dist_checkpointing.ShardedTensor.from_rank_offsets(row.key, source.weights.read(row.key)) for row in rows
-    ]
-    (folder / "actor").mkdir()
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    def __init__(self, read: Callable[[str], Tensor]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._read = read
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor | io.BytesIO:
+        return self._read(write_item.index.fqn) if write_item.tensor_data else self.state_dict[write_item.index.fqn]
+
+
+def _write_megatron(source: ModelFolder, folder: Path) -> None:
+    """Megatron's own `save` needs all tensors at once. This writes what it would, through the same torch format."""
+    weights, rows = source.weights, source.architecture.family.policy_rows(source.architecture.hf)
+    assert isinstance(weights, HuggingFaceWeights)
+    torch.save([{}], common_state := io.BytesIO())
+    state = {row.key: weights.outline(row.key) for row in rows} | {"common_state/shard_0_1": common_state}
+    # A file for each tensor, because the writer holds on to a file's tensors until it is complete.
+    writer = dcp.FileSystemWriter(folder / "actor", single_file_per_rank=False, per_thread_copy_ahead=0)
     try:
-        dist_checkpointing.save({"tensors": tensors}, str(folder / "actor"))
-    finally:
-        dist.destroy_process_group()
-    write_manifest(folder, dtype=None)
+        with warnings.catch_warnings(action="ignore"):  # of saving in a single process
+            dcp.save(state, storage_writer=writer, planner=_ReadWhenWritten(weights.read), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise RunError(f"cannot write to {folder.parents[1]}; is its disk full? {error.failures[0][0]}") from None
+    backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
+    (folder / "actor/metadata.json").write_text(json.dumps(backends))
+    write_manifest(folder, dtype=None, untrained=write_untrained(source.weights.untrained(), folder / "actor"))
 
 
 def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, critic: bool) -> None:
@@ -67,14 +82,16 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, cr
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for row in family.critic_rows(hf) if critic else family.policy_rows(hf):
             whole = stored.read(row.key)
-            yield from row.split(whole.to(getattr(torch, dtype)) if dtype else whole).items()
+            yield from row.split(whole.to(row.dtype_in(dtype)) if dtype else whole).items()
+        yield from source.weights.untrained()
 
     _write_shards(tensors(), folder)
     config = read_json(folder / "config.json")
     if dtype:
-        config |= {spelling: dtype for spelling in ("dtype", "torch_dtype") if spelling in config}
+        for level in (config, config.get("text_config", {})):
+            level |= {spelling: dtype for spelling in ("dtype", "torch_dtype") if spelling in level}
     if critic:
-        model_class = type(hf).__name__.replace("Config", "ForTokenClassification")
+        model_class = type(hf).__name__.removesuffix("Config").removesuffix("Text") + "ForTokenClassification"
         config |= {"architectures": [model_class], "id2label": {"0": "value"}, "label2id": {"value": 0}}
         config |= {"classifier_dropout": 0.0}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -89,6 +106,7 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         path.chmod((folder / "config.json").stat().st_mode)  # safetensors ignores the umask
         shards.append((path, list(bucket)))
         total_bytes += sum(tensor.nbytes for tensor in bucket.values())
+        bucket.clear()  # or it would live on while the next one fills
     if len(shards) == 1:
         shards[0][0].rename(folder / "model.safetensors")
         return

@@ -9,15 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.models.common.embeddings import RotaryEmbedding
+from megatron.core.ssm.gated_delta_net import common as delta_net_common
+from megatron.core.ssm.gated_delta_net import gdn
 from megatron.core.tensor_parallel import random as megatron_random
+from torch import Tensor
 
 
 @functools.cache
 def activate() -> None:
     type_name = torch.Tensor.type
 
-    def cuda_type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The optimizer accepts parameters only under CUDA's type names."""
         result = type_name(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
@@ -37,19 +41,39 @@ def activate() -> None:
             "_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
             "_set_cuda_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
         },
+        # flash-linear-attention's kernels, which need a GPU.
+        delta_net_common: {"HAVE_FLA": True, "l2norm": delta_net_common.torch_l2norm},
+        gdn: {"causal_conv1d": _packed_convolution, "chunk_gated_delta_rule": _packed_delta_rule},
         # The cache's key is built from a CUDA device.
         RotaryEmbedding: {"_get_cached_emb": lambda rope, length, offset, *_: rope._get_emb_and_scale(length, offset)},
     }
     for owner, attributes in replacements.items():
         for name, replacement in attributes.items():
             setattr(owner, name, replacement)
+    torch.compiler.set_stance("force_eager")  # Megatron would compile small functions again for each new length
     # It would report each use of the one generator that now stands for both devices.
     logging.getLogger(megatron_random.__name__).setLevel(logging.ERROR)
 
 
-def _allocating_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _allocating_on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(factory)
-    def allocate(*args: Any, **kwargs: Any) -> torch.Tensor:
+    def allocate(*args: Any, **kwargs: Any) -> Tensor:
         return factory(*args, **(kwargs | {"device": "cpu"} if kwargs.get("device") == "cuda" else kwargs))
 
     return allocate
+
+
+def _packed_convolution(x: Tensor, weight: Tensor, cu_seqlens: Tensor, **_: Any) -> tuple[Tensor, None]:
+    """[1, tokens, channels]. Each sequence starts from zeros, and not from the end of the one before."""
+    channels, taps = weight.shape
+    sequences = x.mT.split(cu_seqlens.diff().tolist(), -1)
+    outputs = [F.conv1d(F.pad(sequence, (taps - 1, 0)), weight[:, None], groups=channels) for sequence in sequences]
+    return F.silu(torch.cat(outputs, -1).mT), None
+
+
+def _packed_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """[1, tokens, heads, ...] each. Each sequence starts from an empty state."""
+    sequences = zip(*(tensor.split(cu_seqlens.diff().tolist(), 1) for tensor in (q, k, v, g, beta)), strict=True)
+    return torch.cat([gdn.torch_chunk_gated_delta_rule(*sequence)[0] for sequence in sequences], 1), None

@@ -71,13 +71,16 @@ class ModelFolder:
     def weights(self) -> StoredWeights:
         """The policy's."""
         if self.manifest is not None:
-            return MegatronWeights(self.path / "actor")
-        return HuggingFaceWeights(self.path, self.architecture.family.policy_rows(self.architecture.hf))
+            return MegatronWeights(self.path / "actor", self.manifest.get("untrained", ()))
+        family = self.architecture.family
+        return HuggingFaceWeights(self.path, family.policy_rows(self.architecture.hf), family.untrained)
 
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart, fine-tunes included, wherever and in whichever format they are stored."""
-        tensor = self.weights.read("decoder.layers.0.self_attention.linear_qkv.weight")
+        tensor = self.weights.read(
+            self.architecture.family.body_rows(self.architecture.hf)[2].key
+        )  # the first projection
         return hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()[:16]
 
     @cached_property

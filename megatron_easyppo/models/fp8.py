@@ -8,7 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.models.families.table import head_size
+from megatron_easyppo.models.families.table import head_size, layer_types
 
 Version = tuple[int, int]
 
@@ -55,6 +55,12 @@ def check_widths(recipe: str, hf: PreTrainedConfig, tensor_parallel: int) -> Non
         "attention output": heads * head_size(hf) // tensor_parallel,
         "queries, keys and values": (heads + 2 * hf.num_key_value_heads) * head_size(hf) // tensor_parallel,
     }
+    if "linear_attention" in layer_types(hf):
+        keys, values = (
+            hf.linear_num_key_heads * hf.linear_key_head_dim,
+            hf.linear_num_value_heads * hf.linear_value_head_dim,
+        )
+        widths["Gated DeltaNet input"] = 2 * (keys + values + hf.linear_num_value_heads) // tensor_parallel
     for name, width in widths.items():
         if width % multiple:
             raise UserError(

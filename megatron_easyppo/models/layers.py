@@ -1,6 +1,6 @@
 """The layer specs: Transformer Engine's layers, or Megatron's own with plain torch where they need that library."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +13,7 @@ from megatron.core.models.gpt.gpt_layer_specs import (
 )
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
 from megatron.core.ssm.mlp_layer import MLPLayer
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
@@ -39,12 +40,29 @@ class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__()
         self.eps = eps
-        self.weight = torch.nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        self.offset = float(config.layernorm_zero_centered_gamma)
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
         # Each rank sees only its share of the tokens, so Megatron must sum this gradient over the ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float(), self.eps).to(hidden.dtype)
+        return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float() + self.offset, self.eps).to(
+            hidden.dtype
+        )
+
+
+class DeltaNetNorm(torch.nn.RMSNorm):
+    """Its model's one norm that is not zero-centred. Megatron's would be, which changes what weight decay does."""
+
+    def __init__(self, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__(hidden_size, eps, dtype=torch.float32)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return super().forward(hidden.float())
+
+
+class DeltaNet(GatedDeltaNet):
+    gate_params_dtype = torch.float32  # the decay is an exponential of an exponential of these
 
 
 class PackedAttention(torch.nn.Module):
@@ -73,7 +91,7 @@ def stack_spec(config: TransformerConfig) -> ModuleSpec:
     if config.transformer_impl == "transformer_engine":
         whole = get_gpt_layer_with_transformer_engine_submodules(qk_layernorm=config.qk_layernorm)
         final_norm = TENorm
-        if not _has_packed_kernel():
+        if not _has_packed_kernel(config.kv_channels):
             whole.self_attention.submodules.core_attention = PackedAttention
     else:
         whole, final_norm = _plain_layer(config), RMSNorm
@@ -83,7 +101,16 @@ def stack_spec(config: TransformerConfig) -> ModuleSpec:
         return TransformerLayerSubmodules(**{name: getattr(whole, name) for name in kept})
 
     attention = part("input_layernorm", "self_attention", "self_attn_bda")
+    linears = whole.self_attention.submodules
+    delta_net = replace(
+        attention,
+        self_attention=ModuleSpec(
+            DeltaNet, submodules=GatedDeltaNetSubmodules(linears.linear_qkv, DeltaNetNorm, linears.linear_proj)
+        ),
+        sharded_state_dict_keys_map={"input_layernorm.": "self_attention.in_proj.layer_norm_"},
+    )
     layers = HybridStackSubmodules(
+        gdn_layer=ModuleSpec(TransformerLayer, submodules=delta_net),
         attention_layer=ModuleSpec(TransformerLayer, submodules=attention),
         mlp_layer=ModuleSpec(MLPLayer, submodules=part("pre_mlp_layernorm", "mlp", "mlp_bda")),
         final_norm=final_norm,
@@ -91,10 +118,11 @@ def stack_spec(config: TransformerConfig) -> ModuleSpec:
     return ModuleSpec(HybridStack, submodules=layers)
 
 
-def _has_packed_kernel() -> bool:
+def _has_packed_kernel(head_size: int) -> bool:
     """cuDNN trains on packs on Hopper and data-centre Blackwell only. Elsewhere, without flash-attn, Transformer Engine
     would in silence pad them and store whole attention matrices."""
-    return (9, 0) <= torch.cuda.get_device_capability() < (12, 0) or find_spec("flash_attn") is not None
+    first_without = (12, 0) if head_size <= 128 else (10, 0)  # larger heads are relied on for Hopper alone
+    return (9, 0) <= torch.cuda.get_device_capability() < first_without or find_spec("flash_attn") is not None
 
 
 def _plain_layer(config: TransformerConfig) -> TransformerLayerSubmodules:

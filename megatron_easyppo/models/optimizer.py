@@ -139,9 +139,10 @@ class Optimizer:
                     main.detach().copy_(local.view(-1)[span])
 
     def _state_tensors(self) -> Iterator[Tensor]:
-        for group in self._adam.param_groups:
-            if self.network.megatron_config.bf16:  # in fp32 these are views of the network's own weights
-                yield from group["params"]
+        for shard in self.network.shards:
+            # An fp32 parameter has no copy: the optimizer works on a view of it.
+            if shard.parameter.dtype != torch.float32 and (owned := self._owned_part(shard)):
+                yield owned[1]
         yield from (state[moment] for state in self._adam.state.values() for moment in _MOMENTS)
 
     def _stored_tensors(self, shard: Shard) -> Iterator[tuple[str, str | None]]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Shard:
     def pieces(self, local: Tensor) -> list[ShardedTensor]:
         """Views of `local`, each with its place in the whole tensor. A fused gate and up projection has two."""
         if isinstance(self.description, ShardedTensorFactory):
-            return list(nested_values(replace(self.description, data=local).build()))
+            return _end_to_end(self.key, list(nested_values(replace(self.description, data=local).build())))
         return [replace(self.description, data=local, dtype=local.dtype)]
 
     def fill(self, local: Tensor, whole: Tensor) -> Tensor:
@@ -63,12 +64,12 @@ class Shards:
     def gather(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Whole parameters, one at a time, on every rank. Every rank exhausts the iterator."""
         own, rank = self._main_pieces(), dist.get_rank()
-        like = self._shards[0].parameter
+        device = self._shards[0].parameter.device
         for key in keys:
-            shape, places = self._directory[key]
-            whole, local = like.new_empty(shape), iter(own[key])
+            shape, dtype, places = self._directory[key]
+            whole, local = torch.empty(shape, dtype=dtype, device=device), iter(own[key])
             for holder, place in places:
-                piece = next(local).data.contiguous() if holder == rank else like.new_empty(whole[place].shape)
+                piece = next(local).data.contiguous() if holder == rank else whole.new_empty(whole[place].shape)
                 dist.broadcast(piece, holder, self._everyone)
                 whole[place] = piece
             yield key, whole
@@ -82,16 +83,33 @@ class Shards:
                     pieces[piece.key].append(piece)
         return pieces
 
-    def _survey(self) -> dict[str, tuple[Shape, list[tuple[int, Any]]]]:
-        """For each whole tensor, its shape and the holder and place of each piece."""
-        own = [(p.key, p.global_shape, _place(p)) for pieces in self._main_pieces().values() for p in pieces]
+    def _survey(self) -> dict[str, tuple[Shape, torch.dtype, list[tuple[int, Any]]]]:
+        """For each whole tensor, its shape, its dtype, and the holder and place of each piece."""
+        own = [(p.key, p.global_shape, p.dtype, _place(p)) for pieces in self._main_pieces().values() for p in pieces]
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, own)
-        directory: dict[str, tuple[Shape, list[tuple[int, Any]]]] = {}
+        directory: dict[str, tuple[Shape, torch.dtype, list[tuple[int, Any]]]] = {}
         for holder, pieces in enumerate(everyone):
-            for key, shape, place in pieces:
-                directory.setdefault(key, (shape, []))[1].append((holder, place))
+            for key, shape, dtype, place in pieces:
+                directory.setdefault(key, (shape, dtype, []))[2].append((holder, place))
         return directory
+
+
+def _end_to_end(key: str, pieces: list[ShardedTensor]) -> list[ShardedTensor]:
+    """Megatron gives each section of Gated DeltaNet's fused tensors a key of its own. Here a parameter has one."""
+    if all(piece.key == key for piece in pieces):
+        return pieces
+    *starts, rows = accumulate((piece.global_shape[0] for piece in pieces), initial=0)
+    return [
+        replace(
+            piece,
+            key=key,
+            global_shape=(rows, *piece.global_shape[1:]),
+            global_offset=(start + piece.global_offset[0], *piece.global_offset[1:]),
+            axis_fragmentations=None,  # the pieces differ in size
+        )
+        for start, piece in zip(starts, pieces, strict=True)
+    ]
 
 
 def _place(piece: ShardedTensor) -> tuple[slice, ...]:

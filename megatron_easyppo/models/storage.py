@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,23 +10,30 @@ from typing import Any, Protocol
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.models.families.table import Row, Shape
+from megatron_easyppo.models.families.table import EMBEDDING, Row, Shape
+
+_UNTRAINED_FILE_BYTES = 2**28
 
 
 class StoredWeights(Protocol):
     def read(self, key: str) -> Tensor: ...
 
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        """What the HF model has beside its language model, under HF names."""
+
 
 class HuggingFaceWeights:
-    """The files must hold exactly the tensors of `rows`, in their shapes."""
+    """The files must hold exactly the tensors of `rows`, in their shapes, beside any with an `untrained` prefix."""
 
-    def __init__(self, folder: Path, rows: list[Row]) -> None:
+    def __init__(self, folder: Path, rows: list[Row], untrained: tuple[str, ...] = ()) -> None:
+        self._untrained = untrained
         self._rows = {row.key: row for row in rows}
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        self._shapes: dict[str, Shape] = {}
+        self._outlines: dict[str, Tensor] = {}  # shapes and dtypes, with no memory
         for path in self._files(folder):
             try:
                 self._open(path)
@@ -36,6 +43,13 @@ class HuggingFaceWeights:
 
     def read(self, key: str) -> Tensor:
         return self._rows[key].join(lambda name: self._readers[name]())
+
+    def outline(self, key: str) -> Tensor:
+        """What `read` would return, on the meta device."""
+        return self._rows[key].join(self._outlines.__getitem__)
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, read()) for name, read in self._readers.items() if name.startswith(self._untrained))
 
     @staticmethod
     def _files(folder: Path) -> list[Path]:
@@ -52,18 +66,20 @@ class HuggingFaceWeights:
     def _open(self, path: Path) -> None:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                self._shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                self._outlines |= {name: _outline(file, name) for name in file.keys()}  # noqa: SIM118
                 self._readers |= {name: partial(_read_safetensor, path, name) for name in file.keys()}  # noqa: SIM118
         else:
             tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-            self._shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+            self._outlines |= {name: tensor.to("meta") for name, tensor in tensors.items()}
             self._readers |= {name: tensor.detach for name, tensor in tensors.items()}
 
     def _check(self, folder: Path, expected: dict[str, Shape]) -> None:
         # Old checkpoints store the rotary frequencies, and some tied ones store the shared matrix twice.
-        found = {name: shape for name, shape in self._shapes.items() if not name.endswith("rotary_emb.inv_freq")}
-        if "lm_head.weight" not in expected and {"lm_head.weight", "model.embed_tokens.weight"} <= found.keys():
-            if not torch.equal(self._readers["lm_head.weight"](), self._readers["model.embed_tokens.weight"]()):
+        found = {name: tuple(t.shape) for name, t in self._outlines.items() if not name.endswith("rotary_emb.inv_freq")}
+        found = {name: shape for name, shape in found.items() if not name.startswith(self._untrained)}
+        (embedding,) = self._rows[EMBEDDING].parts
+        if "lm_head.weight" not in expected and {"lm_head.weight", embedding} <= found.keys():
+            if not torch.equal(self._readers["lm_head.weight"](), self._readers[embedding]()):
                 raise UserError(f"{folder}: tie_word_embeddings is set, but lm_head.weight differs from the embedding")
             del found["lm_head.weight"]
         if missing := expected.keys() - found.keys():
@@ -78,8 +94,8 @@ class HuggingFaceWeights:
 class MegatronWeights:
     """A Megatron distributed checkpoint, whatever layout wrote it. Reading needs no process group."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, untrained_files: Sequence[str] = ()) -> None:
+        self._folder, self._untrained_files = folder, untrained_files
         self._reader = _IndexCachingReader(folder)
         if not (folder / ".metadata").is_file():
             raise UserError(f"the checkpoint is damaged: {folder / '.metadata'} is missing")
@@ -94,6 +110,13 @@ class MegatronWeights:
             cause = error.failures[0][0] if isinstance(error, dcp.CheckpointException) else error
             raise UserError(f"the checkpoint {self._folder} is damaged: cannot read {key} ({cause!r})") from None
         return state[key]
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self._untrained_files:
+            try:
+                yield from load_file(self._folder / name).items()
+            except Exception as error:
+                raise UserError(f"the checkpoint {self._folder} is damaged: cannot read {name} ({error})") from None
 
 
 class _IndexCachingReader(dcp.FileSystemReader):
@@ -117,6 +140,21 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Ite
         size += tensor.nbytes
     if bucket:
         yield bucket
+
+
+def write_untrained(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> list[str]:
+    """Beside a Megatron checkpoint's own files. Returns their names, for the manifest."""
+    names: list[str] = []
+    for bucket in in_buckets(tensors, _UNTRAINED_FILE_BYTES):
+        names.append(f"untrained_{len(names)}.safetensors")
+        (folder / names[-1]).write_bytes(save(bucket))
+    return names
+
+
+def _outline(file: Any, name: str) -> Tensor:
+    shape = file.get_slice(name).get_shape()
+    sample = file.get_slice(name)[:0] if shape else file.get_tensor(name)
+    return torch.empty(shape, dtype=sample.dtype, device="meta")
 
 
 def _read_safetensor(path: Path, name: str) -> Tensor:

@@ -28,7 +28,9 @@ class TransformersEngine:
     def load(self, weights: Weights) -> None:
         self._has_weights = False
         for name, tensor in checked(weights, self._folder):
-            self._model.get_parameter(name).detach().copy_(tensor)
+            self._model.get_parameter(
+                name.replace(self._folder.architecture.family.prefix, "model.", 1)
+            ).detach().copy_(tensor)
         self._has_weights = True
 
     def generate(self, groups: list[Group], sampling: Sampling, check: Check = carry_on) -> Iterator[list[Completion]]:
@@ -51,7 +53,7 @@ class TransformersEngine:
         state = body(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), use_cache=True)
         copies = torch.tensor([index for index, group in enumerate(groups) for _ in group.seeds], device=device)
         cache, hidden, mask = state.past_key_values, state.last_hidden_state[copies, -1], mask[copies]
-        cache.batch_select_indices(copies)
+        cache.reorder_cache(copies)
 
         generators = [torch.Generator(device).manual_seed(seed) for group in groups for seed in group.seeds]
         completions = [Completion([], []) for _ in generators]
@@ -66,7 +68,7 @@ class TransformersEngine:
             if not going or length == sampling.max_tokens:
                 break
             if len(going) < len(active):
-                cache.batch_select_indices(torch.tensor(going, device=device))
+                cache.reorder_cache(torch.tensor(going, device=device))
                 active, chosen, mask = [active[index] for index in going], chosen[going], mask[going]
             positions = mask.sum(1, keepdim=True)
             mask = torch.cat([mask, torch.ones_like(positions)], 1)

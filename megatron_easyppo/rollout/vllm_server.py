@@ -34,21 +34,24 @@ class Server:
     def command(self, config: Config, model: ModelFolder, transport: str, on_gpu: bool) -> list[str]:
         hf, rollout = model.architecture.hf, config.rollout
         longest = min(config.data.max_prompt_tokens + rollout.max_response_tokens, hf.max_position_embeddings)
+        # Where a config is nested, transformers ties the embeddings by the outer one and vLLM by the inner one.
+        nested = {hf.base_config_key: {"tie_word_embeddings": hf.tie_word_embeddings}} if hf.base_config_key else {}
         options: dict[str, Any] = {
             "host": self.host,
             "port": self.port,
             "middleware": f"{RequireSecret.__module__}.{RequireSecret.__name__}",
             "dtype": config.model.dtype,
-            "hf-overrides": json.dumps({"head_dtype": "float32"}),
+            "hf-overrides": json.dumps({"head_dtype": "float32"} | nested),
             "tensor-parallel-size": self.width,
             "max-model-len": longest,
             # It starts with random weights, so a faulty sync cannot hide behind right ones read from disk.
             "load-format": "dummy",
+            "config-format": "hf",  # a Mistral folder may also describe the model in Mistral's own names
             "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
             "generation-config": "vllm",  # not the model's own sampling defaults
             "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
         }
-        flags = ["--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+        flags = ["--skip-tokenizer-init", "--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
         if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
             options["quantization"] = f"fp8_{rollout.fp8}"
         if on_gpu:

@@ -19,6 +19,7 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder, write_manifest
+from megatron_easyppo.models.storage import write_untrained
 from megatron_easyppo.runs.folder import flush_to_disk
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Checkpoints:
     ) -> None:
         self._folder, self._config, self._model, self._world = folder, config, model, world
         self._origin = {"base_model": model.fingerprint, "data": data, "config": flatten(config)}
+        # In memory, like the model's description: the folder may be gone by the time of a save.
+        self._untrained = list(model.weights.untrained()) if world.is_leader else []
         self.latest = latest  # saved, or being saved
         self.longest_save_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
@@ -121,7 +124,10 @@ class Checkpoints:
 
     def _commit(self, draft: Path, progress: Progress, counters: dict[str, dict[str, int]]) -> None:
         self._model.copy_description(draft)
-        write_manifest(draft, dtype=self._config.model.dtype, **vars(progress), **counters, **self._origin)
+        untrained = write_untrained(self._untrained, draft / "actor")
+        write_manifest(
+            draft, dtype=self._config.model.dtype, untrained=untrained, **vars(progress), **counters, **self._origin
+        )
         for path in [*draft.rglob("*"), draft]:
             flush_to_disk(path)
         draft.rename(draft.with_suffix(""))

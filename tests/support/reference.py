@@ -36,7 +36,9 @@ def saved_responses(lines, samples_per_prompt):
 
 
 def load_policy(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    nested = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    loader = transformers.AutoModelForImageTextToText if nested else transformers.AutoModelForCausalLM
+    return loader.from_pretrained(folder, dtype=torch.float32)
 
 
 def load_critic(folder, head_std, seed=0):
@@ -171,7 +173,9 @@ class Trainer:
             means = {key: sum(term[key] for term in terms) / len(terms) for key in terms[0]}
             optimizer.zero_grad()
             means["loss"].backward()
-            self.gradients[name].append({key: parameter.grad.clone() for key, parameter in model.named_parameters()})
+            self.gradients[name].append(
+                {key: parameter.grad.clone() for key, parameter in model.named_parameters() if ".visual." not in key}
+            )
             reports.append(means | {"grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)})
             optimizer.step()
         return {f"{name}/{key}": statistics.fmean(report[key].item() for report in reports) for key in reports[0]}

@@ -25,6 +25,27 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 YARN_ROPE = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+}
 
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -61,8 +82,15 @@ def make_model(folder, family="qwen3", tied=True, seed=0, dtype=torch.float32, *
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **settings | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if family == "qwen3_5":
+        # The outer config decides whether the embeddings are tied, so the inner one may well disagree.
+        text = settings | DELTA_NET | changes | {"tie_word_embeddings": False}
+        config = transformers.Qwen3_5Config(text_config=text, vision_config=dict(VISION), tie_word_embeddings=tied)
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(family, **settings | changes)
+        )
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up between them
             parameter.data += 0.1 * torch.randn_like(parameter)

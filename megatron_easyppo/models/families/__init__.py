@@ -1,19 +1,18 @@
 """The supported model families, by the `model_type` in their config.json."""
 
-from transformers import PreTrainedConfig
+from megatron_easyppo.models.families.qwen3_5 import QWEN3_5
+from megatron_easyppo.models.families.table import Family, attention_rows, qk_norm_rows, qkv_row
 
-from megatron_easyppo.models.families.table import Family, Row, head_size, qkv_row
-
-
-def _qk_norm_rows(hf: PreTrainedConfig) -> list[Row]:
-    return [
-        Row("self_attention.q_layernorm.weight", {"self_attn.q_norm.weight": (head_size(hf),)}),
-        Row("self_attention.k_layernorm.weight", {"self_attn.k_norm.weight": (head_size(hf),)}),
-    ]
-
+_PLAIN = Family({"full_attention": attention_rows})
 
 FAMILIES = {
-    "llama": Family(),
-    "qwen2": Family({"add_qkv_bias": True}, lambda hf: [qkv_row(hf, "bias")]),
-    "qwen3": Family({"qk_layernorm": True}, _qk_norm_rows),
+    "llama": _PLAIN,
+    "mistral": _PLAIN,
+    "qwen2": Family(
+        {"full_attention": lambda hf: [*attention_rows(hf), qkv_row(hf, "bias")]}, lambda _: {"add_qkv_bias": True}
+    ),
+    "qwen3": Family(
+        {"full_attention": lambda hf: attention_rows(hf) + qk_norm_rows(hf)}, lambda _: {"qk_layernorm": True}
+    ),
+    "qwen3_5": QWEN3_5,
 }

@@ -5,7 +5,7 @@ state dict says which piece of it each rank holds, so a table knows nothing abou
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class Row:
     key: str
     parts: dict[str, Shape]
     groups: int = 1
+    always_fp32: bool = False  # trained, synced and exported so, whatever the run's dtype
 
     def join(self, read: Callable[[str], Tensor]) -> Tensor:
         return torch.cat([read(name).unflatten(0, (self.groups, -1)) for name in self.parts], 1).flatten(0, 1)
@@ -35,36 +36,16 @@ class Row:
         blocks = tensor[: sum(sizes) * self.groups].unflatten(0, (self.groups, -1)).split(sizes, 1)
         return {name: block.flatten(0, 1).clone() for name, block in zip(self.parts, blocks, strict=True)}
 
-
-@dataclass(frozen=True)
-class Family:
-    """What sets a model family apart from the plain dense decoder."""
-
-    megatron_options: Mapping[str, Any] = field(default_factory=dict)  # for TransformerConfig
-    extra_layer_rows: Callable[[PreTrainedConfig], list[Row]] = lambda _: []  # named as in `dense_layer_rows`
-
-    def body_rows(self, hf: PreTrainedConfig) -> list[Row]:
-        """Everything but the head."""
-        rows = [Row(EMBEDDING, {"model.embed_tokens.weight": (hf.vocab_size, hf.hidden_size)})]
-        for layer in range(hf.num_hidden_layers):
-            for row in dense_layer_rows(hf) + self.extra_layer_rows(hf):
-                # HybridModel makes two layers of each: attention, then the MLP.
-                key = f"decoder.layers.{2 * layer + row.key.startswith('mlp.')}.{row.key}"
-                rows.append(Row(key, {f"model.layers.{layer}.{n}": s for n, s in row.parts.items()}, row.groups))
-        return [*rows, Row("decoder.final_norm.weight", {"model.norm.weight": (hf.hidden_size,)})]
-
-    def policy_rows(self, hf: PreTrainedConfig) -> list[Row]:
-        head = [] if hf.tie_word_embeddings else [Row(OUTPUT, {"lm_head.weight": (hf.vocab_size, hf.hidden_size)})]
-        return self.body_rows(hf) + head
-
-    def critic_rows(self, hf: PreTrainedConfig) -> list[Row]:
-        """The head is named as in transformers' token classification models."""
-        head = [Row(OUTPUT, {"score.weight": (1, hf.hidden_size)}), Row("output_layer.bias", {"score.bias": (1,)})]
-        return self.body_rows(hf) + head
+    def dtype_in(self, run_dtype: str) -> torch.dtype:
+        return torch.float32 if self.always_fp32 else getattr(torch, run_dtype)
 
 
 def head_size(hf: PreTrainedConfig) -> int:
     return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+
+
+def layer_types(hf: PreTrainedConfig) -> list[str]:
+    return getattr(hf, "layer_types", None) or ["full_attention"] * hf.num_hidden_layers
 
 
 def qkv_row(hf: PreTrainedConfig, kind: str, *columns: int) -> Row:
@@ -74,13 +55,56 @@ def qkv_row(hf: PreTrainedConfig, kind: str, *columns: int) -> Row:
     return Row(f"self_attention.linear_qkv.{kind}", parts, groups=hf.num_key_value_heads)
 
 
-def dense_layer_rows(hf: PreTrainedConfig) -> list[Row]:
-    width, inner, attended = hf.hidden_size, hf.intermediate_size, hf.num_attention_heads * head_size(hf)
+def attention_rows(hf: PreTrainedConfig, qkv: Row | None = None) -> list[Row]:
+    width, attended = hf.hidden_size, hf.num_attention_heads * head_size(hf)
     return [
         Row("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": (width,)}),
-        qkv_row(hf, "weight", width),
+        qkv or qkv_row(hf, "weight", width),
         Row("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": (width, attended)}),
+    ]
+
+
+def qk_norm_rows(hf: PreTrainedConfig) -> list[Row]:
+    return [Row(f"self_attention.{x}_layernorm.weight", {f"self_attn.{x}_norm.weight": (head_size(hf),)}) for x in "qk"]
+
+
+def mlp_rows(hf: PreTrainedConfig) -> list[Row]:
+    width, inner = hf.hidden_size, hf.intermediate_size
+    return [
         Row("mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": (width,)}),
         Row("mlp.linear_fc1.weight", {"mlp.gate_proj.weight": (inner, width), "mlp.up_proj.weight": (inner, width)}),
         Row("mlp.linear_fc2.weight", {"mlp.down_proj.weight": (width, inner)}),
     ]
+
+
+@dataclass(frozen=True)
+class Family:
+    """What sets a model family apart from the plain dense decoder."""
+
+    # For each of the config's layer types, the rows that come before a layer's MLP.
+    mixers: Mapping[str, Callable[[PreTrainedConfig], list[Row]]]
+    megatron_options: Callable[[PreTrainedConfig], dict[str, Any]] = lambda _: {}  # for TransformerConfig
+    prefix: str = "model."  # of the decoder's HF names
+    untrained: tuple[str, ...] = ()  # prefixes of HF tensors that are only carried through to exports
+    partial_rotary: bool = False
+    vllm_flags: tuple[str, ...] = ()
+
+    def body_rows(self, hf: PreTrainedConfig) -> list[Row]:
+        """Everything but the head."""
+        rows = [Row(EMBEDDING, {f"{self.prefix}embed_tokens.weight": (hf.vocab_size, hf.hidden_size)})]
+        for layer, kind in enumerate(layer_types(hf)):
+            # HybridModel makes two layers of each: the mixer, then the MLP.
+            for index, half in enumerate([self.mixers[kind](hf), mlp_rows(hf)], 2 * layer):
+                for row in half:
+                    parts = {f"{self.prefix}layers.{layer}.{name}": shape for name, shape in row.parts.items()}
+                    rows.append(replace(row, key=f"decoder.layers.{index}.{row.key}", parts=parts))
+        return [*rows, Row("decoder.final_norm.weight", {f"{self.prefix}norm.weight": (hf.hidden_size,)})]
+
+    def policy_rows(self, hf: PreTrainedConfig) -> list[Row]:
+        head = [] if hf.tie_word_embeddings else [Row(OUTPUT, {"lm_head.weight": (hf.vocab_size, hf.hidden_size)})]
+        return self.body_rows(hf) + head
+
+    def critic_rows(self, hf: PreTrainedConfig) -> list[Row]:
+        """The head is named as in transformers' token classification models."""
+        head = [Row(OUTPUT, {"score.weight": (1, hf.hidden_size)}), Row("output_layer.bias", {"score.bias": (1,)})]
+        return self.body_rows(hf) + head
