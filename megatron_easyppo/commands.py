@@ -14,6 +14,7 @@ from megatron_easyppo.runs.resume import ResumePoint
 
 log = logging.getLogger(__name__)
 
+TRAIN = "megatron_easyppo.train:main"
 # The sbatch script's warning comes within this of the time limit.
 _NEAR_THE_LIMIT_SECONDS = 120
 
@@ -34,7 +35,7 @@ def train(config: Config, allocation: Allocation) -> None:
         if deadline:
             log.info("the time limit is in %.0f minutes", (deadline - time.time()) / 60)
         try:
-            launcher.run(plan, "megatron_easyppo.train:main")
+            launcher.run(plan, TRAIN)
         except Stopped as stopped:
             # Or the job would requeue itself for ever.
             near_the_limit = deadline and time.time() > deadline - _NEAR_THE_LIMIT_SECONDS

@@ -1,5 +1,7 @@
 """Failures that are reported as a message, with no traceback."""
 
+from collections.abc import Callable
+
 
 class RunError(Exception):
     """The run cannot safely go on."""
@@ -21,3 +23,17 @@ class Stopped(RunError):
     """The job ended on request, or ahead of its time limit. The same command goes on from there."""
 
     exit_status = 75  # EX_TEMPFAIL
+
+
+def attempt[T](compute: Callable[[], T]) -> T | RunError:
+    """The result or the failure, as a value that can be sent to other processes."""
+    try:
+        return compute()
+    except RunError as error:
+        return error
+
+
+def unwrap[T](outcome: T | RunError) -> T:
+    if isinstance(outcome, RunError):
+        raise outcome
+    return outcome

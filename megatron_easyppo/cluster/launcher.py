@@ -61,7 +61,7 @@ class Launcher:
         peers.on_all(lambda: choose_for_hardware(config, self.gpus[peers.rank]))
         head, *others = peers.exchange(flatten(config))
         for node, settings in zip(peers.nodes[1:], others, strict=True):
-            for key in (key for key in head if settings[key] != head[key]):
+            if key := next((key for key in head if settings[key] != head[key]), None):
                 raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
 
         placement = place(config, self.gpus)

@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.errors import RunError, UserError, attempt, unwrap
 
 LOOPBACK = "127.0.0.1"
 JOIN_TIMEOUT_SECONDS = 600
@@ -79,17 +79,10 @@ class Peers:
 
     def on_all[T](self, compute: Callable[[], T], timeout: float = _START_UP_SECONDS) -> list[T]:
         """Every node's result. If one fails, all raise its error."""
-        outcome: T | RunError
-        try:
-            outcome = compute()
-        except RunError as error:
-            outcome = error if self.is_head else type(error)(f"on {self.nodes[self.rank].name}: {error}")
-        results = []
-        for result in self.exchange(outcome, timeout):
-            if isinstance(result, RunError):
-                raise result
-            results.append(result)
-        return results
+        outcome = attempt(compute)
+        if isinstance(outcome, RunError) and not self.is_head:
+            outcome = type(outcome)(f"on {self.nodes[self.rank].name}: {outcome}")
+        return [unwrap(result) for result in self.exchange(outcome, timeout)]
 
     def from_head[T](self, compute: Callable[[], T]) -> T:
         return self.on_all(compute if self.is_head else lambda: None)[0]  # type: ignore[return-value]

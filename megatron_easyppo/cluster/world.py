@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_easyppo.errors import RunError
+from megatron_easyppo.errors import attempt, unwrap
 
 # The launcher notices a dead or frozen process, so this only has to outlast the slowest rollout, load or save.
 _PATIENCE = timedelta(hours=24)
@@ -29,8 +29,8 @@ class World:
         store.wait([f"joined/{other}" for other in range(size)], JOIN_TIMEOUT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         self._patient: Any = dist.new_group(timeout=_PATIENCE)
-        self._punctual: Any = dist.new_group(timeout=timedelta(seconds=timeout))
         self._timeout = timedelta(seconds=timeout)
+        self._punctual: Any = dist.new_group(timeout=self._timeout)
 
     def claim_device(self) -> None:
         """For each thread that uses torch: it would otherwise take memory on the node's first GPU."""
@@ -48,17 +48,17 @@ class World:
     def on_all[T](self, compute: Callable[[], T]) -> list[T]:
         """Every rank's result, for ranks that are in step. If one raises a RunError, all do."""
         outcomes: list[Any] = [None] * self._punctual.size()
-        outcome = _attempt(compute)
+        outcome = attempt(compute)
         self.barrier()
         dist.all_gather_object(outcomes, outcome, group=self._punctual)
-        return [_unwrap(outcome) for outcome in outcomes]
+        return [unwrap(outcome) for outcome in outcomes]
 
     def from_leader[T](self, compute: Callable[[], T]) -> T:
         """Rank 0 computes, however long it takes; every rank gets its result or its RunError."""
         self.barrier()
-        outcome: list[Any] = [_attempt(compute) if self.is_leader else None]
+        outcome: list[Any] = [attempt(compute) if self.is_leader else None]
         dist.broadcast_object_list(outcome, src=0, group=self._patient)
-        return _unwrap(outcome[0])
+        return unwrap(outcome[0])
 
     def release_cached_memory(self) -> None:
         """Return to the driver what torch's allocator holds unused, on every rank, before a server claims it."""
@@ -73,16 +73,3 @@ def host_store(address: str) -> dist.TCPStore:
     listener = socket.create_server((address, 0), backlog=4096)
     port = listener.getsockname()[1]
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-
-
-def _attempt(compute: Callable[[], Any]) -> Any:
-    try:
-        return compute()
-    except RunError as error:
-        return error
-
-
-def _unwrap(outcome: Any) -> Any:
-    if isinstance(outcome, RunError):
-        raise outcome
-    return outcome

@@ -86,12 +86,12 @@ def _transformer_config(
         calculate_per_token_loss=True,
         finalize_model_grads_func=_reduce_gradients,
         **(recompute if config.recompute_activations else {}),
-        **layer_options(config),
+        **_layer_options(config),
         **architecture.family.megatron_options(hf),
     )
 
 
-def layer_options(config: ModelConfig) -> dict[str, Any]:
+def _layer_options(config: ModelConfig) -> dict[str, Any]:
     if not config.transformer_engine:
         return {"transformer_impl": "local"}
     return {

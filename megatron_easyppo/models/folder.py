@@ -78,9 +78,8 @@ class ModelFolder:
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart, fine-tunes included, wherever and in whichever format they are stored."""
-        tensor = self.weights.read(
-            self.architecture.family.body_rows(self.architecture.hf)[2].key
-        )  # the first projection
+        _embedding, _norm, first_projection, *_ = self.architecture.family.body_rows(self.architecture.hf)
+        tensor = self.weights.read(first_projection.key)
         return hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()[:16]
 
     @cached_property

@@ -12,6 +12,7 @@ from pathlib import Path
 from megatron_easyppo.cluster.hardware import fp8_hardware
 from megatron_easyppo.cluster.launcher import Launcher, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation, NodeLost
+from megatron_easyppo.commands import TRAIN
 from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.models import fp8
@@ -20,7 +21,6 @@ from megatron_easyppo.verify import toy
 
 log = logging.getLogger(__name__)
 
-_TRAIN = "megatron_easyppo.train:main"
 # Its name, the reason to skip it if there is one, and the check, which returns its finding.
 Row = tuple[str, str | None, Callable[[RunFolder], str]]
 
@@ -115,7 +115,7 @@ class _Checks:
         return finding
 
     def _train(self, run: RunFolder, settings: list[str]) -> list[dict[str, float]]:
-        self._launch(_TRAIN, run, settings)
+        self._launch(TRAIN, run, settings)
         return self._peers.from_head(lambda: [json.loads(line) for line in run.metrics.read_text().splitlines()])
 
     def _launch(self, work: str, run: RunFolder, settings: list[str]) -> None:
