@@ -75,6 +75,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     evaluate.set_defaults(command=_evaluate)
 
+    check = commands.add_parser("check", parents=[configured], help="try the data, rewards and tools, with no GPU")
+    check.add_argument("--rows", type=_positive, default=200, help="how many rows of each file are scored")
+    check.set_defaults(command=_check)
+
     plan = commands.add_parser("plan", parents=[configured], help="say whether a job fits, and in which layouts")
     plan.add_argument("--gpu", default="h100", help="a type, such as h100, h200 or a100-40, or its memory in GiB")
     plan.add_argument("--gpus", type=_positive, help="in all; by default the fewest nodes that the config needs")
@@ -121,6 +125,13 @@ def _evaluate(options: argparse.Namespace) -> None:
     from megatron_easyppo import commands
 
     commands.evaluate(config, _allocation(options))
+
+
+def _check(options: argparse.Namespace) -> None:
+    config = load_config(options.settings, "check")
+    from megatron_easyppo.check import check
+
+    check(config, options.rows)
 
 
 def _plan(options: argparse.Namespace) -> None:

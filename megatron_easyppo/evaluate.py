@@ -3,14 +3,17 @@
 import json
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.rollout.episodes import Episode
 from megatron_easyppo.rollout.rollouts import open_rollouts
 from megatron_easyppo.runs.progress import showing
+from megatron_easyppo.runs.scores import problem_results, summarise
 from megatron_easyppo.tasks.prompts import Prompts
 
 log = logging.getLogger(__name__)
@@ -27,11 +30,24 @@ def main(launch: Launch, world: World) -> None:
     prompts = (
         Prompts(config, model.tokenizer, model.vocab_size, hf.max_position_embeddings) if world.is_leader else None
     )
+    scores: dict[str, Any] = {}
+
+    def keep(name: str, episodes: list[Episode]) -> None:
+        assert prompts
+        results, path = problem_results(prompts.eval[name], episodes), launch.run.problem_results(name)
+        path.parent.mkdir(exist_ok=True)
+        launch.run.rewrite(path, "".join(json.dumps(result, default=str) + "\n" for result in results).encode())
+        scores[name] = summarise(results, config.task.reward_range) | {"left_out": prompts.eval[name].overlong}
+
     with showing("eval"), open_rollouts(launch, world, model, prompts) as rollouts:
         rollouts.load(weights())
-        metrics = rollouts.evaluate((model.manifest or {}).get("step", 0))
+        metrics = rollouts.evaluate((model.manifest or {}).get("step", 0), keep)
     if world.is_leader:
-        result = {"model": config.model.path, **dict(sorted(metrics.items()))}
+        result = {"model": config.model.path, **dict(sorted(metrics.items())), "scores": scores}
         launch.run.rewrite(launch.run.evaluation, json.dumps(result, indent=2).encode() + b"\n")
         for name, value in sorted(metrics.items()):
             log.info("%s %.4g", name, value)
+        for name, summary in scores.items():
+            for figure in (key for key in summary if "@" in key):
+                mean, (low, high) = summary[figure]["mean"], summary[figure]["interval"]
+                log.info("%s %s %.3f (95%% interval %.3f to %.3f)", name, figure, mean, low, high)

@@ -61,6 +61,10 @@ def test_eval_scores_a_checkpoint_as_training_did(settings, unbroken, cpu_enviro
     assert "eval/heldout/reward" in cli("eval", *overrides(settings), env=cpu_environment).stdout
     logged = {name: value for name, value in read_jsonl(unbroken / "metrics.jsonl")[4].items() if "eval/" in name}
     result = json.loads((settings["run.dir"] / "eval.json").read_text())
+    scores, problems = result.pop("scores")["heldout"], read_jsonl(settings["run.dir"] / "eval/heldout.jsonl")
+    assert scores["avg@2"]["mean"] == pytest.approx(logged["eval/heldout/reward"])
+    assert scores["avg@2"]["mean"] == pytest.approx(sum(sum(problem["rewards"]) for problem in problems) / 4)
+    assert [(problem["prompt_id"], problem["answer"]) for problem in problems] == [("heldout:1", 0), ("heldout:2", 1)]
     assert result == logged | {"model": str(settings["model.path"])}
 
 

@@ -24,6 +24,10 @@ def load(path, tokenizer=None, **settings):
     return Prompts(config, tokenizer or tiny.make_tokenizer(), tiny.TOKENS, context_tokens=4096)
 
 
+def training(prompts):
+    return [prompt for file in prompts.train.values() for prompt in file]
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize(
     "row",
@@ -41,20 +45,20 @@ def test_the_usual_layouts_give_the_same_prompt(tmp_path, row, suffix):
         tiny.write_jsonl(path, [row])
     else:
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
-    (prompt,) = load(path).train
+    (prompt,) = training(load(path))
     assert tiny.make_tokenizer().decode(prompt.tokens) == "<s>[user]1+1?[assistant]"
     assert (prompt.id, prompt.problem.answer) == ("data:1", "2")
 
 
 def test_other_columns_can_be_named(tmp_path):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "no", "q": "yes", "gold": {"value": 0}}])
-    (prompt,) = load(path, **{"data.prompt_key": "q", "data.answer_key": "gold.value"}).train
+    (prompt,) = training(load(path, **{"data.prompt_key": "q", "data.answer_key": "gold.value"}))
     assert (prompt.problem.prompt, prompt.problem.answer) == ("yes", 0)
 
 
 def test_a_byte_order_mark_and_blank_lines_keep_the_line_numbers(tmp_path):
     (path := tmp_path / "a.jsonl").write_bytes(f"{GOOD}\n  \n{GOOD}".replace("\n", "\r\n").encode("utf-8-sig"))
-    assert [prompt.id for prompt in load(path).train] == ["a:1", "a:4"]
+    assert [prompt.id for prompt in training(load(path))] == ["a:1", "a:4"]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +86,7 @@ def test_a_bad_row_is_named(tmp_path, line, message):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.jsonl", "", "has no rows"), ("a.parquet", GOOD, "as parquet"), ("a.csv", GOOD, ".jsonl or .parquet")],
+    [("a.jsonl", "", "has no rows"), ("a.parquet", GOOD, "as parquet"), ("a.txt", GOOD, "must end in")],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
@@ -92,7 +96,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 
 def test_overlong_prompts_are_left_out_and_counted_never_cut(tmp_path, caplog):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * length, "answer": 1} for length in (5, 50, 5)])
-    assert [prompt.id for prompt in load(path, **{"data.max_prompt_tokens": 30}).train] == ["a:1", "a:3"]
+    assert [prompt.id for prompt in training(load(path, **{"data.max_prompt_tokens": 30}))] == ["a:1", "a:3"]
     assert "left out 1 of 3" in caplog.text
     with pytest.raises(UserError, match="all 3 prompts are longer"):
         load(path, **{"data.max_prompt_tokens": 3})
@@ -124,7 +128,7 @@ def test_every_epoch_meets_every_prompt_in_a_new_order(tmp_path):
 def test_a_prompt_has_one_bos_token_at_most(tmp_path, template, adds_bos, expected):
     (path := tmp_path / "a.jsonl").write_text(GOOD)
     tokenizer = tiny.make_tokenizer(template, adds_bos)
-    assert tokenizer.decode(load(path, tokenizer).train[0].tokens) == expected
+    assert tokenizer.decode(training(load(path, tokenizer))[0].tokens) == expected
 
 
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3"])
@@ -132,7 +136,7 @@ def test_released_templates_give_their_own_ids(tmp_path, public_data, name):
     (path := tmp_path / "a.jsonl").write_text(GOOD)
     template = (public_data / f"models/chat_templates/{name}.jinja").read_text()
     tokenizer = tiny.make_tokenizer(template, adds_bos=name == "llama3_1")
-    tokens = load(path, tokenizer).train[0].tokens
+    tokens = training(load(path, tokenizer))[0].tokens
     assert tokens == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert tokens.count(tiny.BOS) == (name == "llama3_1")
 
@@ -147,7 +151,7 @@ def test_released_templates_give_their_own_ids(tmp_path, public_data, name):
     ],
 )
 def test_public_data_sets_load_whole(public_data, name, rows):
-    assert len(load(public_data / name, **{"data.max_prompt_tokens": 4000}).train) == rows
+    assert len(training(load(public_data / name, **{"data.max_prompt_tokens": 4000}))) == rows
 
 
 def test_a_sentencepiece_only_tokenizer(tmp_path):
@@ -169,7 +173,7 @@ def test_a_sentencepiece_only_tokenizer(tmp_path):
 
     text, model = "What is the sum of 12 and ½?", ModelFolder(folder)
     config = config_from({"data.train": tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": text, "answer": 1}])})
-    (prompt,) = Prompts(config, model.tokenizer, model.vocab_size, context_tokens=10_000).train
+    (prompt,) = training(Prompts(config, model.tokenizer, model.vocab_size, context_tokens=10_000))
     assert prompt.tokens == sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue()).encode(
         text, add_bos=True
     )

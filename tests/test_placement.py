@@ -1,7 +1,7 @@
 """Which nodes and GPUs the trainer and the servers take."""
 
 from collections import Counter
-from itertools import batched
+from itertools import batched, islice
 
 import pytest
 from support.ranks import config_from, layout
@@ -84,5 +84,5 @@ def test_what_does_not_fit_is_refused(gpus, settings, message):
 
 
 def test_servers_get_groups_in_proportion_to_their_gpus():
-    assert Counter(deal(14, [1, 4, 2])) == {0: 2, 1: 8, 2: 4}
-    assert deal(5, [2, 2]) == [0, 1, 0, 1, 0]
+    assert Counter(islice(deal([1, 4, 2]), 14)) == {0: 2, 1: 8, 2: 4}
+    assert list(islice(deal([2, 2]), 5)) == [0, 1, 0, 1, 0]

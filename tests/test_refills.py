@@ -6,7 +6,7 @@ from support.ranks import config_from
 
 from megatron_easyppo.rollout.episodes import Episode, Segment
 from megatron_easyppo.rollout.refills import draw_batch
-from megatron_easyppo.tasks.rewards import Score
+from megatron_easyppo.tasks.workers import Score
 
 REWARDS = {"m": (0, 1), "0": (0, 0), "1": (1, 1)}
 

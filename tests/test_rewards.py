@@ -1,15 +1,15 @@
 """Rewards in their real worker processes, called from a thread as the rollout driver calls them."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from support import tasks
 from support.tiny import read_jsonl
 
 from megatron_easyppo.config.schema import TaskConfig
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.data import Problem
-from megatron_easyppo.tasks.rewards import RewardPool, Score
+from megatron_easyppo.tasks.interface import Problem
+from megatron_easyppo.tasks.workers import Score, Workers
 
 OBEDIENT = """
 import multiprocessing, os, time
@@ -27,17 +27,12 @@ def in_a_process():
 
 
 def scores(pool, *pairs):
-    def score_all():
-        pending = [pool.submit(Problem(1, "", answer, "source", {"id": 4}), response) for response, answer in pairs]
-        return [pool.result(future) for future in pending]
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(score_all).result()
+    return tasks.scores(pool, *((Problem("", answer, "source", {"id": 4}), response) for response, answer in pairs))
 
 
 @pytest.fixture(scope="module")
 def math_pool():
-    with closing(RewardPool(TaskConfig(reward_range=[-1.0, 1.0]))) as pool:
+    with closing(Workers(TaskConfig(reward_range=[-1.0, 1.0]))) as pool:
         yield pool
 
 
@@ -81,7 +76,7 @@ def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):
 @pytest.fixture(scope="module")
 def own_pool(tmp_path_factory):
     (path := tmp_path_factory.mktemp("reward") / "my reward.py").write_text(OBEDIENT)
-    with closing(RewardPool(TaskConfig(reward=f"{path}:score", timeout_seconds=3.0))) as pool:
+    with closing(Workers(TaskConfig(reward=f"{path}:score", timeout_seconds=3.0, workers=2, retries=1))) as pool:
         yield pool
 
 
@@ -128,4 +123,4 @@ def test_a_reward_that_cannot_be_called_is_refused_at_the_start(tmp_path, source
     if source:
         (tmp_path / "reward.py").write_text(source)
     with pytest.raises(UserError, match=f"task.reward .*{message}"):
-        RewardPool(TaskConfig(reward=f"{tmp_path / 'reward.py'}:score"))
+        Workers(TaskConfig(reward=f"{tmp_path / 'reward.py'}:score"))

@@ -94,7 +94,7 @@ def test_reward_errors_are_counted_and_stop_the_run_when_they_are_the_rule(setti
     assert row["reward/extra/odd"] == pytest.approx(fmean([1, 1 / 2, 1 / 3, 1 / 4]))
 
     (tmp_path / "reward.py").write_text("def compute_score(**_): return 1 / 0")
-    with pytest.raises(RankFailed, match=r"the reward failed for 8 of 8 responses; for train:\d: ZeroDivisionError"):
+    with pytest.raises(RankFailed, match=r"failed for 5 of 8 responses, more than .*; for train:\d: ZeroDivisionError"):
         train(settings | {"run.steps": 2})
 
 
@@ -179,7 +179,7 @@ def log_turns(job):
 
         setattr(owner, method, watched)
 
-    watch("sampling", job.rollouts._driver.engine, "generate")
+    watch("sampling", job.rollouts._driver.engine, "run")
     watch("saving", job.actor.optimizer, "snapshot")
     for name, network in {
         "actor": job.actor.network,

@@ -4,11 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import reference, tiny
+from support.sampling import Group, generate
 from transformers import TopPLogitsWarper
 
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.engine import Group, Sampling
+from megatron_easyppo.rollout.engine import Sampling
 from megatron_easyppo.rollout.transformers_engine import TransformersEngine
 
 GROUPS = [Group([5, 6, 7], [1, 2, 3, 4]), Group(list(range(40)), [5, 6, 7, 8]), Group([9], [9, 10, 11, 12])]
@@ -22,27 +23,27 @@ def engine(model):
 
 
 def test_logprobs_match_a_plain_forward_pass(engine, model):
-    reference.assert_sampled_from(model, GROUPS, list(engine.generate(GROUPS, Sampling(20, 0.7))), 0.7)
+    reference.assert_sampled_from(model, GROUPS, generate(engine, GROUPS, Sampling(20, 0.7)), 0.7)
 
 
 def test_left_padding_and_finished_rows_leave_no_trace_in_a_recurrent_state(tmp_path):
     folder = ModelFolder(tiny.make_model(tmp_path, "qwen3_5"))
     engine = TransformersEngine(folder, torch.float32, torch.device("cpu"))
     engine.load(item for item in load_file(tmp_path / "model.safetensors").items() if ".visual." not in item[0])
-    reference.assert_sampled_from(tmp_path, GROUPS, list(engine.generate(GROUPS, Sampling(20, 0.7))), 0.7)
+    reference.assert_sampled_from(tmp_path, GROUPS, generate(engine, GROUPS, Sampling(20, 0.7)), 0.7)
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(engine):
-    together = [sample.tokens for group in engine.generate(GROUPS, Sampling(20, 1.0)) for sample in group]
+    together = [sample.tokens for group in generate(engine, GROUPS, Sampling(20, 1.0)) for sample in group]
     singles = [[Group(group.prompt, [seed])] for group in GROUPS for seed in group.seeds]
-    assert together == [next(engine.generate(single, Sampling(20, 1.0)))[0].tokens for single in singles]
+    assert together == [generate(engine, single, Sampling(20, 1.0))[0][0].tokens for single in singles]
     assert len({tuple(tokens) for tokens in together}) == 12
 
 
 def test_a_prompt_is_computed_once_and_finished_rows_are_dropped(engine):
     shapes = []
     engine._model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: shapes.append(inputs[0].shape))
-    lengths = [len(sample.tokens) for group in engine.generate(GROUPS, Sampling(20, 1.0)) for sample in group]
+    lengths = [len(sample.tokens) for group in generate(engine, GROUPS, Sampling(20, 1.0)) for sample in group]
     assert len(set(lengths)) > 3
     assert shapes == [(3, 40)] + [(sum(length > done for length in lengths), 1) for done in range(1, max(lengths))]
 
@@ -50,7 +51,7 @@ def test_a_prompt_is_computed_once_and_finished_rows_are_dropped(engine):
 @pytest.mark.parametrize("top_p", [1.0, 0.6])
 def test_tokens_are_drawn_with_the_models_probabilities(engine, model, top_p):
     draws = 8000
-    (samples,) = engine.generate([Group([5, 6], list(range(draws)))], Sampling(1, 0.3, top_p))
+    (samples,) = generate(engine, [Group([5, 6], list(range(draws)))], Sampling(1, 0.3, top_p))
     observed = torch.tensor([sample.tokens[0] for sample in samples]).bincount(minlength=tiny.TOKENS) / draws
     logits = reference.load_policy(model)(torch.tensor([[5, 6]])).logits[:, -1, : tiny.TOKENS].detach() / 0.3
     expected = TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0]
@@ -59,7 +60,7 @@ def test_tokens_are_drawn_with_the_models_probabilities(engine, model, top_p):
 
 
 def test_temperature_zero_is_greedy(engine, model):
-    ((first, second),) = engine.generate([Group([5, 6], [1, 2])], Sampling(1, 0.0))
+    ((first, second),) = generate(engine, [Group([5, 6], [1, 2])], Sampling(1, 0.0))
     best = reference.load_policy(model)(torch.tensor([[5, 6]])).logits[0, -1, : tiny.TOKENS].argmax()
     assert first.tokens == second.tokens == [best]
 
@@ -68,4 +69,4 @@ def test_it_refuses_to_sample_after_an_incomplete_load(engine, model):
     with pytest.raises(RunError, match="lacks 1 tensors"):
         engine.load(list(load_file(model / "model.safetensors").items())[1:])
     with pytest.raises(RunError, match="refusing to sample"):
-        next(engine.generate(GROUPS, Sampling(1, 1.0)))
+        generate(engine, GROUPS, Sampling(1, 1.0))

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from support import reference, tiny
 from support.ranks import cli, config_from, launch_of, layout, processes_of, running
+from support.sampling import Group, generate
 from support.tiny import overrides, read_jsonl
 
 from megatron_easyppo.cluster.nodes import LOOPBACK
@@ -27,7 +28,7 @@ from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.models.convert import convert
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout import vllm_server
-from megatron_easyppo.rollout.engine import Group, Sampling
+from megatron_easyppo.rollout.engine import Request, Sampling
 from megatron_easyppo.rollout.transports import Gloo
 from megatron_easyppo.rollout.vllm_engine import VllmEngine, sampling_parameters
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
@@ -89,12 +90,12 @@ def engine(connect, models):
 def test_no_cached_prefix_outlives_its_weights(connect, server, models, placement):
     engine = connect(placement)
     with pytest.raises(RunError, match="refusing to sample"):
-        next(engine.generate(GROUPS, Sampling(8, 0.7)))
+        generate(engine, GROUPS, Sampling(8, 0.7))
     for model in (*models, models[0]):
         engine.load(weights_of(model))
         for _ in range(2):  # the second time with no load in between, as in a critic-only step
             assert engine._asleep == ({"weights", "kv_cache"} if placement == "colocated" else set())
-            reference.assert_sampled_from(model, GROUPS, list(engine.generate(GROUPS, Sampling(8, 0.7))), 0.7)
+            reference.assert_sampled_from(model, GROUPS, generate(engine, GROUPS, Sampling(8, 0.7)), 0.7)
         assert server.request("/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
     server.request("/wake_up")
 
@@ -125,7 +126,7 @@ def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, 
             raise Stopped
 
     with pytest.raises(Stopped):
-        list(engine.generate(*LONG, check))
+        generate(engine, *LONG, check)
     assert server.request("/is_sleeping", method="GET")["is_sleeping"]
     server.request("/wake_up")
 
@@ -139,18 +140,18 @@ def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(engine, server):
             raise Stopped
 
     with pytest.raises(Stopped):
-        list(engine.generate(*LONG, check))
+        generate(engine, *LONG, check)
 
     server.request("/pause?mode=keep")  # it goes on answering, but samples nothing
     with pytest.raises(RunError, match=r"the server has not sampled a token for 5 s. Its log is .*vllm.log"):
-        list(engine.generate(GROUPS, Sampling(8, 1.0)))
+        generate(engine, GROUPS, Sampling(8, 1.0))
     server.request("/abort_requests", {})
     server.request("/resume")
 
 
 def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
     groups = [Group([5, 6], list(range(32))), Group([5, 6], [7])]
-    many, (again,) = engine.generate(groups, Sampling(8, 2.0))
+    many, (again,) = generate(engine, groups, Sampling(8, 2.0))
     assert again.tokens == many[7].tokens
     assert len({tuple(sample.tokens) for sample in many}) > 28
     assert max(token for sample in many for token in sample.tokens) < tiny.TOKENS
@@ -160,19 +161,22 @@ def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
 
 def test_a_response_cut_short_by_the_context_is_an_error(engine):
     with pytest.raises(RunError, match="with no stop token"):
-        list(engine.generate([Group([5] * 511, list(range(8)))], Sampling(8, 1.0)))
+        generate(engine, [Group([5] * 511, list(range(8)))], Sampling(8, 1.0))
 
 
 def test_logprobs_that_are_not_finite_are_an_error(engine, models):
     engine.load((name, tensor * torch.nan) for name, tensor in weights_of(models[0]))
     with pytest.raises(RunError, match="not finite"):
-        list(engine.generate([Group([5], [1])], Sampling(1, 1.0)))
+        generate(engine, [Group([5], [1])], Sampling(1, 1.0))
 
 
 def test_every_sampling_parameter_is_one_that_vllm_knows(vllm_environment):
     from vllm.sampling_params import SamplingParams
 
-    assert sampling_parameters(Sampling(1, 1.0), 0, []).keys() <= inspect.signature(SamplingParams).parameters.keys()
+    assert (
+        sampling_parameters(Request([], Sampling(1, 1.0), 0), []).keys()
+        <= inspect.signature(SamplingParams).parameters.keys()
+    )
 
 
 @pytest.mark.parametrize(
@@ -191,7 +195,7 @@ def test_half_of_a_fused_layer_is_never_served(engine, server, models):
         engine.load((name, tensor) for name, tensor in weights_of(models[1]) if "up_proj" not in name)
     assert server.request("/is_paused", method="GET")["is_paused"]
     with pytest.raises(RunError, match="refusing to sample"):
-        next(engine.generate(GROUPS, Sampling(1, 1.0)))
+        generate(engine, GROUPS, Sampling(1, 1.0))
 
 
 def assert_each_step_sampled_from_the_last_update(settings, environment, tolerance):

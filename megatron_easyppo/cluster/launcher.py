@@ -20,7 +20,7 @@ from megatron_easyppo.cluster.processes import Child, Children
 from megatron_easyppo.cluster.rank import ENDING, Launch
 from megatron_easyppo.cluster.supervisor import Signals, Supervisor
 from megatron_easyppo.cluster.world import host_store
-from megatron_easyppo.config import Config, data_file, flatten
+from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.objectives import check_formulas
 from megatron_easyppo.models.folder import ModelFolder
@@ -28,6 +28,8 @@ from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
 from megatron_easyppo.rollout.vllm_server import Server
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.origins import open_actor, open_critic
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.data.files import named_files
 
 _DOWNLOAD_SECONDS = 6 * 3600
 
@@ -67,7 +69,7 @@ class Launcher:
                 raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
 
         placement = place(config, self.gpus)
-        peers.from_head(lambda: [data_file(entry) for entry in config.data.train + config.data.eval])
+        peers.on_all(lambda: peers.is_head and _prepare_data(config), _DOWNLOAD_SECONDS)
         peers.on_all(lambda: check_formulas(config))
         model = self._on_every_node("model.path", lambda: open_actor(config, any(self.gpus)))
         critic = self._on_every_node("critic.path", lambda: open_critic(config, model, any(self.gpus)) or model)
@@ -149,6 +151,13 @@ class Launcher:
             "NCCL_SOCKET_IFNAME": f"={interface}",
         }
         return {**defaults, **os.environ, SECRET_VARIABLE: secret}
+
+
+def _prepare_data(config: Config) -> bool:
+    """Downloads and indexes are made, and a missing sandbox or judge is found, before anything takes a GPU."""
+    named_files(config.data.train), named_files(config.data.eval)
+    Tasks(config.task).start()
+    return True
 
 
 def _scratch_parent() -> Path | None:

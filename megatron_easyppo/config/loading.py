@@ -1,6 +1,7 @@
 """From YAML files and `key=value` overrides to a checked Config, and back."""
 
 import difflib
+import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -31,11 +32,8 @@ _TEXT_KEYS = {
     "run.dir",
     "model.path",
     "critic.path",
-    "task.reward",
-    "data.train",
-    "data.eval",
-    "data.prompt_key",
-    "data.answer_key",
+    *(f"task.{name}" for name in ("name", "reward", "corpus", "problems_dir", "testlib", "python")),
+    *(f"data.{name}" for name in ("train", "eval", "prompt_key", "answer_key", "source_key")),
     *_METHOD_KEYS,
 }
 # The overlays of EasyPPO and plain PPO leave these to the user's own files.
@@ -66,7 +64,7 @@ for _dialect in (_Loader, _Dumper):
     _dialect.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 
 
-def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "plan"] = "train") -> Config:
+def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "check", "plan"] = "train") -> Config:
     """Merge the configs among `arguments` from left to right, then apply the overrides among them."""
     overrides = [word for word in arguments if re.match(r"[\w.-]+=", word) and not Path(word).is_file()]
     layers = _read_files([name for name in arguments if name not in overrides])
@@ -82,6 +80,8 @@ def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "pla
                 value = (earlier if isinstance(earlier, dict) else {}) | {inner[0]: value}
             sections[section][name] = value
             origins[key] = origin
+    if purpose == "check" and "train" not in sections["data"] and sections["data"].get("eval"):
+        purpose = "eval"
     if purpose == "eval":  # the evaluation files are then the only ones read
         if not sections["data"].get("eval"):
             raise UserError("data.eval is required")
@@ -104,15 +104,7 @@ def flatten(config: Config) -> dict[str, Any]:
     return {f"{section}.{name}": value for section, keys in config.model_dump().items() for name, value in keys.items()}
 
 
-def data_file(name: str) -> Path:
-    """The file behind an entry of data.train or data.eval: a path, or the name of a shipped file."""
-    for path in (_path(name), SHIPPED / name):
-        if path.is_file():
-            return path
-    raise UserError(f"the data file {name} {'is a folder' if Path(name).is_dir() else 'does not exist'}")
-
-
-def _path(name: str) -> Path:
+def user_path(name: str) -> Path:
     try:
         return Path(name).expanduser()
     except RuntimeError:
@@ -150,7 +142,7 @@ def _read_files(names: list[str]) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _find_file(name: str) -> Path:
-    for path in (_path(name), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
+    for path in (user_path(name), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
         if path.is_file():
             return path
     shipped = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
@@ -208,24 +200,35 @@ def _anchor_paths(config: Config) -> None:
     """Make the user's paths absolute, so that the saved config works from any folder."""
 
     def absolute(name: str) -> str:
-        return os.path.abspath(_path(name))  # noqa: PTH100 (resolve() would rename a linked file)
+        return os.path.abspath(user_path(name))  # noqa: PTH100 (resolve() would rename a linked file)
 
     def absolute_if_present(name: str) -> str:
-        return absolute(name) if _path(name).exists() else name
+        return absolute(name) if user_path(name).exists() else name
+
+    def data_entry(entry: str) -> str:
+        if glob.has_magic(entry) and not entry.startswith("hf://") and not user_path(entry).exists():
+            return str(Path(glob.escape(str(Path.cwd()))) / user_path(entry))
+        return absolute_if_present(entry)
 
     def function_path(name: str) -> str:
         """A module in the working directory is named by its file, as the ranks do not import from there."""
         module, _, function = name.rpartition(":" if ":" in name else ".")
         file = module if module.endswith(".py") else f"{module}.py"
-        return f"{absolute(file)}:{function}" if module and _path(file).is_file() else name
+        return f"{absolute(file)}:{function}" if module and user_path(file).is_file() else name
 
     config.advantage.estimator, config.actor.loss = map(function_path, (config.advantage.estimator, config.actor.loss))
     config.critic.loss = config.critic.loss and function_path(config.critic.loss)
     config.run.dir = absolute(config.run.dir)
     config.model.path = absolute_if_present(config.model.path)
     config.critic.path = config.critic.path and absolute_if_present(config.critic.path)
-    config.data.train = [absolute_if_present(name) for name in config.data.train]
-    config.data.eval = [absolute_if_present(name) for name in config.data.eval]
+    data, task = config.data, config.task
+    data.train, data.eval, task.corpus = (
+        list(map(data_entry, files)) for files in (data.train, data.eval, task.corpus)
+    )
+    task.name = function_path(task.name)
+    task.by_source = {source: function_path(name) for source, name in task.by_source.items()}
+    task.problems_dir, task.testlib = (name and absolute(name) for name in (task.problems_dir, task.testlib))
+    task.python = absolute(task.python) if "/" in task.python else task.python
     if config.task.reward:
         file, colon, function = config.task.reward.rpartition(":")
         config.task.reward = absolute_if_present(file) + colon + function if file else absolute_if_present(function)

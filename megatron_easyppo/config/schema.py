@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -31,16 +32,27 @@ Temperature = Annotated[float, Field(ge=0.01, le=2)]
 _SUPPORT_MARGIN = 0.1
 
 
-def _one_of(*names: str) -> AfterValidator:
-    """Or the import path of a user's function."""
+def _one_of(*names: str, own: str = "FUNCTION") -> AfterValidator:
+    """Or the import path of a user's function or class."""
 
     def check(name: str) -> str:
         if name in names or ((":" in name or "." in name) and not name.endswith((".py", ":", "."))):
             return name
         guess = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name.lower(), names, n=1))
-        raise ValueError(f"must be {', '.join(names)}, FILE.py:FUNCTION or MODULE:FUNCTION{guess}")
+        raise ValueError(f"must be {', '.join(names)}, FILE.py:{own} or MODULE:{own}{guess}")
 
     return AfterValidator(check)
+
+
+def _require_http(url: str) -> str:
+    if not re.match(r"https?://[^/\s]+", url):
+        raise ValueError("must begin with http:// or https://, and name a host")
+    return url
+
+
+_ONE_TURN_TASKS = ("math", "frontiercs", "humaneval")
+TaskName = Annotated[str, _one_of(*_ONE_TURN_TASKS, "math_python", "search", own="CLASS")]
+Url = Annotated[str, AfterValidator(_require_http)]
 
 
 class Section(BaseModel):
@@ -105,14 +117,33 @@ class DataConfig(Section):
     max_prompt_tokens: PositiveInt = 2048
     prompt_key: Text | None = None
     answer_key: Text | None = None
+    source_key: Text | None = None
+    apply_chat_template: bool = True
+    max_row_megabytes: PositiveFloat = 64.0
 
 
 class TaskConfig(Section):
-    name: Literal["math"] = "math"
+    name: TaskName = "math"
+    by_source: dict[Text, TaskName] = {}
     reward: Text | None = None
     reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
     truncated_reward: float | None = None
+    max_turns: PositiveInt = 5
+    max_turn_tokens: PositiveInt | None = None
+    max_observation_tokens: PositiveInt = 500
+    workers: PositiveInt | None = None
     timeout_seconds: PositiveFloat = 30.0
+    retries: Annotated[int, Field(ge=0, le=6)] = 2
+    max_error_fraction: UnitInterval = 0.5
+    corpus: Files = []
+    retriever_url: Url | None = None
+    top_k: PositiveInt = 3
+    problems_dir: Text | None = None
+    testlib: Text | None = None
+    judge_url: Url | None = None
+    python: Text = "/usr/bin/python3"
+    python_cpu_seconds: PositiveFloat = 10.0
+    python_memory_megabytes: PositiveInt = 1024
 
     @field_validator("reward_range")
     @classmethod
@@ -120,6 +151,14 @@ class TaskConfig(Section):
         if bounds[0] >= bounds[1]:
             raise ValueError("must be [lowest, highest]")
         return bounds
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([self.name, *self.by_source.values()]))
+
+    @property
+    def may_take_turns(self) -> bool:
+        return any(name not in _ONE_TURN_TASKS for name in self.names)
 
 
 class RolloutConfig(Section):

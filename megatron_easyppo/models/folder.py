@@ -2,16 +2,14 @@
 
 import hashlib
 import json
-import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import disable_progress_bars
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.hub import download
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.table import Row
 from megatron_easyppo.models.storage import HuggingFaceWeights, MegatronWeights, StoredWeights
@@ -60,13 +58,13 @@ class ModelFolder:
         self.value_bins = tuple((self.manifest or described).get(VALUE_BINS, ())) if self.has_value_head else ()
 
     @classmethod
-    def find(cls, name: str, critic: bool = False) -> "ModelFolder":
+    def find(cls, name: str, critic: bool = False, with_weights: bool = True) -> "ModelFolder":
         """A folder, or a hub name, which is downloaded."""
         if Path(name).exists():
             return cls(Path(name), critic)
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         folder = cls(download(name, _DESCRIPTION_FILES), critic)
-        for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+        for weights in ("model*.safetensors*", "pytorch_model*.bin*") if with_weights else ():
             if any(download(name, [weights], folder.path.name).glob(weights)):
                 break
         return folder
@@ -133,16 +131,6 @@ class ModelFolder:
         for name, content in self._description.items():
             (destination / name).parent.mkdir(exist_ok=True)
             (destination / name).write_bytes(content)
-
-
-def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"the model {name} is not a folder, and the hub did not provide it: {reason}") from None
 
 
 def read_json(path: Path) -> Any:

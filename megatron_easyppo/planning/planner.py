@@ -12,10 +12,10 @@ from megatron_easyppo.cluster.hardware import choose_defaults
 from megatron_easyppo.cluster.placement import Placement, fewest_ranks, place, ranks_asked
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.hub import download
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.experts import expert_count
 from megatron_easyppo.models.families.table import head_size, layer_types
-from megatron_easyppo.models.folder import download
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.planning.memory import TrainerMemory, number_bytes, trained_models
 from megatron_easyppo.rollout.transformers_engine import MAX_ROWS

@@ -1,8 +1,10 @@
 """What a sampling engine does: weights in, tokens in, tokens out."""
 
-from collections.abc import Callable, Iterable, Iterator
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
@@ -22,20 +24,35 @@ class Sampling:
     max_tokens: int
     temperature: float  # 0 is greedy
     top_p: float = 1.0
+    stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Group:
-    prompt: list[int]
-    seeds: list[int]  # one for each sample
+class Request:
+    tokens: list[int]
+    sampling: Sampling
+    seed: int
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Ends with a stop token, or has `max_tokens` tokens, or both."""
+    """Ends with a stop token or with the token that completes a stop string, or else has `max_tokens` tokens."""
 
     tokens: list[int]
     logprobs: list[float]
+
+
+Sample = Callable[[Request], Awaitable[Completion]]
+
+
+class Sampler(Protocol):
+    def line(self, group: int) -> AbstractContextManager[Sample]:
+        """For one episode's requests, one at a time. The episodes of a group begin with the same tokens."""
+
+    async def serve(self, check: Check) -> NoReturn: ...
+
+
+type Work[T] = Callable[[Sampler], Coroutine[Any, Any, T]]
 
 
 class Engine(Protocol):
@@ -43,8 +60,29 @@ class Engine(Protocol):
 
     def load(self, weights: Weights) -> None: ...
 
-    def generate(self, groups: list[Group], sampling: Sampling, check: Check = ...) -> Iterator[list[Completion]]:
-        """Each group's completions, in order, as soon as they are ready."""
+    def run[T](self, work: Work[T], check: Check = ...) -> T: ...
+
+
+def run_while_serving[T](work: Work[T], sampler: Sampler, check: Check) -> T:
+    async def race() -> T:
+        tasks = [asyncio.create_task(work(sampler)), asyncio.create_task(sampler.serve(check))]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        try:
+            return done.pop().result()
+        finally:
+            check()  # it overrules: the signal that asks for a stop may have ended servers and workers too
+
+    return asyncio.run(race())
+
+
+def has_stopped(tokens: list[int], sampling: Sampling, model: ModelFolder) -> bool:
+    """Whether the last token ends a turn, given that none before it did."""
+    if tokens[-1] in model.stop_tokens or not sampling.stop:
+        return tokens[-1] in model.stop_tokens
+    # A token spells at least a byte, but for special ones, which spell nothing.
+    enough = 2 * max(len(stop.encode()) for stop in sampling.stop) + 8
+    tail = model.tokenizer.decode(tokens[-enough:], skip_special_tokens=True)
+    return any(stop in tail for stop in sampling.stop)
 
 
 NO_WEIGHTS = "refusing to sample: the engine does not hold a complete set of the actor's weights"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.tasks.rewards import Score
+from megatron_easyppo.tasks.workers import Score
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,9 @@ class Episode:
     group: int
     segments: list[Segment]
     truncated: bool
-    text: str
+    text: str  # the turns and the observations between them
     score: Score
+    turns: int = 1
 
     @property
     def reward(self) -> float:
@@ -66,6 +67,7 @@ def training_metrics(episodes: list[Episode]) -> dict[str, float]:
         "reward/errors": sum(episode.score.error is not None for episode in episodes),
         "response/truncated_fraction": fmean(episode.truncated for episode in episodes),
         "response/mean_tokens": fmean(episode.action_count for episode in episodes),
+        "response/mean_turns": fmean(episode.turns for episode in episodes),
     }
     if finished := [episode.reward for episode in episodes if not episode.truncated]:
         metrics["reward/finished_mean"] = fmean(finished)

@@ -15,15 +15,16 @@ from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.driver import Driver
 from megatron_easyppo.rollout.engine import Check, Engine, Weights, carry_on
-from megatron_easyppo.rollout.episodes import evaluation_metrics, save_episodes, to_batch
+from megatron_easyppo.rollout.episodes import Episode, evaluation_metrics, save_episodes, to_batch
 from megatron_easyppo.rollout.refills import draw_batch
 from megatron_easyppo.rollout.transformers_engine import TransformersEngine
 from megatron_easyppo.rollout.transports import Transport, open_transport
 from megatron_easyppo.rollout.vllm_engine import VllmEngine
 from megatron_easyppo.tasks.prompts import Prompts
-from megatron_easyppo.tasks.rewards import RewardPool
+from megatron_easyppo.tasks.workers import Workers
 
 Metrics = dict[str, float]
+Keep = Callable[[str, list[Episode]], None]  # is shown each evaluation file's episodes, on rank 0
 
 
 @contextmanager
@@ -35,13 +36,13 @@ def open_rollouts(
     transport = open_transport(launch, world) if launch.servers else None
     with ExitStack() as stack:
         if prompts:
-            rewards = stack.enter_context(closing(RewardPool(config.task)))
+            workers = stack.enter_context(closing(Workers(config.task)))
             engine: Engine
             if transport:
                 engine = VllmEngine(launch.servers, model, transport, config.rollout.placement == "colocated")
             else:
                 engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
-            driver = Driver(config, model, prompts, rewards, engine)
+            driver = Driver(config, model, prompts, workers, engine)
         world.wait_for_all()
         yield Rollouts(launch, world, driver, transport, check)
 
@@ -77,11 +78,11 @@ class Rollouts:
         batch, metrics, self.position = self._world.from_leader(self._submitted)
         return batch, metrics
 
-    def evaluate(self, step: int) -> Metrics:
+    def evaluate(self, step: int, keep: Keep | None = None) -> Metrics:
         """Gives way to a stop, except in the last step, which no later job would come back to."""
         self._hand_over_devices()
         return self._world.from_leader(
-            partial(self._evaluate, step, self._check if step < self._config.run.steps else carry_on)
+            partial(self._evaluate, step, self._check if step < self._config.run.steps else carry_on, keep)
         )
 
     def require_faithful_sampler(self, metrics: Metrics) -> None:
@@ -104,9 +105,11 @@ class Rollouts:
             save_episodes(draw.episodes, self._run.rollouts(step))
         return to_batch(draw.episodes), draw.metrics, position + draw.prompts_used
 
-    def _evaluate(self, step: int, check: Check) -> Metrics:
+    def _evaluate(self, step: int, check: Check, keep: Keep | None) -> Metrics:
         assert self._driver
         metrics: Metrics = {}
-        for name, episodes in self._driver.evaluation_episodes(step, check).items():
+        for name, episodes in self._driver.evaluation_episodes(step, check):
             metrics |= evaluation_metrics(name, episodes)
+            if keep:
+                keep(name, episodes)
         return metrics

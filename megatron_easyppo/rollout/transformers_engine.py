@@ -1,8 +1,11 @@
 """A small sampler on transformers, inside rank 0's process, for machines without vLLM."""
 
+import asyncio
 import copy
-from collections.abc import Iterator
-from itertools import batched
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count, groupby
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +16,20 @@ from transformers.initialization import no_init_weights
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.families.experts import unstacked
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.engine import NO_WEIGHTS, Check, Completion, Group, Sampling, Weights, carry_on, checked
+from megatron_easyppo.rollout.engine import (
+    NO_WEIGHTS,
+    Check,
+    Completion,
+    Request,
+    Sample,
+    Sampling,
+    Weights,
+    Work,
+    carry_on,
+    checked,
+    has_stopped,
+    run_while_serving,
+)
 
 # Bounds the key-value cache. A larger group is still sampled in one piece.
 MAX_ROWS = 64
@@ -37,40 +53,43 @@ class TransformersEngine:
             places[name.replace(self._folder.architecture.family.prefix, "model.", 1)].copy_(tensor)
         self._has_weights = True
 
-    def generate(self, groups: list[Group], sampling: Sampling, check: Check = carry_on) -> Iterator[list[Completion]]:
+    def run[T](self, work: Work[T], check: Check = carry_on) -> T:
         if not self._has_weights:
             raise RunError(NO_WEIGHTS)
-        for wave in batched(groups, max(1, MAX_ROWS // len(groups[0].seeds))):
-            completions = iter(self._sample(wave, sampling, check))
-            yield from ([next(completions) for _ in group.seeds] for group in wave)
+        return run_while_serving(work, _Rounds(self._sample), check)
 
     @torch.no_grad()
-    def _sample(self, groups: tuple[Group, ...], sampling: Sampling, check: Check) -> list[Completion]:
+    def _sample(self, requests: list[Request], check: Check) -> list[Completion]:
+        """All have the same temperature and top-p."""
         body, device = self._model.model, self._device
         head = self._model.lm_head.weight[: self._folder.vocab_size].float()
-        stop_tokens = set(self._folder.stop_tokens)
 
         # Each prompt is computed once, and its cache then copied for each of its samples.
-        prompts = [torch.tensor(group.prompt, device=device) for group in groups]
+        alike = [list(same) for _, same in groupby(requests, lambda request: request.tokens)]
+        prompts = [torch.tensor(same[0].tokens, device=device) for same in alike]
         tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
         mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         state = body(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), use_cache=True)
-        copies = torch.tensor([index for index, group in enumerate(groups) for _ in group.seeds], device=device)
+        copies = torch.tensor([index for index, same in enumerate(alike) for _ in same], device=device)
         cache, hidden, mask = state.past_key_values, state.last_hidden_state[copies, -1], mask[copies]
         cache.reorder_cache(copies)
 
-        generators = [torch.Generator(device).manual_seed(seed) for group in groups for seed in group.seeds]
-        completions = [Completion([], []) for _ in generators]
+        generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
+        completions = [Completion([], []) for _ in requests]
+
+        def goes_on(row: int) -> bool:
+            tokens, sampling = completions[row].tokens, requests[row].sampling
+            return len(tokens) < sampling.max_tokens and not has_stopped(tokens, sampling, self._folder)
+
         active = list(range(len(completions)))
-        for length in range(1, sampling.max_tokens + 1):
+        while True:
             check()
-            chosen, logprobs = _draw(hidden.float() @ head.T, sampling, [generators[row] for row in active])
+            chosen, logprobs = _draw(hidden.float() @ head.T, requests[0].sampling, [generators[row] for row in active])
             for row, token, logprob in zip(active, chosen.tolist(), logprobs.tolist(), strict=True):
                 completions[row].tokens.append(token)
                 completions[row].logprobs.append(logprob)
-            going = [index for index, row in enumerate(active) if completions[row].tokens[-1] not in stop_tokens]
-            if not going or length == sampling.max_tokens:
-                break
+            if not (going := [index for index, row in enumerate(active) if goes_on(row)]):
+                return completions
             if len(going) < len(active):
                 cache.reorder_cache(torch.tensor(going, device=device))
                 active, chosen, mask = [active[index] for index in going], chosen[going], mask[going]
@@ -79,7 +98,51 @@ class TransformersEngine:
             # By position, as the cache's keyword differs between transformers releases.
             state = body(chosen[:, None], mask, positions, cache, use_cache=True)
             hidden = state.last_hidden_state[:, -1]
-        return completions
+
+
+class _Rounds:
+    """Samples once every open line has asked. So batches, and with them rounding, never depend on a tool's speed."""
+
+    def __init__(self, sample: Callable[[list[Request], Check], list[Completion]]) -> None:
+        self._sample, self._numbers, self._open = sample, count(), 0
+        self._asked: dict[tuple[int, int], tuple[Request, asyncio.Future[Completion]]] = {}  # by group and line
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def line(self, group: int) -> Iterator[Sample]:
+        place = group, next(self._numbers)
+
+        def ask(request: Request) -> asyncio.Future[Completion]:
+            self._asked[place] = request, asyncio.Future()
+            self._changed.set()
+            return self._asked[place][1]
+
+        self._open += 1
+        try:
+            yield ask
+        finally:
+            self._open -= 1
+            self._changed.set()
+
+    async def serve(self, check: Check) -> NoReturn:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), 1)
+            self._changed.clear()
+            check()
+            for wave in self._waves() if len(self._asked) == self._open else ():
+                requests, answers = zip(*map(self._asked.pop, wave), strict=True)
+                for answer, completion in zip(answers, self._sample(list(requests), check), strict=True):
+                    answer.set_result(completion)
+                await asyncio.sleep(0)  # their tools and rewards start, and run during the next wave
+
+    def _waves(self) -> list[list[tuple[int, int]]]:
+        waves: list[list[tuple[int, int]]] = []
+        for places in (list(same) for _, same in groupby(sorted(self._asked), lambda place: place[0])):
+            if not waves or len(waves[-1]) + len(places) > MAX_ROWS:
+                waves.append([])
+            waves[-1] += places
+        return waves
 
 
 def _draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> tuple[Tensor, Tensor]:

@@ -1,16 +1,30 @@
 """Sampling on vLLM servers, and the live update of their weights."""
 
+import asyncio
 import resource
 import time
-from collections.abc import Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.engine import NO_WEIGHTS, Check, Completion, Group, Sampling, Weights, carry_on, checked
+from megatron_easyppo.rollout.engine import (
+    NO_WEIGHTS,
+    Check,
+    Completion,
+    Request,
+    Sample,
+    Weights,
+    Work,
+    carry_on,
+    checked,
+    has_stopped,
+    run_while_serving,
+)
 from megatron_easyppo.rollout.transports import Transport
 from megatron_easyppo.rollout.vllm_server import Server, in_parallel
 
@@ -57,41 +71,32 @@ class VllmEngine:
         else:
             self._tell_all("/resume")
 
-    def generate(self, groups: list[Group], sampling: Sampling, check: Check = carry_on) -> Iterator[list[Completion]]:
+    def run[T](self, work: Work[T], check: Check = carry_on) -> T:
         check()
         if not self._has_weights:
             raise RunError(NO_WEIGHTS)
         self._wake("weights")
         self._wake("kv_cache")
-        queues = {server: _Queue(server, self._requests_in_flight) for server in self._servers}
+        queues = [_Queue(server, self._sample, self._requests_in_flight) for server in self._servers]
         try:
-            pending = []
-            # A group stays on one server, for its prefix cache. Each sample is a request of its own, because
-            # vLLM gives the samples of one request consecutive seeds, and neighbouring groups would share them.
-            for group, index in zip(groups, deal(len(groups), [s.width for s in self._servers]), strict=True):
-                server = self._servers[index]
-                pending.append(
-                    [queues[server].submit(self._sample, server, group.prompt, sampling, s) for s in group.seeds]
-                )
-                queues[server].samples += pending[-1]
-            for samples in pending:
-                _wait_for(samples, list(queues.values()), check)
-                yield [sample.result() for sample in samples]
+            result = run_while_serving(work, _Dealer(queues), check)
         except Stopped:
             with suppress(RunError):
                 self._sleep()  # aborts the requests: the critic may still need the memory
             raise
         finally:
-            for queue in queues.values():
+            for queue in queues:
                 queue.shutdown(wait=False, cancel_futures=True)
         self._sleep()
+        return result
 
-    def _sample(self, server: Server, prompt: list[int], sampling: Sampling, seed: int) -> Completion:
-        stop_tokens = self._model.stop_tokens
-        body = {"token_ids": prompt, "sampling_params": sampling_parameters(sampling, seed, stop_tokens)}
+    def _sample(self, server: Server, request: Request) -> Completion:
+        """One sample a request: vLLM would give several consecutive seeds, which neighbouring groups would share."""
+        sampling = request.sampling
+        body = {"token_ids": request.tokens, "sampling_params": sampling_parameters(request, self._model.stop_tokens)}
         (choice,) = server.request("/inference/v1/generate", body, patient=True)["choices"]
         tokens = choice["token_ids"]
-        if not tokens or (tokens[-1] not in stop_tokens and len(tokens) != sampling.max_tokens):
+        if not tokens or not (len(tokens) == sampling.max_tokens or has_stopped(tokens, sampling, self._model)):
             raise server.failure(
                 f"ended a response after {len(tokens or ())} of {sampling.max_tokens} tokens with no stop token "
                 f"(finish_reason {choice['finish_reason']})"
@@ -119,55 +124,70 @@ class VllmEngine:
 class _Queue(ThreadPoolExecutor):
     """One server's requests. A response may rightly take hours, so it is the server's count of tokens that is timed."""
 
-    def __init__(self, server: Server, in_flight: int) -> None:
+    def __init__(self, server: Server, sample: Callable[[Server, Request], Completion], in_flight: int) -> None:
         super().__init__(in_flight)
-        self._server = server
-        self.samples: list[Future] = []
+        self.server, self._sample, self._unanswered = server, sample, 0
         self._tokens: float | None = None
         self._moved = self._looked = time.monotonic()
 
+    async def ask(self, request: Request) -> Completion:
+        if not self._unanswered:  # it was rightly idle
+            self._moved = time.monotonic()
+        self._unanswered += 1
+        try:
+            return await asyncio.wrap_future(self.submit(self._sample, self.server, request))
+        finally:
+            self._unanswered -= 1
+
     def require_progress(self) -> None:
-        timeout = self._server.timeout
-        if time.monotonic() - self._looked < timeout / 10 or all(sample.done() for sample in self.samples):
+        timeout = self.server.timeout
+        if time.monotonic() - self._looked < timeout / 10 or not self._unanswered:
             return
         with suppress(RunError):  # no answer is no progress
-            tokens = self._server.tokens_processed()
+            tokens = self.server.tokens_processed()
             if tokens is None or tokens != self._tokens:
                 self._tokens, self._moved = tokens, time.monotonic()
         self._looked = time.monotonic()
         if self._looked - self._moved > timeout:
-            raise self._server.failure(f"has not sampled a token for {timeout:g} s")
+            raise self.server.failure(f"has not sampled a token for {timeout:g} s")
 
 
-def _wait_for(samples: list[Future], queues: list[_Queue], check: Check) -> None:
-    while True:
-        done, waiting = wait(samples, 1, FIRST_EXCEPTION)
-        check()  # first: the signal that asks for a stop may have ended the servers too
-        for sample in done:
-            sample.result()
-        if not waiting:
-            return
-        for queue in queues:
-            queue.require_progress()
+class _Dealer:
+    """A group stays on one server, for its prefix cache."""
+
+    def __init__(self, queues: list[_Queue]) -> None:
+        self._queues = queues
+        self._dealt: dict[int, int] = defaultdict(deal([queue.server.width for queue in queues]).__next__)
+
+    def line(self, group: int) -> AbstractContextManager[Sample]:
+        return nullcontext(self._queues[self._dealt[group]].ask)
+
+    async def serve(self, check: Check) -> NoReturn:
+        while True:
+            await asyncio.sleep(1)
+            check()
+            for queue in self._queues:
+                queue.require_progress()
 
 
-def deal(groups: int, widths: list[int]) -> list[int]:
+def deal(widths: list[int]) -> Iterator[int]:
     """A server for each group, in proportion to the servers' devices."""
-    loads, dealt = [0] * len(widths), []
-    for _ in range(groups):
-        dealt.append(min(range(len(widths)), key=lambda index: (loads[index] + 1) / widths[index]))
-        loads[dealt[-1]] += 1
-    return dealt
+    loads = [0] * len(widths)
+    while True:
+        yield (chosen := min(range(len(widths)), key=lambda index: (loads[index] + 1) / widths[index]))
+        loads[chosen] += 1
 
 
-def sampling_parameters(sampling: Sampling, seed: int, stop_tokens: list[int]) -> dict[str, Any]:
+def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, Any]:
     """vLLM ignores a misspelt name, so a test holds these against its SamplingParams."""
+    sampling = request.sampling
     return {
         "max_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "seed": seed,
+        "seed": request.seed,
         "logprobs": 0,
         "stop_token_ids": stop_tokens,
-        "detokenize": False,
+        "stop": list(sampling.stop),
+        "detokenize": bool(sampling.stop),
     }

@@ -51,7 +51,9 @@ class Server:
             "generation-config": "vllm",  # not the model's own sampling defaults
             "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
         }
-        flags = ["--skip-tokenizer-init", "--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
+        flags = ["--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
+        # It needs a tokenizer only to see stop strings.
+        flags += ["--tokenizer-mode=hf" if config.task.may_take_turns else "--skip-tokenizer-init"]
         if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
             options["quantization"] = f"fp8_{rollout.fp8}"
         if on_gpu:

@@ -26,6 +26,9 @@ class RunFolder:
     def server_log(self, index: int) -> Path:
         return self.logs / f"vllm_{index}.log"
 
+    def problem_results(self, name: str) -> Path:
+        return self.path / "eval" / f"{name}.jsonl"
+
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06}.jsonl"
 

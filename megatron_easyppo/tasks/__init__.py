@@ -1,1 +1,1 @@
-"""Data files, prompts and rewards."""
+"""Data files, prompts, and the tasks that answer and score a model's turns."""

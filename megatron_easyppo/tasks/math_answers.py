@@ -6,12 +6,11 @@ import re
 from decimal import Decimal
 from typing import Any
 
-import math_verify
-
 # It warns that its timeouts are off.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-_BOX_FIRST = [math_verify.LatexExtractionConfig(boxed_match_priority=0), math_verify.ExprExtractionConfig()]
+# A number alone, since a Markdown heading begins in the same way.
+_GSM8K_ANSWER = re.compile(r"####[ \t]*\$?(-?\d[\d,]*(?:\.\d+)?)[ \t]*$", re.MULTILINE)
 
 
 def reference_text(answer: Any) -> str:
@@ -30,6 +29,8 @@ def reference_text(answer: Any) -> str:
 
 
 def is_correct(response: str, answer: Any) -> bool:
+    import math_verify  # with SymPy it takes a second, which only a process that scores should pay
+
     reference = _final_answer(reference_text(answer))
     if not reference:
         raise ValueError(f"the reference answer {answer!r} cannot be parsed")
@@ -37,9 +38,14 @@ def is_correct(response: str, answer: Any) -> bool:
 
 
 def _final_answer(text: str) -> list[Any]:
+    import math_verify
+
+    if "\\boxed" not in text and (marked := _GSM8K_ANSWER.findall(text)):
+        text = marked[-1]
     # Left to itself, math-verify joins all boxes into a set, and takes the first number after any "answer", as in
     # "To find the answer, add 3 and 15".
     _, box, rest = text.rpartition("\\boxed")
     conclusion = box + rest if box else re.sub(r"(?i)answer(?![\s*]*(is\b|:|=))", "", text)
     # It would also report its own timeouts as wrong answers. The reward pool keeps the time instead.
-    return math_verify.parse(conclusion, _BOX_FIRST, parsing_timeout=None)
+    box_first = [math_verify.LatexExtractionConfig(boxed_match_priority=0), math_verify.ExprExtractionConfig()]
+    return math_verify.parse(conclusion, box_first, parsing_timeout=None)

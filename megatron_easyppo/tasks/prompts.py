@@ -3,21 +3,37 @@
 import hashlib
 import json
 import logging
+import os
+import pickle
+import tempfile
+from array import array
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from megatron_easyppo.config import Config, data_file
+from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.data import Problem, read_problems, where
-from megatron_easyppo.tasks.math_answers import reference_text
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.chat import ChatFormat
+from megatron_easyppo.tasks.data.columns import read_problems
+from megatron_easyppo.tasks.data.files import named_files
+from megatron_easyppo.tasks.data.formats import where
+from megatron_easyppo.tasks.interface import Problem
 
 log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**22
+# No token is anywhere near this long, so a longer prompt is left out without the cost of tokenising it.
+_CHARACTERS_PER_TOKEN = 256
 
 
 @dataclass(frozen=True)
@@ -27,17 +43,55 @@ class Prompt:
     problem: Problem
 
 
+class PromptFile:
+    """One file's prompts, in a temporary file that all share. A prompt costs 20 bytes of memory."""
+
+    def __init__(self, path: Path, spool: Any) -> None:
+        self.path, self._spool = path, spool
+        self._spans, self.lengths = array("q"), array("i")
+        self.overlong = 0
+        self.sources: Counter[str] = Counter()
+
+    def append(self, name: str, tokens: list[int], pickled_problem: bytes) -> None:
+        start = self._spool.tell()
+        self._spans.extend([start, self._spool.write(pickle.dumps((name, tokens, pickled_problem)))])
+        self.lengths.append(len(tokens))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Prompt:
+        start, size = self._spans[2 * index], self._spans[2 * index + 1]
+        name, tokens, problem = pickle.loads(os.pread(self._spool.fileno(), size, start))
+        return Prompt(name, tokens, pickle.loads(problem))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
+
 class Prompts:
     """A run's training and evaluation prompts, read and checked once."""
 
     def __init__(
         self, config: Config, tokenizer: PreTrainedTokenizerBase, vocab_size: int, context_tokens: int
     ) -> None:
-        self._config, self._tokenizer, self._vocab_size = config, tokenizer, vocab_size
-        self.train = [prompt for prompts in self._read_files(config.data.train).values() for prompt in prompts]
-        self.eval = self._read_files(config.data.eval) if config.eval.every else {}
+        self._config, self._vocab_size = config, vocab_size
+        self.tasks, self.format = Tasks(config.task), ChatFormat(tokenizer, config.data.apply_chat_template)
+        self._require_visible_stop_strings()
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (as long as the prompts last)
+        read = cache(self._read_file)
+        try:
+            self.train = {name: read(name, path) for name, path in named_files(config.data.train).items()}
+            evaluated = named_files(config.data.eval) if config.eval.every else {}
+            self.eval = {name: read(name, path) for name, path in evaluated.items()}
+            self._spool.flush()
+        except OSError as error:
+            raise UserError(f"the prompts cannot be kept in {tempfile.gettempdir()} (set TMPDIR): {error}") from None
+        self._starts = list(accumulate(map(len, self.train.values()), initial=0))
 
-        longest = max(len(prompt.tokens) for prompts in [self.train, *self.eval.values()] for prompt in prompts)
+        files = [*self.train.values(), *self.eval.values()]
+        self.tasks.review_sources({source for file in files for source in file.sources})
+        longest = max(max(file.lengths) for file in files)
         if longest + config.rollout.max_response_tokens > context_tokens:
             raise UserError(
                 f"the longest prompt ({longest} tokens) and rollout.max_response_tokens "
@@ -46,62 +100,69 @@ class Prompts:
 
     def training_slice(self, position: int, count: int) -> list[Prompt]:
         """Training is an endless series of shuffled epochs, so one number is the whole data position."""
-        places = (divmod(index, len(self.train)) for index in range(position, position + count))
-        return [self.train[_shuffled(len(self.train), self._config.run.seed, epoch)[at]] for epoch, at in places]
+        files, size, prompts = list(self.train.values()), self._starts[-1], []
+        for epoch, at in (divmod(index, size) for index in range(position, position + count)):
+            index = int(_shuffled(size, self._config.run.seed, epoch)[at])
+            file = bisect_right(self._starts, index) - 1
+            prompts.append(files[file][index - self._starts[file]])
+        return prompts
 
     def training_summary(self) -> dict[str, Any]:
         """Changes with the problems, but not with their files' names or a chat template that writes the date."""
         prompts, answers = hashlib.sha256(), hashlib.sha256()
-        for prompt in self.train:
+        for prompt in (prompt for file in self.train.values() for prompt in file):
             prompts.update(json.dumps(prompt.problem.prompt, sort_keys=True, default=str).encode())
             answers.update(json.dumps(prompt.problem.answer, sort_keys=True, default=str).encode() + b",")
-        return {"count": len(self.train), "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
+        return {"count": self._starts[-1], "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
 
-    def _read_files(self, entries: list[str]) -> dict[str, list[Prompt]]:
-        """By the file's stem, which gains its folder's name where two are alike."""
-        paths = [data_file(entry) for entry in entries]
-        stems = Counter(path.stem for path in paths)
-        names = [path.stem if stems[path.stem] == 1 else f"{path.parent.name}_{path.stem}" for path in paths]
-        if repeated := [str(path) for path, name in zip(paths, names, strict=True) if names.count(name) > 1]:
-            raise UserError(f"these data files have the same name, so results would be mixed: {', '.join(repeated)}")
-        return {name: self._read_file(name, path) for name, path in zip(names, paths, strict=True)}
+    def _require_visible_stop_strings(self) -> None:
+        for stop in (stop for task in self.tasks.by_name.values() for stop in task.stop):
+            if stop.strip() not in self.format.decode(self.format.encode_prompts([stop])[0]):
+                raise UserError(
+                    f"the task's stop string {stop!r} holds a special token, so no turn's text would show it"
+                )
 
-    def _read_file(self, name: str, path: Path) -> list[Prompt]:
-        limit, builtin_reward = self._config.data.max_prompt_tokens, self._config.task.reward is None
-        prompts, overlong = [], 0
-        for problem in read_problems(path, self._config.data, require_answer=builtin_reward):
-            try:
-                tokens = self._encode(problem)
-                if builtin_reward:
-                    reference_text(problem.answer)
-            except Exception as error:  # a chat template can raise anything
-                raise UserError(f"{where(path, problem.number)}: {error}") from None
-            if len(tokens) > limit:
-                overlong += 1
-            else:
-                prompts.append(Prompt(f"{name}:{problem.number}", tokens, problem))
-        too_long = f"longer than data.max_prompt_tokens ({limit})"
-        if not prompts:
+    def _read_file(self, name: str, path: Path) -> PromptFile:
+        limit, file = self._config.data.max_prompt_tokens, PromptFile(path, self._spool)
+        for rows in self._rendered(file):
+            encoded = self.format.encode_prompts([text for _, text, _ in rows])
+            for (number, _, problem), tokens in zip(rows, encoded, strict=True):
+                if not tokens or max(tokens) >= self._vocab_size:
+                    beyond = f"holds token {max(tokens, default=0)}, but the model has only {self._vocab_size}"
+                    raise UserError(f"{where(path, number)}: the prompt {beyond if tokens else 'has no tokens'}")
+                if len(tokens) > limit:
+                    file.overlong += 1
+                else:
+                    file.append(f"{name}:{number}", tokens, problem)
+        too_long, overlong = f"longer than data.max_prompt_tokens ({limit})", file.overlong
+        if not file:
             raise UserError(f"{path}: all {overlong} prompts are {too_long}" if overlong else f"{path} has no rows")
         if overlong:
-            log.warning("%s: left out %d of %d prompts, %s", path, overlong, overlong + len(prompts), too_long)
-        return prompts
+            log.warning("%s: left out %d of %d prompts, %s", path, overlong, overlong + len(file), too_long)
+        return file
 
-    def _encode(self, problem: Problem) -> list[int]:
-        tokenizer, prompt = self._tokenizer, problem.prompt
-        if tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            tokens = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS token
-        elif isinstance(prompt, str):
-            tokens = tokenizer.encode(prompt)
-        else:
-            raise ValueError("the prompt is a list of messages, but the model's tokenizer has no chat template")
-        if not tokens:
-            raise ValueError("the prompt has no tokens")
-        if max(tokens) >= self._vocab_size:
-            raise ValueError(f"the prompt holds token {max(tokens)}, but the model has only {self._vocab_size}")
-        return tokens
+    def _rendered(self, file: PromptFile) -> Iterator[list[tuple[int, str, bytes]]]:
+        """Numbers, texts and pickled problems, in batches for the tokenizer's threads."""
+        rows: list[tuple[int, str, bytes]] = []
+        size = 0
+        for number, problem in read_problems(file.path, self._config.data, self.tasks.needs_answer):
+            try:
+                text = self.format.render(self.tasks.of(problem.data_source).prompt(problem))
+                text.encode()  # JSON can spell half a character, on which a tokenizer fails
+            except Exception as error:  # a chat template or a user's task can raise anything
+                reason = error if isinstance(error, ValueError | UserError) else f"{type(error).__name__}: {error}"
+                raise UserError(f"{where(file.path, number)}: {reason}") from None
+            file.sources[str(problem.data_source)] += 1
+            if len(text) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
+                file.overlong += 1
+                continue
+            rows.append((number, text, pickle.dumps(problem)))
+            size += len(rows[-1][2])
+            if len(rows) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
+                yield rows
+                rows, size = [], 0
+        if rows:
+            yield rows
 
 
 @lru_cache(maxsize=2)

@@ -17,7 +17,7 @@ from megatron_easyppo.models.groups import Groups, create_groups
 from megatron_easyppo.models.heads import PolicyHead
 from megatron_easyppo.models.network import Network
 from megatron_easyppo.rollout.episodes import Episode, Segment, to_batch
-from megatron_easyppo.tasks.rewards import Score
+from megatron_easyppo.tasks.workers import Score
 
 
 def collectives(launch: Launch, world: World) -> None:

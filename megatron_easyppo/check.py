@@ -1,0 +1,129 @@
+"""`check`: what a run would make of its data and its tasks, found with no GPU and no weights."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from megatron_easyppo.config import Config
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.interface import BuiltInTask, Turn
+from megatron_easyppo.tasks.prompts import Prompt, PromptFile, Prompts
+from megatron_easyppo.tasks.workers import Score, Workers
+
+_SHOWN_CHARACTERS = 2000  # from each end of a prompt
+
+
+def check(config: Config, rows: int) -> None:
+    """`rows` of each file are scored. A warning is for the user to judge; a fault would spoil a run."""
+    config.eval.every = 1
+    for name, finding in Tasks(config.task).start().items():
+        print(f"task {name}: {finding or 'ready'}")
+    model = ModelFolder.find(config.model.path, with_weights=False)
+    prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
+    training = {} if config.data.train == config.data.eval else prompts.train
+    _show_prompts(prompts)
+
+    faults, trained = [], _digests([])
+    with closing(Workers(config.task)) as workers:
+        for role, files in (("training", training), ("evaluation", prompts.eval)):
+            for file in files.values():
+                print(f"\n{role} file {file.path}")
+                _show_rows(file, prompts.tasks, config)
+                digests = _digests(file)
+                _show_repeats(file, digests, trained, role)
+                trained = np.concatenate([trained, digests]) if role == "training" else trained
+                sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
+                faults += asyncio.run(_try_rewards(sample, prompts.tasks, workers, config))
+    if config.data.train == config.data.eval:
+        print("\nno separate training files, so there is no overlap to look for")
+    if faults:
+        raise UserError("\n".join(faults))
+    print("\nno faults found")
+
+
+def _show_prompts(prompts: Prompts) -> None:
+    """The first of each task."""
+    shown: set[str] = set()
+    for file in [*prompts.train.values(), *prompts.eval.values()]:
+        for name in sorted(set(map(prompts.tasks.name_for, file.sources)) - shown):
+            if prompt := next((p for p in file if prompts.tasks.name_for(p.problem.data_source) == name), None):
+                shown.add(name)
+                text = prompts.format.tokenizer.decode(prompt.tokens)
+                if len(text) > 2 * _SHOWN_CHARACTERS:
+                    text = f"{text[:_SHOWN_CHARACTERS]}\n[...]\n{text[-_SHOWN_CHARACTERS:]}"
+                print(f"\n--- {prompt.id} ({name}), as the model sees it ---\n{text}")
+                print(f"--- its answer: {prompt.problem.answer!r:.200} ---")
+
+
+def _show_rows(file: PromptFile, tasks: Tasks, config: Config) -> None:
+    by_task: Counter[str] = Counter()
+    for source, count in file.sources.items():
+        by_task[tasks.name_for(source)] += count
+    print(f"  rows: {', '.join(f'{count:,} of {name}' for name, count in by_task.items())}")
+    print(f"  dropped: {file.overlong:,} longer than data.max_prompt_tokens ({config.data.max_prompt_tokens})")
+    percentiles = np.percentile(file.lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+    print("  prompt tokens: shortest {}, median {}, 90% {}, 99% {}, longest {}".format(*percentiles))
+
+
+def _digests(file: PromptFile | Sequence[Prompt]) -> np.ndarray:
+    """Of what each prompt asks, whatever its system message, letter case and spacing."""
+
+    def digest(prompt: Prompt) -> int:
+        chat = prompt.problem.prompt
+        text = chat if isinstance(chat, str) else " ".join(m["content"] for m in chat if m["role"] != "system")
+        return int.from_bytes(hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()[:8])
+
+    return np.fromiter(map(digest, file), np.uint64)
+
+
+def _show_repeats(file: PromptFile, digests: np.ndarray, trained: np.ndarray, role: str) -> None:
+    repeated = np.ones(len(file), bool)
+    repeated[np.unique(digests, return_index=True)[1]] = False
+    repeats = {"duplicates": repeated}
+    if len(trained):
+        repeats[f"also in {'an earlier' if role == 'training' else 'a'} training file"] = np.isin(digests, trained)
+    for label, found in repeats.items():
+        example = f", such as {file[int(found.argmax())].id}" if found.any() else ""
+        print(f"  {'warning: ' if found.any() else ''}{label}: {found.sum():,}{example}")
+
+
+async def _try_rewards(sample: list[Prompt], tasks: Tasks, workers: Workers, config: Config) -> list[str]:
+    """Scores each row's reference and a response that solves nothing. Returns the faults."""
+
+    async def scored(texts: dict[int, str]) -> list[tuple[str, Score]]:
+        scores = await asyncio.gather(
+            *(workers.score(sample[row].problem, [Turn(text)]) for row, text in texts.items())
+        )
+        return [(sample[row].id, score) for row, score in zip(texts, scores, strict=True)]
+
+    references, idle = {}, {}
+    for row, prompt in enumerate(sample):
+        task = tasks.of(prompt.problem.data_source)
+        idle[row] = task.idle_response if isinstance(task, BuiltInTask) else ""
+        try:
+            if (reference := task.reference(prompt.problem)) is not None:
+                references[row] = reference
+        except Exception as error:
+            return [f"{prompt.id}: the task's reference raised {type(error).__name__}: {error}"]
+    right, wrong = await scored(references), await scored(idle)
+
+    highest, faults = config.task.reward_range[1], []
+    if failed := [(name, score) for name, score in right + wrong if score.error]:
+        faults.append(f"the reward failed {len(failed)} times; for {failed[0][0]}: {failed[0][1].error}")
+    short = [f"{name} earns {score.reward:g}" for name, score in right if score.reward < highest and not score.error]
+    full = sum(score.reward >= highest for _, score in right)
+    print(f"  references that earn full reward: {full} of {len(right)}" if right else "  the task has no references")
+    if short and config.task.reward:
+        print(f"  warning: {short[0]}, perhaps because task.reward expects another form of answer")
+    elif short:
+        faults.append(f"{len(short)} references do not earn the highest reward ({highest:g}): {', '.join(short[:5])}")
+    rewarded = [name for name, score in wrong if score.reward >= highest]
+    example = f", such as {rewarded[0]}" if rewarded else ""
+    print(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(wrong)}{example}")
+    return faults

@@ -1,0 +1,79 @@
+"""The tasks that a config names, and which of them a row belongs to."""
+
+import inspect
+import logging
+import pkgutil
+from fnmatch import fnmatchcase
+
+from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.interface import BuiltInTask, Task
+from megatron_easyppo.user_code import load_function
+
+log = logging.getLogger(__name__)
+
+# By name, so that a worker imports only what its own tasks need.
+_BUILT_IN = {
+    "math": "math:Math",
+    "math_python": "math:MathWithPython",
+    "frontiercs": "code.frontiercs:FrontierCS",
+    "humaneval": "code.humaneval:HumanEval",
+    "search": "search:Search",
+}
+
+
+class Tasks:
+    def __init__(self, config: TaskConfig) -> None:
+        self._config = config
+        self.by_name = {name: _create(name, config) for name in config.names}
+
+    def name_for(self, data_source: str) -> str:
+        matching = (name for pattern, name in self._config.by_source.items() if fnmatchcase(str(data_source), pattern))
+        return self._config.by_source.get(str(data_source)) or next(matching, self._config.name)
+
+    def of(self, data_source: str) -> Task:
+        return self.by_name[self.name_for(data_source)]
+
+    def needs_answer(self, data_source: str) -> bool:
+        task = self.of(data_source)
+        return isinstance(task, BuiltInTask) and task.needs_answer
+
+    def start(self) -> dict[str, str | None]:
+        """What each task says of itself."""
+        findings = {}
+        for name, task in self.by_name.items():
+            try:
+                findings[name] = task.start()
+            except Exception as error:
+                reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+                raise UserError(f"the task {name} cannot start: {reason}") from None
+        return findings
+
+    def review_sources(self, sources: set[str]) -> None:
+        for pattern in self._config.by_source:
+            if not any(source == pattern or fnmatchcase(source, pattern) for source in sources):
+                log.warning(
+                    "task.by_source: %s matches none of the data sources (%s)", pattern, ", ".join(sorted(sources))
+                )
+
+
+def takes_turns(task: Task) -> bool:
+    return type(task).observe is not Task.observe
+
+
+def _create(name: str, config: TaskConfig) -> Task:
+    if name in _BUILT_IN:
+        return pkgutil.resolve_name(f"{__package__}.{_BUILT_IN[name]}")(config)
+    try:
+        kind = load_function(name)
+        if not (inspect.isclass(kind) and issubclass(kind, Task)):
+            raise UserError("it must be a subclass of megatron_easyppo.Task; a reward function goes in task.reward")
+        if kind.__init__ is not Task.__init__:
+            raise UserError("it must not define __init__; set things up in `start`")
+        if kind.score is Task.score and config.reward is None:
+            raise UserError("it needs a score method, or task.reward")
+        if not (isinstance(kind.stop, list | tuple) and all(isinstance(stop, str) and stop for stop in kind.stop)):
+            raise UserError("its `stop` must be a list of strings")
+    except UserError as error:
+        raise UserError(f"the task {name}: {error}") from None
+    return kind(config)

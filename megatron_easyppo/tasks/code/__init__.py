@@ -1,0 +1,1 @@
+"""Tasks that run what a model wrote, and the sandbox that they run it in."""

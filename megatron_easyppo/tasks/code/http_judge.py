@@ -1,0 +1,74 @@
+"""Judging a C++ program on Frontier-CS's own judge server."""
+
+import time
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.services import request_json
+
+_REQUEST_SECONDS = 20
+_PATIENCE_SECONDS = 300
+_LONGEST_POLL_SECONDS = 2
+# Where a program fails, the server takes its score from the first "Ratio: " on the program's own stderr.
+# This prints one first, before any constructor, and then closes the stream.
+_PRELUDE = r"""extern "C" int dprintf(int, const char*, ...);
+extern "C" int close(int);
+static void easyppo_forfeit() { dprintf(2, "Ratio: 0 (the program failed)\n"); close(2); }
+__attribute__((used, section(".preinit_array"))) static void (*easyppo_first)() = easyppo_forfeit;
+#line 1
+"""
+
+
+class HttpJudge:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+
+    @cached_property
+    def _names(self) -> set[str]:
+        try:
+            return {str(each["id"] if isinstance(each, dict) else each) for each in self._ask("/problems")["problems"]}
+        except (LookupError, TypeError):
+            raise UserError(f"{self._url}/problems did not answer as a Frontier-CS judge does") from None
+
+    def describe(self) -> str:
+        return f"the judge at {self._url} has {len(self._names)} problems"
+
+    def require(self, name: str) -> None:
+        """An unknown problem would end one of the server's workers for good."""
+        if name not in self._names:
+            raise ValueError(f"the judge at {self._url} has no problem {name!r}")
+
+    def longest_seconds(self, name: str) -> float:
+        return _PATIENCE_SECONDS + 2 * _REQUEST_SECONDS
+
+    def judge(self, name: str, code: str) -> dict[str, float]:
+        result = self._result(self._ask("/submit", {"pid": name, "lang": "cpp", "code": _PRELUDE + code})["sid"])
+        if result["status"] == "done":
+            return {"score": fmean(map(_case_score, result["cases"])), "compiled": True}
+        if str(result.get("error")).removeprefix("Error: ").startswith("compile failed"):
+            return {"score": 0, "compiled": False}
+        raise ConnectionError(f"the judge at {self._url} failed on problem {name}: {result.get('error')!s:.300}")
+
+    def _result(self, submission: int) -> dict[str, Any]:
+        """The first final answer is the only one: the server then forgets it."""
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.1
+        while time.monotonic() < deadline:
+            time.sleep(pause)
+            try:
+                if (result := self._ask(f"/result/{submission}"))["status"] in ("done", "error"):
+                    return result
+            except UserError as error:  # a server that was restarted
+                raise ConnectionError(f"the judge lost a submission: {error}") from None
+            pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+        raise TimeoutError(f"the judge at {self._url} gave no verdict within {_PATIENCE_SECONDS} s")
+
+    def _ask(self, route: str, body: Any = None) -> Any:
+        return request_json(self._url + route, body, timeout=_REQUEST_SECONDS)
+
+
+def _case_score(case: dict[str, Any]) -> float:
+    """The server also believes a ratio that a checker only quotes from the contestant's output."""
+    is_rejected = case.get("msg", "").startswith(("wrong ", "FAIL ", "unexpected eof"))
+    return 0 if is_rejected or "Ratio" in case.get("output", "") else case["scoreRatio"]

@@ -1,0 +1,91 @@
+"""What a task is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_easyppo.config.schema import TaskConfig
+
+type Chat = str | list[dict[str, Any]]  # text, or messages with a role and content
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A row of a data file."""
+
+    prompt: Chat
+    answer: Any = None
+    data_source: str = ""
+    extra_info: Any = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)  # the whole row
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the model reads before its next turn. It is never trained on."""
+
+    text: str
+    role: str | None = None  # "user" or "tool" for a message of its own; None goes on inside the model's message
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str  # the model's own words, without special tokens
+    observation: Observation | None = None  # the task's reply; None for the last turn
+
+
+class Task:
+    """`observe` and `score` run in whichever worker process is free, so they rely on their arguments alone."""
+
+    stop: Sequence[str] = ()  # strings that end a turn, as the model's stop tokens do
+
+    def __init__(self, config: "TaskConfig") -> None:
+        self._config = config
+
+    def start(self) -> str | None:
+        """Load and test what the task needs, outside any time limit. Returns a line for `check` to show."""
+        return None
+
+    def prompt(self, problem: Problem) -> Chat:
+        """What the model is shown. Raising an error refuses the row."""
+        return problem.prompt
+
+    def observe(self, problem: Problem, turns: list[Turn]) -> Observation | None:
+        """The reply to the last turn, or None to end the episode."""
+        return None
+
+    def score(self, problem: Problem, turns: list[Turn]) -> float | dict[str, float]:
+        """The episode's reward, or a dict that has it under "score"."""
+        raise NotImplementedError(f"{type(self).__name__} has no score method, and task.reward is not set")
+
+    def reference(self, problem: Problem) -> str | None:
+        """A response that should earn the highest reward, for `check`."""
+        return None
+
+
+class BuiltInTask(Task):
+    """What our own tasks add. None of it is public."""
+
+    instruction = ""
+    idle_response = ""  # well formed, and no solution
+
+    @property
+    def needs_answer(self) -> bool:
+        return self._config.reward is None
+
+    def program_seconds(self, problem: Problem) -> float:
+        """How long a call may rightly wait for programs. Their own limits end them, as wrong answers."""
+        return 0
+
+    def _reward(self, share: float) -> float:
+        lowest, highest = self._config.reward_range
+        return highest if share >= 1 else lowest + max(share, 0) * (highest - lowest)
+
+    def _instructed(self, prompt: Chat, sign: str) -> Chat:
+        """With the instruction before the last message's text, unless `sign` shows that the prompt has its own."""
+        if isinstance(prompt, str):
+            return prompt if sign in prompt else self.instruction + prompt
+        if any(sign in message["content"] for message in prompt):
+            return prompt
+        return [*prompt[:-1], prompt[-1] | {"content": self.instruction + prompt[-1]["content"]}]

@@ -1,0 +1,102 @@
+"""Passages for a query. A passage is its title in quotes, a line break, and its text."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.data.columns import has_column, value_of
+from megatron_easyppo.tasks.data.files import find_files
+from megatron_easyppo.tasks.data.formats import RowReader, where
+from megatron_easyppo.tasks.services import cache_folder, request_json
+
+_MAX_PASSAGE_MEGABYTES = 64
+_WORDS: dict[str, Any] = {"stopwords": "en", "token_pattern": r"\w+", "show_progress": False}
+
+
+class RetrievalServer:
+    def __init__(self, url: str, timeout: float) -> None:
+        self._url, self._timeout = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/retrieve", timeout
+
+    def describe(self) -> str:
+        self.search("test", 1)
+        return f"the retriever at {self._url} answers"
+
+    def search(self, query: str, count: int) -> list[str]:
+        # Search-R1's server fails unless it is asked for scores.
+        reply = request_json(
+            self._url, {"queries": [query], "topk": count, "return_scores": True}, timeout=self._timeout
+        )
+        try:
+            return [hit["document"]["contents"] for hit in reply["result"][0]]
+        except (LookupError, TypeError):
+            raise UserError(f"{self._url} did not answer as a Search-R1 retriever does, but {reply!r:.200}") from None
+
+
+class Index:
+    """BM25, built once for each state of the corpus's files, and mapped into every worker's memory."""
+
+    def __init__(self, corpus: list[str]) -> None:
+        import bm25s  # it takes a second
+
+        files = [path for entry in corpus for path in find_files(entry)]
+        state = [
+            bm25s.__version__,
+            _WORDS,
+            *((path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files),
+        ]
+        self._folder = (
+            cache_folder("indexes") / hashlib.sha256(json.dumps(state, default=str).encode()).hexdigest()[:16]
+        )
+        if not self._folder.exists():
+            _build(files, self._folder)
+        self._index = bm25s.BM25.load(self._folder, load_corpus=True, mmap=True, show_progress=False)
+
+    def describe(self) -> str:
+        return f"{len(self._index.corpus):,} passages are indexed in {self._folder}"
+
+    def search(self, query: str, count: int) -> list[str]:
+        import bm25s
+
+        if not (words := self._index.get_tokens_ids(bm25s.tokenize(query, return_ids=False, **_WORDS)[0])):
+            return []
+        scores = self._index.get_scores_from_ids(words)
+        matching = scores.nonzero()[0]
+        best = matching[(-scores[matching]).argsort(kind="stable")[:count]]
+        return [self._index.corpus[int(position)]["text"] for position in best]
+
+
+def _build(files: list[Path], folder: Path) -> None:
+    import bm25s
+
+    if not (passages := [passage for path in files for passage in _read_passages(path)]):
+        raise UserError(f"task.corpus has no passages: {', '.join(map(str, files))}")
+    index = bm25s.BM25()
+    index.index(bm25s.tokenize(passages, **_WORDS), show_progress=False)
+    draft = Path(tempfile.mkdtemp(prefix="partial-", dir=folder.parent))
+    try:
+        index.save(draft, corpus=passages, show_progress=False)
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():  # or another job was first
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _read_passages(path: Path) -> Iterator[str]:
+    for number, row in RowReader(path, _MAX_PASSAGE_MEGABYTES, lambda cells: has_column(cells, ["contents", "text"])):
+        contents, title, text = (value_of(row, key) for key in ("contents", "title", "text"))
+        if isinstance(contents, str):
+            yield contents if "\n" in contents else f'"{title or ""}"\n{contents}'
+        elif isinstance(text, str):
+            yield f'"{title or ""}"\n{text}'
+        else:
+            raise UserError(
+                f"{where(path, number)}: a passage needs text under contents or text; found {', '.join(row)}"
+            )

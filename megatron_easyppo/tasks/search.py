@@ -1,0 +1,83 @@
+"""Question answering with a search tool, by Search-R1's protocol."""
+
+import re
+import string
+from functools import cached_property
+from typing import Any
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn
+from megatron_easyppo.tasks.retrievers import Index, RetrievalServer
+
+_ACTION = re.compile(r"<(search|answer)>(.*?)</\1>", re.DOTALL)
+_TAG = re.compile(r"<(/?(?:think|search|information|answer))>")
+_REMINDER = (
+    "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
+    "and the final answer between <answer> and </answer>. I will try again.\n"
+)
+
+
+class Search(BuiltInTask):
+    stop = ("</search>", "</answer>")
+    instruction = (
+        "Think between <think> and </think>. To look something up, write <search> a query </search>; passages come "
+        "back between <information> and </information>, and you may search again. When you know the answer, give it "
+        "in a few words, as in <answer> Lisbon </answer>.\n\nQuestion: "
+    )
+
+    @cached_property
+    def _retriever(self) -> Index | RetrievalServer:
+        corpus, url = self._config.corpus, self._config.retriever_url
+        if not (corpus or url):
+            raise UserError("set task.corpus to the files to search, or task.retriever_url to a retrieval server")
+        return RetrievalServer(url, self._config.timeout_seconds / 2) if url else Index(corpus)
+
+    def start(self) -> str:
+        return self._retriever.describe()
+
+    def prompt(self, problem: Problem) -> Chat:
+        if self.needs_answer:
+            _gold_answers(problem.answer)
+        return self._instructed(problem.prompt, "<search>")
+
+    def observe(self, problem: Problem, turns: list[Turn]) -> Observation | None:
+        if not (action := _ACTION.search(turns[-1].text)):
+            return Observation(_REMINDER)
+        if action[1] == "answer":
+            return None
+        passages = self._retriever.search(query, self._config.top_k) if (query := action[2].strip()) else []
+        titled = (passage.partition("\n") for passage in passages)
+        lines = "\n".join(f"Doc {rank}(Title: {title}) {text}" for rank, (title, _, text) in enumerate(titled, 1))
+        # No passage may close the element, or look to the model like a step of its own.
+        return Observation(f"\n\n<information>{_TAG.sub(r'[\1]', lines).strip()}</information>\n\n")
+
+    def score(self, problem: Problem, turns: list[Turn]) -> dict[str, float]:
+        actions = [_ACTION.search(turn.text) for turn in turns]
+        answer = actions[-1][2] if actions[-1] and actions[-1][1] == "answer" else None
+        return {
+            "score": self._reward(
+                answer is not None and _normalised(answer) in map(_normalised, _gold_answers(problem.answer))
+            ),
+            "answered": answer is not None,
+            "searches": sum(action[1] == "search" for action in actions[:-1] if action),
+        }
+
+    def reference(self, problem: Problem) -> str | None:
+        return f"<answer> {_gold_answers(problem.answer)[0]} </answer>" if self.needs_answer else None
+
+
+def _gold_answers(answer: Any) -> list[str]:
+    listed = answer.get("target") if isinstance(answer, dict) else answer
+    answers = listed if isinstance(listed, list) else [listed]
+    # A spreadsheet turns the year 1999 into 1999.0, which would be normalised to 19990.
+    answers = [int(each) if isinstance(each, float) and each.is_integer() else each for each in answers]
+    if not answers or not all(isinstance(each, str | int | float) and each == each for each in answers):
+        raise ValueError(
+            f"the search task needs text, a list of texts or {{target: [...]}} as the answer, not {answer!r}"
+        )
+    return [str(each) for each in answers]
+
+
+def _normalised(text: str) -> str:
+    text = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text).split())

@@ -1,0 +1,41 @@
+"""What tasks share outside their processes: servers, and a cache on disk."""
+
+import json
+import os
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from megatron_easyppo.errors import UserError
+
+_WORTH_A_RETRY = (408, 429)  # and every 5xx
+
+
+def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
+    """A GET, or with a body a POST. An outage is a ConnectionError, which the workers retry."""
+    content = None if body is None else json.dumps(body).encode()
+    try:
+        # Clusters often set a proxy for the internet, which cannot reach their own nodes.
+        opener = build_opener(ProxyHandler({}))
+        with opener.open(Request(url, content, {"Content-Type": "application/json"}), timeout=timeout) as response:
+            reply = response.read()
+    except HTTPError as error:
+        kind = ConnectionError if error.code >= 500 or error.code in _WORTH_A_RETRY else UserError
+        raise kind(f"{url} answered {error.code}: {error.read(300).decode(errors='replace')}") from None
+    except (OSError, HTTPException) as error:
+        raise ConnectionError(f"{url} did not answer: {getattr(error, 'reason', error)}") from None
+    try:
+        return json.loads(reply)
+    except ValueError:
+        raise UserError(f"{url} did not answer with JSON, but {reply[:100]!r}") from None
+
+
+def cache_folder(kind: str) -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatron-easyppo" / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create {folder}: {error.strerror}; set XDG_CACHE_HOME to another place") from None
+    return folder

@@ -1,0 +1,159 @@
+"""Tools and rewards, run in worker processes so that one that hangs or crashes can be killed and counted."""
+
+import asyncio
+import inspect
+import math
+import multiprocessing
+import numbers
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from pebble import ProcessExpired, ProcessPool
+
+from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.interface import BuiltInTask, Observation, Problem, Turn
+from megatron_easyppo.user_code import load_function
+
+_USUAL_WORKERS = 16
+_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_FIRST_PAUSE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    extras: dict[str, float] = field(default_factory=dict)  # the other numbers that a reward function returned
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    may_pass: bool = False  # an outage or a killed worker. The same input would raise or time out again.
+
+
+class Workers:
+    def __init__(self, config: TaskConfig) -> None:
+        self._config, self._tasks = config, Tasks(config)
+        workers = config.workers or min(len(os.sched_getaffinity(0)), _USUAL_WORKERS)
+        spawn: Any = multiprocessing.get_context("spawn")  # the parent has threads, and perhaps CUDA
+        self._pool = ProcessPool(workers, initializer=_enter_worker, initargs=[config], context=spawn)
+        try:
+            self._pool.schedule(_start, [config]).result()
+        except Exception as error:
+            self.close()
+            raise UserError(
+                str(error) if isinstance(error, UserError) else f"a task's worker failed: {error}"
+            ) from None
+
+    async def observe(self, problem: Problem, turns: list[Turn]) -> Observation | Failure | None:
+        return await self._call(_observe, problem, turns)
+
+    async def score(self, problem: Problem, turns: list[Turn]) -> Score:
+        result = await self._call(_score, problem, turns)
+        return self.score_of(result) if isinstance(result, Failure) else result
+
+    def score_of(self, failure: Failure) -> Score:
+        return Score(self._config.reward_range[0], error=failure.reason)
+
+    def close(self) -> None:
+        self._pool.stop()
+        self._pool.join()
+
+    async def _call(self, method: Callable[..., Any], problem: Problem, turns: list[Turn]) -> Any:
+        task, seconds = self._tasks.of(problem.data_source), self._config.timeout_seconds
+        timeout = seconds + (task.program_seconds(problem) if isinstance(task, BuiltInTask) else 0)
+        for attempt in range(self._config.retries + 1):
+            if attempt:
+                await asyncio.sleep(_FIRST_PAUSE_SECONDS * 4 ** (attempt - 1))
+            try:
+                pending = self._pool.schedule(_guarded, [method, self._config, problem, turns], timeout=timeout)
+                result = await asyncio.wrap_future(pending)
+            except TimeoutError:
+                result = Failure(f"no result within task.timeout_seconds ({seconds:g})")
+            except Exception as error:
+                result = Failure(f"the worker failed: {error}", may_pass=isinstance(error, ProcessExpired))
+            if not (isinstance(result, Failure) and result.may_pass):
+                break
+        return result
+
+
+# The rest runs in the workers.
+
+_tasks: Tasks | None = None
+
+
+def _enter_worker(config: TaskConfig) -> None:
+    multiprocessing.current_process().daemon = False  # or a reward could start no process of its own
+    # Imports happen here, outside any time limit. The first call reports a failure, as it starts again.
+    with suppress(Exception, SystemExit):
+        _start(config)
+
+
+def _start(config: TaskConfig) -> None:
+    global _tasks
+    if _tasks:
+        return
+    if config.reward:
+        _reward_function(config.reward)
+    tasks = Tasks(config)
+    tasks.start()
+    _tasks = tasks
+
+
+@cache
+def _reward_function(reward: str) -> Callable[..., Any]:
+    try:
+        function = load_function(reward if ":" in reward and not reward.endswith(".py") else f"{reward}:compute_score")
+        inspect.signature(function).bind(**dict.fromkeys(_ARGUMENTS))
+    except TypeError as error:
+        raise UserError(
+            f"task.reward ({reward}): it must accept the keywords {', '.join(_ARGUMENTS)}, but: {error}"
+        ) from None
+    except UserError as error:
+        raise UserError(f"task.reward ({reward}): {error}") from None
+    return function
+
+
+def _guarded(method: Callable[..., Any], config: TaskConfig, problem: Problem, turns: list[Turn]) -> Any:
+    try:
+        _start(config)
+        return method(config, problem, turns)
+    except (Exception, SystemExit) as error:
+        return Failure(f"{type(error).__name__}: {error}", may_pass=isinstance(error, ConnectionError))
+
+
+def _awaited(result: Any) -> Any:
+    return asyncio.run(result) if inspect.iscoroutine(result) else result
+
+
+def _observe(config: TaskConfig, problem: Problem, turns: list[Turn]) -> Observation | None:
+    assert _tasks
+    result = _awaited(_tasks.of(problem.data_source).observe(problem, turns))
+    if result is not None and not (isinstance(result, Observation) and isinstance(result.text, str)):
+        raise ValueError(f"observe must return an Observation of text, or None, not {result!r:.200}")
+    return result
+
+
+def _score(config: TaskConfig, problem: Problem, turns: list[Turn]) -> Score:
+    assert _tasks
+    if config.reward is None:
+        return _as_score(_awaited(_tasks.of(problem.data_source).score(problem, turns)))
+    values = (problem.data_source, "\n".join(turn.text for turn in turns), problem.answer, problem.extra_info)
+    return _as_score(_awaited(_reward_function(config.reward)(**dict(zip(_ARGUMENTS, values, strict=True)))))
+
+
+def _as_score(result: Any) -> Score:
+    fields = result if isinstance(result, dict) else {"score": result}
+    # `item` unwraps numpy's and torch's scalars.
+    values = {key: v.item() if getattr(v, "shape", None) == () else v for key, v in fields.items()}
+    finite = {str(key): float(v) for key, v in values.items() if isinstance(v, numbers.Real) and math.isfinite(v)}
+    if "score" not in finite:
+        raise ValueError(f"the reward must be a finite number, or a dict with one under 'score', not {result!r:.200}")
+    return Score(finite.pop("score"), finite)

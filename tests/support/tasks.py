@@ -1,0 +1,43 @@
+"""Tasks in their real worker processes, called from a thread as a rollout calls them."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+from megatron_easyppo import Turn
+
+
+def scores(workers, *cases):
+    """Of (problem, response) pairs, all at once."""
+
+    async def score_all():
+        return await asyncio.gather(*(workers.score(problem, [Turn(text)]) for problem, text in cases))
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, score_all()).result()
+
+
+@contextmanager
+def http_server(answer):
+    """`answer(route, body)` gives a status and what to send as JSON. Yields the server's address."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            length = int(self.headers.get("Content-Length", 0))
+            status, reply = answer(self.path, json.loads(self.rfile.read(length)) if length else None)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
