@@ -8,7 +8,7 @@ FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        ca-certificates git make python3.12-dev python3-venv libibverbs1 ibverbs-providers librdmacm1t64 \
+        bubblewrap ca-certificates git make python3.12-dev python3-venv libibverbs1 ibverbs-providers librdmacm1t64 \
     && rm -rf /var/lib/apt/lists/*
 
 ARG MAX_JOBS=8

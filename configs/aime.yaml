@@ -1,7 +1,11 @@
 # The paper's AIME setting, for one node of 8 H100s. The algorithm's settings are the defaults.
+# The data comes from `tools/prepare_data.py aime`. "Ours" marks what the paper and its code do not give.
 run: {dir: runs/aime, steps: 300}
-model: {path: Qwen/Qwen3.5-9B-Base, micro_batch_tokens: 10240, recompute_activations: true}
-parallel: {tensor: 2}
+model:
+  path: Qwen/Qwen3.5-9B-Base
+  micro_batch_tokens: 10240 # ours
+  recompute_activations: true # ours
+parallel: {tensor: 2} # ours
 data: {max_prompt_tokens: 2048}
 task: {name: math, reward_range: [-1, 1]}
 rollout: {prompts_per_step: 32, samples_per_prompt: 16, max_response_tokens: 8192}

@@ -1,15 +1,22 @@
 """Data files become the right prompts, or a message that names the file and the row."""
 
+import csv
+import gzip
 import io
 import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
+import huggingface_hub
 import pyarrow
 import pyarrow.parquet
 import pytest
 import sentencepiece
 from support import tiny
 from support.ranks import config_from
+from support.tasks import TEMPLATES, released_tokenizer
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
@@ -28,26 +35,39 @@ def training(prompts):
     return [prompt for file in prompts.train.values() for prompt in file]
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def write(path, rows):
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif path.suffix in (".csv", ".tsv"):
+        with path.open("w", newline="") as file:
+            table = csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t")
+            table.writerow(rows[0])
+            table.writerows([json.dumps(v) if isinstance(v, list | dict) else v for v in row.values()] for row in rows)
+    elif path.suffix == ".gz":
+        path.write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows, indent=2))
+    else:
+        tiny.write_jsonl(path, rows)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "parquet", "csv", "tsv"])
 @pytest.mark.parametrize(
     "row",
     [
         {"prompt": "1+1?", "answer": "2"},
         {"question": "1+1?", "answer": "2", "extra_info": None},
+        {"Question": "1+1?", "ANSWER": "2"},
         {"problem": "1+1?", "solution": "Long.", "answer": "2"},
         {"input": CHAT, "label": "2", "metadata": {"id": None}},
         {"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "2"}, "answer": "other"},
     ],
 )
 def test_the_usual_layouts_give_the_same_prompt(tmp_path, row, suffix):
-    path = tmp_path / f"data.{suffix}"
-    if suffix == "jsonl":
-        tiny.write_jsonl(path, [row])
-    else:
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
-    (prompt,) = training(load(path))
+    (prompt,) = training(load(write(tmp_path / f"data.{suffix}", [row])))
     assert tiny.make_tokenizer().decode(prompt.tokens) == "<s>[user]1+1?[assistant]"
-    assert (prompt.id, prompt.problem.answer) == ("data:1", "2")
+    assert (prompt.id, prompt.problem.answer) == ("data:2" if suffix.endswith("sv") else "data:1", "2")
 
 
 def test_other_columns_can_be_named(tmp_path):
@@ -94,6 +114,92 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
         load(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        '\ufeffprompt,answer\r\n"a, b\r\nc",1\r\n\r\nd,2\r\n',
+        'Sums, week 3;\n;\nPrompt;Answer;\n"a, b\nc";1;\n;;\nd;2;\n',
+        'sep=;\nprompt;answer\n"a, b\nc";1\nprompt;answer\nd;2',
+    ],
+)
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
+    (path := tmp_path / "a.csv").write_bytes(content.encode())
+    assert [(p.problem.prompt, p.problem.answer) for p in training(load(path))] == [("a, b\nc", "1"), ("d", "2")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "prompt,answer\nAdd 1, 2,3", "line 2: 3 cells under 2 columns"),
+        ("a.csv", 'prompt,answer\n"Add,3\nb,4', "line 2: a quotation mark is unpaired"),
+        ("a.csv", "prompt;answer\nHalve 3;1,5", "line 2: .*read in two ways"),
+        ("a.csv", "Add 1 and 2,3", "Add a header"),
+        ("a.json", f"[{GOOD}, {{", "row 2: the row is not valid JSON"),
+        ("a.json", f'{{"rows": [{GOOD}]}}', "if 'rows' holds the rows"),
+        ("a.json", "[" * 100_000, "row 1: .*more than 64 levels"),
+        ("a.jsonl", f'{{"prompt": "a", "answer": 1, "x": {"[" * 70}{"]" * 70}}}', "line 1: .*more than 64 levels"),
+    ],
+    ids=range(8),
+)
+def test_what_cannot_be_read_for_certain_is_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path / name)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "csv"])
+def test_a_huge_nested_row_loads_or_is_named(tmp_path, suffix):
+    rows = [json.loads(GOOD) | {"extra_info": {"tests": [{"input": "x" * size}]}} for size in (1, 3_000_000, 1)]
+    path = write(tmp_path / f"a.{suffix}", rows)
+    assert [prompt.problem.extra_info for prompt in training(load(path))] == [row["extra_info"] for row in rows]
+    with pytest.raises(UserError, match=f"{3 if suffix == 'csv' else 2}: .*larger than data.max_row_megabytes"):
+        load(path, **{"data.max_row_megabytes": 1})
+
+
+def test_folders_globs_and_hub_data_sets(tmp_path, monkeypatch):
+    commit = "0" * 40
+    folder = tmp_path / "datasets--some--sums/snapshots" / commit
+    for name in ("main/train-0", "main/train-1", "main/test-0", "hard/a"):
+        tiny.write_jsonl(folder / f"{name}.jsonl", [json.loads(GOOD)])
+    (folder / "hard/README.md").touch()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(folder)
+    for prefix in ("", f"hf://datasets/some/sums@{commit}/"):
+        assert list(load(f"{prefix}hard").train) == ["a"]
+        assert list(load(f"{prefix}**/train*").train) == ["train-0", "train-1"]
+        with pytest.raises(UserError, match="holds several splits"):
+            load(f"{prefix}main")
+        with pytest.raises(UserError, match="holds no data file"):
+            load(f"{prefix}*.csv")
+    with pytest.raises(UserError, match="did not provide the data set some/other"):
+        load("hf://datasets/some/other")
+
+
+MEASURE_LOADING = """
+import sys, time
+from resource import RUSAGE_SELF, getrusage
+from test_data import load
+
+load(sys.argv[1])
+before, started = getrusage(RUSAGE_SELF).ru_maxrss, time.time()
+(file,) = load(sys.argv[2]).train.values()
+print(len(file), (getrusage(RUSAGE_SELF).ru_maxrss - before) // 1024, round(time.time() - started))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "csv"])
+def test_a_million_rows_load_in_bounded_memory(tmp_path, suffix):
+    rows = [{"prompt": f"What is {n} + 1?", "answer": n + 1, "notes": f"{n:0400}"} for n in range(10**6)]
+    paths = [write(tmp_path / f"{count}.{suffix}", rows[:count]) for count in (10, 10**6)]
+    # Through a shell, since a process starts with the peak of the one that forked it.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", MEASURE_LOADING, *paths]
+    count, mebibytes, seconds = map(int, subprocess.check_output(command, cwd=Path(__file__).parent).split())
+    print(f"{suffix}, {paths[1].stat().st_size >> 20} MiB: {mebibytes} MiB of memory, {seconds} s")
+    assert count == 10**6 and mebibytes < 100
+
+
 def test_overlong_prompts_are_left_out_and_counted_never_cut(tmp_path, caplog):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * length, "answer": 1} for length in (5, 50, 5)])
     assert [prompt.id for prompt in training(load(path, **{"data.max_prompt_tokens": 30}))] == ["a:1", "a:3"]
@@ -131,11 +237,16 @@ def test_a_prompt_has_one_bos_token_at_most(tmp_path, template, adds_bos, expect
     assert tokenizer.decode(training(load(path, tokenizer))[0].tokens) == expected
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3"])
+def test_a_prompt_that_has_its_template_already(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "<s>[user]1+1?[assistant]", "answer": 2}])
+    (prompt,) = training(load(path, **{"data.apply_chat_template": False}))
+    assert tiny.make_tokenizer().decode(prompt.tokens) == "<s>[user]1+1?[assistant]"
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_released_templates_give_their_own_ids(tmp_path, public_data, name):
     (path := tmp_path / "a.jsonl").write_text(GOOD)
-    template = (public_data / f"models/chat_templates/{name}.jinja").read_text()
-    tokenizer = tiny.make_tokenizer(template, adds_bos=name == "llama3_1")
+    tokenizer = released_tokenizer(public_data, name)
     tokens = training(load(path, tokenizer))[0].tokens
     assert tokens == tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert tokens.count(tiny.BOS) == (name == "llama3_1")

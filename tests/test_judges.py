@@ -105,7 +105,7 @@ def test_all_published_configs_parse(public_data, tmp_path):
         (tmp_path / "config.yaml").write_text(row["config_yaml"])
         problem, config = ProblemFolder.read(tmp_path), yaml.safe_load(row["config_yaml"])
         assert len(problem.cases) == sum(subtask["n_cases"] for subtask in config["subtasks"])
-        assert all(0.1 < case.cpu_seconds < 100 and 2**24 <= case.memory_bytes <= 2**32 for case in problem.cases)
+        assert all(0.25 <= case.cpu_seconds <= 100 and 2**24 <= case.memory_bytes <= 2**32 for case in problem.cases)
         interactive.append(problem.is_interactive)
     assert (len(interactive), sum(interactive)) == (156, 68)
 

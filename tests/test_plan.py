@@ -65,7 +65,12 @@ def assert_fits_as_the_manual_launches_it(recipe, folder, gpu="h100"):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "name"), [("aime", "Qwen3.5-9B"), ("qwen3_5_27b", "Qwen3.5-27B"), ("qwen3_30b_a3b", "Qwen3-30B-A3B")]
+    ("recipe", "name"),
+    [
+        *((recipe, "Qwen3.5-9B") for recipe in ("aime", "frontiercs", "search_r1")),
+        ("qwen3_5_27b", "Qwen3.5-27B"),
+        ("qwen3_30b_a3b", "Qwen3-30B-A3B"),
+    ],
 )
 def test_the_recipes_fit(public_data, recipe, name):
     assert_fits_as_the_manual_launches_it(recipe, public_data / "models" / name)

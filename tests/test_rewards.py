@@ -18,6 +18,13 @@ import numpy
 async def score(data_source, solution_str, ground_truth, extra_info=None):
     return eval(solution_str)
 
+def refused():
+    raise ConnectionRefusedError
+
+def count_call(folder):
+    os.mkdir(f"{folder}/{time.time_ns()}")
+    return len(os.listdir(folder))
+
 def in_a_process():
     child = multiprocessing.get_context("fork").Process(target=os._exit, args=[3])
     child.start()
@@ -42,6 +49,8 @@ def math_pool():
         ("3 + 4 = 7", 7, 1),
         ("3 + 4 = 8", 7, -1),
         ("", 0, -1),
+        ("Try 3, then 4.\nAnswer: 25\nThat took 2 tries.", "025", 1),
+        ("#### 1,200\nCheck it with 48.", 1200, 1),
         ("She sold 1,200 clips.", "48 * 25 = <<48*25=1200>>1200\n#### 1,200", 1),
         ("She sold 48.", "48 * 25 = 1200\n#### 1200", -1),
         (r"So \boxed{0.5}, as 2 halves make 1.", r"\frac{1}{2}", 1),
@@ -76,7 +85,7 @@ def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):
 @pytest.fixture(scope="module")
 def own_pool(tmp_path_factory):
     (path := tmp_path_factory.mktemp("reward") / "my reward.py").write_text(OBEDIENT)
-    with closing(Workers(TaskConfig(reward=f"{path}:score", timeout_seconds=3.0, workers=2, retries=1))) as pool:
+    with closing(Workers(TaskConfig(reward=f"{path}:score", timeout_seconds=2.0, workers=2, retries=1))) as pool:
         yield pool
 
 
@@ -101,13 +110,25 @@ def test_a_reward_with_verls_signature(own_pool, code, expected):
         ("None", "not None"),
         ("{'reward': 1}", "under 'score'"),
         ("os._exit(1)", "the worker failed"),
-        ("time.sleep(1000)", "task.timeout_seconds"),
     ],
 )
 def test_a_failure_is_told_apart_from_a_wrong_answer_and_later_answers_still_score(own_pool, code, reason):
     failed, wrong, right = scores(own_pool, (code, 0), ("0", 0), ("1", 0))
     assert failed.reward == 0 and reason in failed.error
     assert (wrong, right) == (Score(0), Score(1))
+
+
+def test_more_endless_jobs_than_workers_are_all_killed(own_pool):
+    *endless, right = scores(own_pool, *[("[0 for _ in iter(int, 1) if 0]", 0)] * 3, ("1", 0))
+    assert all("task.timeout_seconds" in score.error for score in endless) and right == Score(1)
+
+
+@pytest.mark.parametrize(
+    ("failure", "calls"), [("os._exit(1)", 2), ("refused()", 2), ("1 / 0", 1)], ids=["crash", "outage", "bug"]
+)
+def test_only_what_may_pass_is_tried_again(own_pool, tmp_path, failure, calls):
+    (score,) = scores(own_pool, (f"1 if count_call({str(tmp_path)!r}) > 1 else {failure}", 0))
+    assert (len(list(tmp_path.iterdir())), score.reward) == (calls, calls - 1)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,10 @@ import secrets
 import signal
 import socket
 import time
+from contextlib import closing
 from dataclasses import replace
 from http.client import HTTPConnection
+from itertools import batched
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from safetensors.torch import load_file
 from support import reference, tiny
 from support.ranks import cli, config_from, launch_of, layout, processes_of, running
 from support.sampling import Group, generate
+from support.tasks import CHATTER, TEMPLATES, released_tokenizer
 from support.tiny import overrides, read_jsonl
 
 from megatron_easyppo.cluster.nodes import LOOPBACK
@@ -28,11 +31,15 @@ from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.models.convert import convert
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout import vllm_server
-from megatron_easyppo.rollout.engine import Request, Sampling
+from megatron_easyppo.rollout.driver import Driver
+from megatron_easyppo.rollout.engine import Request, Sampling, carry_on
+from megatron_easyppo.rollout.episodes import to_batch
 from megatron_easyppo.rollout.transports import Gloo
 from megatron_easyppo.rollout.vllm_engine import VllmEngine, sampling_parameters
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
 from megatron_easyppo.rollout.vllm_server import Server
+from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.tasks.workers import Workers
 
 pytestmark = pytest.mark.vllm
 
@@ -51,7 +58,7 @@ def models(tmp_path_factory):
 def server(tmp_path_factory, models, vllm_environment):
     with socket.create_server((LOOPBACK, 0)) as probe:
         server = Server("the server", *probe.getsockname(), 2, tmp_path_factory.mktemp("server") / "vllm.log", 120)
-    command = server.command(config_from({}), ModelFolder(models[0]), "gloo", on_gpu=False)
+    command = server.command(config_from({"task.name": CHATTER}), ModelFolder(models[0]), "gloo", on_gpu=False)
     with pytest.MonkeyPatch.context() as patch, Children() as children:
         patch.setenv(SECRET_VARIABLE, secrets.token_hex())
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -159,6 +166,42 @@ def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
     assert not any(token in tiny.STOP_TOKENS for sample in many for token in sample.tokens[:-1])
 
 
+def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, models, public_data, tmp_path):
+    rows = [{"prompt": "Go", "answer": role} for role in ("user", "tool", "inline")]
+    settings = {"data.train": tiny.write_jsonl(tmp_path / "a.jsonl", rows), "task.name": CHATTER, "task.workers": 1}
+    settings |= {"task.max_turns": 3, "task.max_turn_tokens": 8, "rollout.max_response_tokens": 300}
+    config = config_from(settings | {"rollout.prompts_per_step": 3, "rollout.samples_per_prompt": 3})
+    sample, answers, policy = engine._sample, set(), reference.load_policy(models[0])
+
+    def record(server, request):
+        completion = sample(server, request)
+        answers.add((tuple(request.tokens), tuple(completion.tokens)))
+        return completion
+
+    engine._sample = record
+    with closing(Workers(config.task)) as workers:
+        for name in TEMPLATES:
+            folder = ModelFolder(models[0])
+            folder.tokenizer = tokenizer = released_tokenizer(public_data, name)
+            driver = Driver(config, folder, Prompts(config, tokenizer, folder.vocab_size, 512), workers, engine)
+            answers.clear()
+            batch = to_batch(driver.training_episodes(1, 0, carry_on, 0))
+
+            turns, logprobs, lengths = set(), [], batch.segment_lengths.tolist()
+            for ids, mask in zip(batch.tokens.split(lengths), batch.action_mask.split(lengths), strict=True):
+                ids, edges = tuple(ids.tolist()), [*(mask.diff().nonzero()[:, 0] + 1).tolist(), len(mask)]
+                turns |= {(ids[:start], ids[start:end]) for start, end in batched(edges, 2)}
+                response = reference.Response([(list(ids), mask.tolist())], 0, 0.0, False)
+                logprobs.append(reference.logprobs_and_entropy(policy, response, tiny.TOKENS)[0])
+            assert turns == answers and len(turns) > 24
+            torch.testing.assert_close(batch.sampler_logprobs, torch.cat(logprobs), atol=1e-4, rtol=0)
+            # Some turns end at a stop string, and some have ids that their text would not give back.
+            texts = {ids: tokenizer.decode(ids) for _, ids in turns}
+            assert any(text.endswith(tuple("aeiou")) and len(ids) < 8 for ids, text in texts.items())
+            assert not any(set("aeiou") & set(tokenizer.decode(ids[:-1], skip_special_tokens=True)) for ids in texts)
+            assert any(tuple(tokenizer.encode(text, add_special_tokens=False)) != ids for ids, text in texts.items())
+
+
 def test_a_response_cut_short_by_the_context_is_an_error(engine):
     with pytest.raises(RunError, match="with no stop token"):
         generate(engine, [Group([5] * 511, list(range(8)))], Sampling(8, 1.0))
@@ -247,7 +290,9 @@ def test_qwen3_5_stays_in_step_as_the_class_that_vllm_builds(tmp_path, vllm_envi
     """vLLM's CPU kernels for Gated DeltaNet need bf16 and heads of 128."""
     model = tiny.make_model(tmp_path / "model", family, linear_key_head_dim=128, linear_value_head_dim=128)
     settings = tiny.run_settings(tmp_path, model) | parallel | {"model.dtype": "bfloat16"}
+    settings |= {"task.name": CHATTER, "task.max_turns": 2, "rollout.max_response_tokens": 30}
     assert_each_step_sampled_from_the_last_update(settings, vllm_environment, 0.03)
+    assert read_jsonl(settings["run.dir"] / "metrics.jsonl")[1]["response/mean_turns"] > 1
     assert built in (settings["run.dir"] / "logs/vllm_0.log").read_text()
 
 

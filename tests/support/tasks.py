@@ -2,12 +2,26 @@
 
 import asyncio
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 from megatron_easyppo import Turn
+from support import tiny
+
+CHATTER = f"{Path(__file__).with_name('toy_tasks.py')}:Chatter"
+TEMPLATES = ["llama3_1", "qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_5_think"]
+
+
+def released_tokenizer(public_data, name):
+    """The tiny one, with a released model's template and the special tokens in that."""
+    template = (public_data / f"models/chat_templates/{name}.jinja").read_text()
+    tokenizer = tiny.make_tokenizer(template, adds_bos=name == "llama3_1")
+    tokenizer.add_tokens(sorted(set(re.findall(r"<\|\w+\|>", template))), special_tokens=True)
+    return tokenizer
 
 
 def scores(workers, *cases):

@@ -20,6 +20,7 @@ _BUILD = Limits(60, 2048 * MEBIBYTE, processes=16, output_bytes=_OUTPUT_BYTES)
 _CHECK = Limits(10, 2048 * MEBIBYTE)
 _INTERACTOR_FACTOR = 4
 _COMPILE = "g++ -O2 -pipe -std=gnu++17 -I. main.cpp -o main && cat main"
+_TESTLIB_PLACES = ("testlib.h", "judge/include/testlib.h")  # beside the folder of problems
 _VERDICTS = (0, 1, 2, 4, 7, 8)  # testlib's exit statuses, but for 3, with which a checker blames itself
 
 
@@ -75,7 +76,7 @@ class LocalJudge:
         return {"score": fmean(scores), "compiled": True, "checker_failures": fmean(failures)}
 
     def _find_testlib(self, problem: ProblemFolder) -> Path | None:
-        usual = [problem.judge.parent / "testlib.h", self._problems.parent / "judge/include/testlib.h"]
+        usual = [problem.judge.parent / "testlib.h", *(self._problems.parent / name for name in _TESTLIB_PLACES)]
         places = [self._testlib] if self._testlib else usual
         if (
             not (found := next((path for path in places if path.is_file()), None))
