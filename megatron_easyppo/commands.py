@@ -10,6 +10,7 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.config.schema import ParallelConfig
 from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.origins import open_for_sampling
 from megatron_easyppo.runs.resume import ResumePoint
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def evaluate(config: Config, allocation: Allocation) -> None:
     config.model.fp8, config.model.transformer_engine, config.model.offload = None, False, True
     run = RunFolder(Path(config.run.dir))
     with open_launcher(allocation, run) as launcher:
-        plan = launcher.plan(config)
+        plan = launcher.plan(config, open_for_sampling)
         log.info(
             "%s in %s; %s; logs are in %s",
             config.model.path,

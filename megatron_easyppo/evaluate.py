@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.folder import AnyModelFolder
 from megatron_easyppo.rollout.episodes import Episode
 from megatron_easyppo.rollout.rollouts import open_rollouts
 from megatron_easyppo.runs.progress import showing
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def main(launch: Launch, world: World) -> None:
-    config, model = launch.config, ModelFolder(launch.model)
+    config, model = launch.config, AnyModelFolder(launch.model)
     hf, dtype = model.architecture.hf, str(config.model.dtype)
 
     def weights() -> Iterator[tuple[str, Tensor]]:
@@ -40,7 +40,8 @@ def main(launch: Launch, world: World) -> None:
         scores[name] = summarise(results, config.task.reward_range) | {"left_out": prompts.eval[name].overlong}
 
     with showing("eval"), open_rollouts(launch, world, model, prompts) as rollouts:
-        rollouts.load(weights())
+        if not model.architecture.is_foreign:
+            rollouts.load(weights())
         metrics = rollouts.evaluate((model.manifest or {}).get("step", 0), keep)
     if world.is_leader:
         result = {"model": config.model.path, **dict(sorted(metrics.items())), "scores": scores}

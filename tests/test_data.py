@@ -28,7 +28,8 @@ GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
 
 def load(path, tokenizer=None, **settings):
     config = config_from({"data.train": path, "rollout.max_response_tokens": 10} | settings)
-    return Prompts(config, tokenizer or tiny.make_tokenizer(), tiny.TOKENS, context_tokens=4096)
+    tokenizer = tokenizer or tiny.make_tokenizer()
+    return Prompts(config, tokenizer, len(tokenizer), context_tokens=4096)
 
 
 def training(prompts):

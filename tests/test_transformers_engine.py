@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.sampling import Group, generate
 from transformers import TopPLogitsWarper
 
-from megatron_easyppo.errors import RunError
-from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.models.folder import AnyModelFolder, ModelFolder
 from megatron_easyppo.rollout.engine import Sampling
 from megatron_easyppo.rollout.transformers_engine import TransformersEngine
 
@@ -31,6 +31,20 @@ def test_left_padding_and_finished_rows_leave_no_trace_in_a_recurrent_state(tmp_
     engine = TransformersEngine(folder, torch.float32, torch.device("cpu"))
     engine.load(item for item in load_file(tmp_path / "model.safetensors").items() if ".visual." not in item[0])
     reference.assert_sampled_from(tmp_path, GROUPS, generate(engine, GROUPS, Sampling(20, 0.7)), 0.7)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt2", {}), ("gemma2", {"final_logit_softcapping": 0.5}), ("mistral", {"sliding_window": 8})],
+)
+def test_a_model_that_cannot_be_trained_is_sampled_as_its_library_runs_it(tmp_path, family, changes):
+    folder = AnyModelFolder(tiny.make_model(tmp_path, family, **changes))
+    engine = TransformersEngine(folder, torch.float32, torch.device("cpu"))
+    reference.assert_sampled_from(tmp_path, GROUPS, generate(engine, GROUPS, Sampling(20, 0.7)), 0.7)
+
+    save_file(dict(list(load_file(tmp_path / "model.safetensors").items())[1:]), tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lacks \d of the model's tensors"):
+        TransformersEngine(folder, torch.float32, torch.device("cpu"))
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(engine):

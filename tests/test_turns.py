@@ -98,7 +98,8 @@ def test_mixed_tasks_train_as_the_reference_does_on_actions_alone(settings, mode
             frame = "[user]#{}< /s>[assistant]" if kind == 2 else "#{}< /s>"
             assert list(map(tokenizer.decode, replies)) == [frame.format(n) for n in range(1, len(turns))]
             assert len(line["response_tokens"]) <= 40 and (kind == 5 or max(map(len, turns)) <= 8)
-            assert kind == 5 or not any(re.search("[aeiou]", tokenizer.decode(turn[:-1])) for turn in turns)
+            beginnings = tokenizer.batch_decode([turn[:-1] for turn in turns], skip_special_tokens=True)
+            assert kind == 5 or not re.search("[aeiou]", "".join(beginnings))
             seen.add((kind, len(turns), line["truncated"]))
     # The second's two replies do not fit, and the last is the math task.
     assert {(kind, turns) for kind, turns, _ in seen} == {(1, 3), (2, 2), (3, 1), (4, 1), (5, 1)}

@@ -202,6 +202,16 @@ def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, models
             assert any(tuple(tokenizer.encode(text, add_special_tokens=False)) != ids for ids, text in texts.items())
 
 
+@pytest.mark.slow
+def test_eval_scores_a_family_that_cannot_be_trained_alike_in_both_engines(tmp_path, vllm_environment):
+    model = tiny.make_model(tmp_path / "model", "gemma2", final_logit_softcapping=2.0, attn_logit_softcapping=None)
+    settings, results = tiny.run_settings(tmp_path, model) | {"eval.temperature": 0}, []
+    for engine in ("vllm", "transformers"):
+        cli("eval", *overrides(settings | {"rollout.engine": engine}), env=vllm_environment)
+        results.append(read_jsonl(settings["run.dir"] / "eval/heldout.jsonl"))
+    assert results[0] == results[1] and results[0][0]["responses"][0]
+
+
 def test_a_response_cut_short_by_the_context_is_an_error(engine):
     with pytest.raises(RunError, match="with no stop token"):
         generate(engine, [Group([5] * 511, list(range(8)))], Sampling(8, 1.0))

@@ -60,7 +60,7 @@ class Launcher:
         self.allocation, self.peers, self._signals = allocation, peers, signals
         self.gpus = peers.on_all(count_gpus)  # by node
 
-    def plan(self, config: Config) -> Plan:
+    def plan(self, config: Config, open_model: Callable[[Config, bool], ModelFolder] = open_actor) -> Plan:
         peers, config = self.peers, config.model_copy(deep=True)
         peers.on_all(lambda: choose_for_hardware(config, self.gpus[peers.rank]))
         head, *others = peers.exchange(flatten(config))
@@ -71,7 +71,7 @@ class Launcher:
         placement = place(config, self.gpus)
         peers.on_all(lambda: peers.is_head and _prepare_data(config), _DOWNLOAD_SECONDS)
         peers.on_all(lambda: check_formulas(config))
-        model = self._on_every_node("model.path", lambda: open_actor(config, any(self.gpus)))
+        model = self._on_every_node("model.path", lambda: open_model(config, any(self.gpus)))
         critic = self._on_every_node("critic.path", lambda: open_critic(config, model, any(self.gpus)) or model)
         return Plan(config, model, None if critic is model else critic, placement)
 

@@ -1,13 +1,14 @@
 """A model's config.json, and what this package implements of it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_easyppo.config import Config
@@ -30,6 +31,8 @@ _FIXED_FIELDS = {
     "decoder_sparse_step": 1,
     "mlp_only_layers": [],
 }
+_FOREIGN = Family({})
+_NO_POSITION_LIMIT = 2**31
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,28 @@ class Architecture:
         except Exception as error:  # transformers' own checks raise many types
             raise UserError(f"{path}: {error}") from None
         return cls(hf, FAMILIES[model_type])
+
+    @classmethod
+    def read_any(cls, folder: Path) -> "Architecture":
+        """Also of a language model that only its own library can run."""
+        with suppress(UserError):
+            return cls.read(folder)
+        try:
+            outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            if type(outer) not in MODEL_FOR_CAUSAL_LM_MAPPING or outer.is_encoder_decoder:
+                raise ValueError(f"{outer.model_type} is not a causal language model")
+        except Exception as error:
+            raise UserError(f"{folder / 'config.json'}: {error}") from None
+        hf = outer.get_text_config()
+        hf.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)
+        if not hasattr(hf, "max_position_embeddings"):
+            hf.max_position_embeddings = _NO_POSITION_LIMIT
+        return cls(hf, _FOREIGN)
+
+    @property
+    def is_foreign(self) -> bool:
+        """It has no weight table, so a sampler reads the weights from its folder."""
+        return self.family is _FOREIGN
 
     def rope(self) -> tuple[Tensor, float]:
         """The rotary frequencies, and the factor by which the rotation scales queries and keys."""

@@ -37,6 +37,8 @@ _DESCRIPTION_FILES = [
 
 
 class ModelFolder:
+    _read_architecture = Architecture.read
+
     def __init__(self, path: Path, critic: bool = False) -> None:
         """With `critic`, the model that a critic starts from: the folder's trained critic, if it has one."""
         if not (path / "config.json").is_file():
@@ -45,7 +47,7 @@ class ModelFolder:
         # A checkpoint describes its critic separately if that did not begin as a copy of the actor.
         self.is_separate_critic = critic and SEPARATE_CRITIC in (self.manifest or {})
         self.path = path / "critic" if self.is_separate_critic else path
-        self.architecture = Architecture.read(self.path)
+        self.architecture = self._read_architecture(self.path)
         # Held in memory, because a run saves these for days, and the folder may be gone by then.
         files = [file for pattern in _DESCRIPTION_FILES for file in self.path.glob(pattern)]
         self._description = {file.relative_to(self.path): file.read_bytes() for file in files}
@@ -89,6 +91,8 @@ class ModelFolder:
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart, fine-tunes included, wherever and in whichever format they are stored."""
+        if self.architecture.is_foreign:  # it is never resumed, and only compared between nodes
+            return hashlib.sha256(self._description[Path("config.json")]).hexdigest()[:16]
         _embedding, _norm, first_projection, *_ = self.rows
         tensor = self.weights.read(first_projection.key)
         return hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()[:16]
@@ -110,7 +114,7 @@ class ModelFolder:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        declared = [self.tokenizer.eos_token_id, self.architecture.hf.eos_token_id]
+        declared = [self.tokenizer.eos_token_id, getattr(self.architecture.hf, "eos_token_id", None)]
         declared.append(self._generation_config.get("eos_token_id"))
         ids = {token for entry in declared for token in (entry if isinstance(entry, list) else [entry])}
         if not all(isinstance(token, int | None) for token in ids):
@@ -131,6 +135,12 @@ class ModelFolder:
         for name, content in self._description.items():
             (destination / name).parent.mkdir(exist_ok=True)
             (destination / name).write_bytes(content)
+
+
+class AnyModelFolder(ModelFolder):
+    """For sampling alone, which needs no family that we can train."""
+
+    _read_architecture = Architecture.read_any
 
 
 def read_json(path: Path) -> Any:

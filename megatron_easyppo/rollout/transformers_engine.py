@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, groupby
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
-from megatron_easyppo.errors import RunError
+from megatron_easyppo.errors import RunError, UserError
 from megatron_easyppo.models.families.experts import unstacked
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.engine import (
@@ -37,7 +37,10 @@ MAX_ROWS = 64
 
 class TransformersEngine:
     def __init__(self, folder: ModelFolder, dtype: torch.dtype, device: torch.device) -> None:
-        self._folder, self._device, self._has_weights = folder, device, False
+        self._folder, self._device, self._has_weights = folder, device, folder.architecture.is_foreign
+        if folder.architecture.is_foreign:
+            self._model = _read_model(folder, dtype).to(device)
+            return
         with no_init_weights(), device:
             self._model = AutoModelForCausalLM.from_config(copy.deepcopy(folder.architecture.hf), dtype=dtype).eval()
         self._model.tie_weights()
@@ -61,17 +64,16 @@ class TransformersEngine:
     @torch.no_grad()
     def _sample(self, requests: list[Request], check: Check) -> list[Completion]:
         """All have the same temperature and top-p."""
-        body, device = self._model.model, self._device
-        head = self._model.lm_head.weight[: self._folder.vocab_size].float()
+        advance, device = self._forward_pass(), self._device
 
         # Each prompt is computed once, and its cache then copied for each of its samples.
         alike = [list(same) for _, same in groupby(requests, lambda request: request.tokens)]
         prompts = [torch.tensor(same[0].tokens, device=device) for same in alike]
         tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
         mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
-        state = body(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), use_cache=True)
+        logits, cache = advance(tokens, mask, (mask.cumsum(1) - 1).clamp(min=0), None)
         copies = torch.tensor([index for index, same in enumerate(alike) for _ in same], device=device)
-        cache, hidden, mask = state.past_key_values, state.last_hidden_state[copies, -1], mask[copies]
+        logits, mask = logits[copies], mask[copies]
         cache.reorder_cache(copies)
 
         generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
@@ -84,7 +86,7 @@ class TransformersEngine:
         active = list(range(len(completions)))
         while True:
             check()
-            chosen, logprobs = _draw(hidden.float() @ head.T, requests[0].sampling, [generators[row] for row in active])
+            chosen, logprobs = _draw(logits, requests[0].sampling, [generators[row] for row in active])
             for row, token, logprob in zip(active, chosen.tolist(), logprobs.tolist(), strict=True):
                 completions[row].tokens.append(token)
                 completions[row].logprobs.append(logprob)
@@ -95,9 +97,40 @@ class TransformersEngine:
                 active, chosen, mask = [active[index] for index in going], chosen[going], mask[going]
             positions = mask.sum(1, keepdim=True)
             mask = torch.cat([mask, torch.ones_like(positions)], 1)
+            logits, _ = advance(chosen[:, None], mask, positions, cache)
+
+    def _forward_pass(self) -> Callable[[Tensor, Tensor, Tensor, Any], tuple[Tensor, Any]]:
+        """From tokens, their mask, their positions and the cache, to the last position's logits and the cache."""
+        model, vocab_size = self._model, self._folder.vocab_size
+
+        def whole(tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any) -> tuple[Tensor, Any]:
+            """Some families scale or cap their logits."""
+            inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+            state = model(tokens, **inputs, use_cache=True, logits_to_keep=1)
+            if state.get("past_key_values") is None:
+                raise UserError("the transformers engine cannot sample from this model: set rollout.engine=vllm")
+            return state.logits[:, -1, :vocab_size].float(), state.past_key_values
+
+        if self._folder.architecture.is_foreign:
+            return whole
+        head = model.lm_head.weight[:vocab_size].float()
+
+        def with_fp32_head(tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any) -> tuple[Tensor, Any]:
             # By position, as the cache's keyword differs between transformers releases.
-            state = body(chosen[:, None], mask, positions, cache, use_cache=True)
-            hidden = state.last_hidden_state[:, -1]
+            state = model.model(tokens, mask, positions, cache, use_cache=True)
+            return state.last_hidden_state[:, -1].float() @ head.T, state.past_key_values
+
+        return with_fp32_head
+
+
+def _read_model(folder: ModelFolder, dtype: torch.dtype) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(folder.path, dtype=dtype, output_loading_info=True)
+    except Exception as error:
+        raise UserError(f"transformers cannot load {folder.path}: {error}") from None
+    if missing := sorted(report["missing_keys"]):  # transformers would leave them random
+        raise UserError(f"{folder.path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+    return model
 
 
 class _Rounds:

@@ -42,7 +42,7 @@ class VllmEngine:
         self._servers, self._model, self._transport, self._colocated = servers, model, transport, colocated
         sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._requests_in_flight = min(_REQUESTS_IN_FLIGHT, sockets // len(servers))
-        self._has_weights = False
+        self._has_weights = model.architecture.is_foreign
         self._asleep: set[str] = set()
         for server in servers:
             server.wait_until_ready()

@@ -45,7 +45,7 @@ class Server:
             "tensor-parallel-size": self.width,
             "max-model-len": model.architecture.longest_sequence(config),
             # It starts with random weights, so a faulty sync cannot hide behind right ones read from disk.
-            "load-format": "dummy",
+            "load-format": "auto" if model.architecture.is_foreign else "dummy",
             "config-format": "hf",  # a Mistral folder may also describe the model in Mistral's own names
             "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
             "generation-config": "vllm",  # not the model's own sampling defaults
@@ -76,6 +76,7 @@ class Server:
             "VLLM_HOST_IP": LOOPBACK,  # for its own processes, which share a node
             # CUDA IPC handles are pickles. They are read only from requests that have shown the secret.
             "VLLM_ALLOW_INSECURE_SERIALIZATION": str(int(transport == "ipc")),
+            "VLLM_MAX_STOP_STRINGS": str(2**20),  # its default of 4 guards a public server
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         }

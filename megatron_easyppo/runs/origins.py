@@ -5,7 +5,7 @@ from pathlib import Path
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.folder import AnyModelFolder, ModelFolder
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.runs.checkpoints import complete_checkpoints, find_model
 from megatron_easyppo.runs.folder import RunFolder
@@ -17,6 +17,15 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
     check_servers(model.architecture, config.rollout)
     _require_kernels(model, on_gpus)
     _ = model.weights, model.stop_tokens
+    return model
+
+
+def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
+    model = AnyModelFolder.find(config.model.path)
+    if not model.architecture.is_foreign:
+        check_servers(model.architecture, config.rollout)
+        _ = model.weights
+    _ = model.stop_tokens
     return model
 
 

@@ -40,15 +40,16 @@ class ChatFormat:
         text = self._defused(self.tokenizer.decode(tokens))
         if not self._has_template:
             return self._encode(f"\n\n{text}\n\n")
-        # Only the template's text after the turn is used: over a whole conversation, it may rewrite earlier turns.
-        messages = [("user", "?"), ("assistant", _TURN), (observation.role, _REPLY)]
-        after = self._template([{"role": role, "content": content} for role, content in messages]).partition(_TURN)[2]
-        if _REPLY not in after:
+        if _REPLY not in self._after_a_turn(observation.role, _REPLY):
             raise ValueError(f"the chat template does not show a {observation.role} message after the model's")
-        after = after.replace(_REPLY, text)
-        tokens = self._encode(after)
+        tokens = self._encode(self._after_a_turn(observation.role, text))
         ended_itself = tokens[0] == last_token and last_token in self.tokenizer.added_tokens_decoder
         return tokens[1:] if ended_itself else tokens
+
+    def _after_a_turn(self, role: str, text: str) -> str:
+        """Only this part is used: over a whole conversation, a template may rewrite earlier turns."""
+        messages = [("user", "?"), ("assistant", _TURN), (role, text)]
+        return self._template([{"role": role, "content": content} for role, content in messages]).partition(_TURN)[2]
 
     def _template(self, messages: list[dict[str, Any]]) -> str:
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
