@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,6 +14,7 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import BuiltInTask, Turn
+from megatron_easyppo.tasks.math import Math
 from megatron_easyppo.tasks.prompts import Prompt, PromptFile, Prompts
 from megatron_easyppo.tasks.workers import Score, Workers
 
@@ -123,7 +125,17 @@ async def _try_rewards(sample: list[Prompt], tasks: Tasks, workers: Workers, con
         print(f"  warning: {short[0]}, perhaps because task.reward expects another form of answer")
     elif short:
         faults.append(f"{len(short)} references do not earn the highest reward ({highest:g}): {', '.join(short[:5])}")
+    worked = [prompt.id for prompt in sample if _is_unmarked_solution(prompt, tasks)]
+    if worked:
+        print(f"  warning: answers that are sentences with no \\boxed{{}} or ####: {len(worked)}, such as {worked[0]}")
     rewarded = [name for name, score in wrong if score.reward >= highest]
     example = f", such as {rewarded[0]}" if rewarded else ""
     print(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(wrong)}{example}")
     return faults
+
+
+def _is_unmarked_solution(prompt: Prompt, tasks: Tasks) -> bool:
+    """It would equal itself, and no response."""
+    task, answer = tasks.of(prompt.problem.data_source), str(prompt.problem.answer)
+    is_prose = len(re.findall(r"(?<!\S)[a-zA-Z]{3,}(?!\S)", answer)) > 2
+    return isinstance(task, Math) and task.needs_answer and is_prose and not re.search(r"\\boxed|####", answer)

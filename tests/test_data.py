@@ -60,6 +60,7 @@ def write(path, rows):
         {"prompt": "1+1?", "answer": "2"},
         {"question": "1+1?", "answer": "2", "extra_info": None},
         {"Question": "1+1?", "ANSWER": "2"},
+        {"Prompt": "1+1?", "input": "other", "Answer": "2", "solution": "3", "unused": "['a' 'b']"},
         {"problem": "1+1?", "solution": "Long.", "answer": "2"},
         {"input": CHAT, "label": "2", "metadata": {"id": None}},
         {"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "2"}, "answer": "other"},
@@ -120,7 +121,8 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     [
         '\ufeffprompt,answer\r\n"a, b\r\nc",1\r\n\r\nd,2\r\n',
         'Sums, week 3;\n;\nPrompt;Answer;\n"a, b\nc";1;\n;;\nd;2;\n',
-        'sep=;\nprompt;answer\n"a, b\nc";1\nprompt;answer\nd;2',
+        'sep=;\nprompt;answer\n"a, b\nc";1\nPROMPT;answer\nd;2',
+        'answer, prompt\n1, "a, b\nc"\n2, d',
     ],
 )
 def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
@@ -134,13 +136,17 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
         ("a.csv", "prompt,answer\nAdd 1, 2,3", "line 2: 3 cells under 2 columns"),
         ("a.csv", 'prompt,answer\n"Add,3\nb,4', "line 2: a quotation mark is unpaired"),
         ("a.csv", "prompt;answer\nHalve 3;1,5", "line 2: .*read in two ways"),
+        ("a.csv", "prompt,answer,\nAdd 1,000,3", "line 2: 3 cells under 2 columns"),
+        ("a.csv", "prompt,answer\nName one,['a' 'b']", "line 2: .*looks like a list"),
+        ("a.csv", "prompt,answer\nAdd,#N/A", "line 2: the answer is #N/A"),
+        ("a.tsv", 'prompt\tanswer\n"To be\t1\nb\t2\nAdd 5"\t3', "line 2: .*span several rows"),
         ("a.csv", "Add 1 and 2,3", "Add a header"),
         ("a.json", f"[{GOOD}, {{", "row 2: the row is not valid JSON"),
         ("a.json", f'{{"rows": [{GOOD}]}}', "if 'rows' holds the rows"),
         ("a.json", "[" * 100_000, "row 1: .*more than 64 levels"),
         ("a.jsonl", f'{{"prompt": "a", "answer": 1, "x": {"[" * 70}{"]" * 70}}}', "line 1: .*more than 64 levels"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_what_cannot_be_read_for_certain_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
@@ -160,7 +166,7 @@ def test_a_huge_nested_row_loads_or_is_named(tmp_path, suffix):
 def test_folders_globs_and_hub_data_sets(tmp_path, monkeypatch):
     commit = "0" * 40
     folder = tmp_path / "datasets--some--sums/snapshots" / commit
-    for name in ("main/train-0", "main/train-1", "main/test-0", "hard/a"):
+    for name in ("main/train-0", "main/train-1", "main/aime24", "hard/a"):
         tiny.write_jsonl(folder / f"{name}.jsonl", [json.loads(GOOD)])
     (folder / "hard/README.md").touch()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))

@@ -2,6 +2,7 @@
 
 import subprocess
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -12,6 +13,7 @@ from support.tiny import read_jsonl
 from megatron_easyppo import Problem, Turn
 from megatron_easyppo.config.schema import TaskConfig
 from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.code.local_judge import _Checker
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
 from megatron_easyppo.tasks.workers import Workers
 
@@ -79,8 +81,16 @@ def test_the_program_is_the_longest_block_after_the_thinking(judge):
     assert judge("double", f"<think>{draft}</think>Run ```./a.out``` on {final}")["score"] == 0.75
 
 
-def test_a_checker_that_blames_itself_is_counted(judge):
-    assert judge("double", cpp('puts("-1");'))["checker_failures"] == 1
+def test_a_checker_that_blames_itself_is_counted_and_one_that_always_does_is_an_error(judge):
+    assert judge("double", cpp(READ + 'printf("%d", n == 1 ? -1 : 1);'))["checker_failures"] == 0.5
+    with pytest.raises(ValueError, match="failed on every case"):
+        judge("double", cpp('puts("-1");'))
+
+
+@pytest.mark.parametrize(("ratio", "verdict"), [("-0.5", (0, False)), ("nan", (0, True)), ("0.25.", (0.25, False))])
+def test_a_ratio_that_is_no_score_earns_nothing(ratio, verdict):
+    outcome = SimpleNamespace(exceeded=None, status=0, stdout=b"", stderr=f"ok Ratio: {ratio}".encode())
+    assert _Checker(b"", b"Ratio").verdict(outcome) == verdict
 
 
 @pytest.mark.parametrize(

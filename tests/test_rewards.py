@@ -62,10 +62,23 @@ def math_pool():
         (r"\boxed{18}, or rather \boxed{17}", 18, -1),
         (r"\boxed{x+1}", r"Add 2 and subtract 1 to get $\boxed{1+x}$.", 1),
         (r"\boxed{0.00002}", 2e-5, 1),
+        (r"\boxed{0.00002}", "2e-05", 1),
+        (r"\boxed{1234567}", "1 234 567", 1),
+        (r"Answer: 2\sqrt{3}", r"\sqrt{12}", 1),
+        (r"**Answer:** 2\sqrt{3} metres.", 2, -1),
+        ("The answer is 2^{10}.", 1024, 1),
+        ("Answer: 7 or 8", 7, -1),
+        ("Answer: 18 apples", 18, 1),
     ],
 )
 def test_the_math_reward(math_pool, response, answer, reward):
     assert scores(math_pool, (response, answer)) == [Score(reward)]
+
+
+def test_every_math_500_answer_is_recognised_after_a_colon(math_pool, public_data):
+    answers = [row["answer"] for row in read_jsonl(public_data / "math/math500.jsonl")]
+    results = scores(math_pool, *((f"Answer: {answer}", answer) for answer in answers))
+    assert not [answer for answer, score in zip(answers, results, strict=True) if score.reward < 1]
 
 
 def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):

@@ -105,6 +105,8 @@ def passes(response, tests=TESTS):
     [
         ("    return floor(n / 2)", 1),
         ("Here:\n```python\ndef half(n):\n    print('working')\n    return n // 2\n```\nDone.", 1),
+        ("1. So:\n  ``` python\n  def half(n): return n // 2\n  ```\n```\nprint(half(100), half(1000), 1)\n```", 1),
+        ("    raise ImportError", 0),
         ("    return int(n / 2)", 0),
         ("", 0),
         ("I cannot.", 0),
@@ -117,6 +119,10 @@ def passes(response, tests=TESTS):
 )
 def test_python_tests_pass_only_for_a_solution(response, reward):
     assert passes(response) == reward
+
+
+def test_check_runs_even_if_the_tests_have_called_the_function_before():
+    assert passes("    return 0", f"half(0)\n{TESTS}") == 0
 
 
 def test_broken_python_tests_are_an_error_and_not_a_wrong_answer():

@@ -45,7 +45,7 @@ def test_a_query_that_matches_nothing_finds_nothing(corpus, query):
 
 def test_the_index_follows_the_corpus(corpus):
     assert "Minho" not in found(task_with(corpus=str(corpus)), "Minho")
-    tiny.write_jsonl(corpus, [*PASSAGES, {"text": "The Minho is a border."}])
+    tiny.write_jsonl(corpus, [*PASSAGES, {"text": "Half \ud83d"}, {"text": None}, {"text": "The Minho is a border."}])
     assert "Minho" in found(task_with(corpus=str(corpus)), "Minho")
 
 
@@ -66,6 +66,9 @@ def test_a_passage_cannot_pose_as_an_answer(corpus):
         ("<answer> Porto </answer><answer> Lisbon </answer>", PROBLEM.answer, 0),
         ("<answer> U.S. </answer>", ["US"], 1),
         ("<answer> 1999 </answer>", 1999.0, 1),
+        ("<answer> 1999 </answer>", "1999.0", 1),
+        ("<answer></answer>", ["", "The The"], 0),
+        ("<think>Use <answer> tags.</think><answer> Lisbon </answer>", PROBLEM.answer, 1),
     ],
 )
 def test_exact_match(text, answer, score):

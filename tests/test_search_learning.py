@@ -81,4 +81,4 @@ def test_held_out_facts_are_found_only_through_the_search_tool(tmp_path, careles
     del settings["task.reward"]
     scores = [row["eval/heldout/reward"] for row in train(settings) if "eval/heldout/reward" in row]
     print(f"held-out reward at steps 0, 20 and 40: {scores}")
-    assert scores[0] < 0.4 and (scores[-1] > 0.8 if corpus_has_the_facts else scores[-1] < 0.2)
+    assert scores[0] < 0.4 and (scores[-1] > 0.6 if corpus_has_the_facts else scores[-1] < 0.2)

@@ -7,6 +7,8 @@ from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Pro
 from megatron_easyppo.tasks.math_answers import is_correct, reference_text
 
 _CALL = re.compile(r".*<python>(.*?)</python>", re.DOTALL)
+# One that is cut off must begin a line, since a sentence may mention the tag.
+_PROGRAMS = re.compile(r"<python>.*?</python>|^<python>.*", re.DOTALL | re.MULTILINE)
 
 
 class Math(BuiltInTask):
@@ -54,4 +56,4 @@ class MathWithPython(Math):
 
     def score(self, problem: Problem, turns: list[Turn]) -> float:
         """A number in a program is no answer."""
-        return super().score(problem, [Turn(re.sub(r"(?s)<python>.*?(</python>|$)", "", turns[-1].text))])
+        return super().score(problem, [Turn(_PROGRAMS.sub("", turns[-1].text))])

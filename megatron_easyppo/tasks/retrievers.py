@@ -16,6 +16,7 @@ from megatron_easyppo.tasks.data.formats import RowReader, where
 from megatron_easyppo.tasks.services import cache_folder, request_json
 
 _MAX_PASSAGE_MEGABYTES = 64
+_TEXT_KEYS = ("contents", "text")
 _WORDS: dict[str, Any] = {"stopwords": "en", "token_pattern": r"\w+", "show_progress": False}
 
 
@@ -90,13 +91,12 @@ def _build(files: list[Path], folder: Path) -> None:
 
 
 def _read_passages(path: Path) -> Iterator[str]:
-    for number, row in RowReader(path, _MAX_PASSAGE_MEGABYTES, lambda cells: has_column(cells, ["contents", "text"])):
-        contents, title, text = (value_of(row, key) for key in ("contents", "title", "text"))
-        if isinstance(contents, str):
-            yield contents if "\n" in contents else f'"{title or ""}"\n{contents}'
-        elif isinstance(text, str):
-            yield f'"{title or ""}"\n{text}'
-        else:
-            raise UserError(
-                f"{where(path, number)}: a passage needs text under contents or text; found {', '.join(row)}"
-            )
+    for number, row in RowReader(path, _MAX_PASSAGE_MEGABYTES, lambda cells: has_column(cells, _TEXT_KEYS), "text"):
+        if not has_column(list(row), _TEXT_KEYS):
+            raise UserError(f"{where(path, number)}: a passage needs contents or text; found {', '.join(row)}")
+        contents, title, text = (str(value_of(row, key) or "") for key in ("contents", "title", "text"))
+        is_titled = "\n" in contents and contents.lstrip('"').startswith(title)
+        if contents or text:
+            passage = contents if is_titled else f'"{title}"\n{contents or text}'
+            # bm25s would index a passage that holds half a character, but not store it, and so shift all the others.
+            yield passage.encode(errors="replace").decode()

@@ -9,7 +9,7 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn
 from megatron_easyppo.tasks.retrievers import Index, RetrievalServer
 
-_ACTION = re.compile(r"<(search|answer)>(.*?)</\1>", re.DOTALL)
+_ACTION = re.compile(r"<(search|answer)>((?:(?!<(?:search|answer)>).)*?)</\1>", re.DOTALL)
 _TAG = re.compile(r"<(/?(?:think|search|information|answer))>")
 _REMINDER = (
     "\nThat was neither a search nor an answer. A query goes between <search> and </search>, "
@@ -54,10 +54,9 @@ class Search(BuiltInTask):
     def score(self, problem: Problem, turns: list[Turn]) -> dict[str, float]:
         actions = [_ACTION.search(turn.text) for turn in turns]
         answer = actions[-1][2] if actions[-1] and actions[-1][1] == "answer" else None
+        given = _normalised(answer or "")
         return {
-            "score": self._reward(
-                answer is not None and _normalised(answer) in map(_normalised, _gold_answers(problem.answer))
-            ),
+            "score": self._reward(bool(given) and given in map(_normalised, _gold_answers(problem.answer))),
             "answered": answer is not None,
             "searches": sum(action[1] == "search" for action in actions[:-1] if action),
         }
@@ -69,15 +68,16 @@ class Search(BuiltInTask):
 def _gold_answers(answer: Any) -> list[str]:
     listed = answer.get("target") if isinstance(answer, dict) else answer
     answers = listed if isinstance(listed, list) else [listed]
-    # A spreadsheet turns the year 1999 into 1999.0, which would be normalised to 19990.
-    answers = [int(each) if isinstance(each, float) and each.is_integer() else each for each in answers]
     if not answers or not all(isinstance(each, str | int | float) and each == each for each in answers):
         raise ValueError(
             f"the search task needs text, a list of texts or {{target: [...]}} as the answer, not {answer!r}"
         )
-    return [str(each) for each in answers]
+    texts = list(map(str, answers))
+    # A spreadsheet turns the year 1999 into 1999.0, which would be normalised to 19990.
+    return texts + [text.removesuffix(".0") for text in texts if re.fullmatch(r"\d+\.0", text)]
 
 
 def _normalised(text: str) -> str:
-    text = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return " ".join(re.sub(r"\b(a|an|the)\b", " ", text).split())
+    words = text.lower().translate(str.maketrans("", "", string.punctuation))
+    # An answer such as "The The" would otherwise equal an empty one.
+    return " ".join(re.sub(r"\b(a|an|the)\b", " ", words).split() or words.split() or text.split())

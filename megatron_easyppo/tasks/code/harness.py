@@ -7,12 +7,15 @@ equals everything.
 import builtins
 import os
 import pickle
+import re
 import sys
 import traceback
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from pathlib import Path
 from typing import IO, Any
 
 BROKEN_TESTS = 3  # an exit status
+_LAZY = (Iterator, KeysView, ValuesView, ItemsView)  # they cross as lists
 _PLAIN = {
     "builtins": ("set", "frozenset", "complex", "bytearray", "range", "int", "float", "str", "list", "tuple", "dict"),
     "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
@@ -39,7 +42,8 @@ def serve(name: str, incoming: IO[bytes], outgoing: IO[bytes]) -> int:
     while True:
         arguments, keywords = pickle.load(incoming)
         try:
-            reply = (None, names[name](*arguments, **keywords))
+            result = names[name](*arguments, **keywords)
+            reply = (None, [*result] if isinstance(result, _LAZY) else result)
         except Exception as error:
             reply = (type(error).__name__, None)  # type: ignore[assignment]
         pickle.dump(reply, outgoing)
@@ -68,11 +72,12 @@ def test(name: str, incoming: IO[bytes], outgoing: IO[bytes]) -> int:
         _execute("stub.py", names)
         names[name] = candidate
         _execute("main.py", names)
-        if "check" in names and not calls:
+        if "check" in names and not re.search(rb"(?m)^check\(", Path("main.py").read_bytes()):
             names["check"](candidate)
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
-        return 1 if calls else BROKEN_TESTS
+        lacks_a_module = isinstance(error, ImportError) and error.name  # one that the solution raised has no name
+        return 1 if calls and not lacks_a_module else BROKEN_TESTS
     return 0 if calls else BROKEN_TESTS
 
 

@@ -29,8 +29,9 @@ class HumanEval(BuiltInTask):
         return Python(self._config).limits.wall_seconds
 
     def score(self, problem: Problem, turns: list[Turn]) -> float:
-        (tests, name), stub, code = _tests_of(problem), _stub_of(problem), submitted_code(turns[-1].text)
-        is_whole = re.search(rf"^def\s+{name}\b", code, re.MULTILINE)
+        (tests, name), stub = _tests_of(problem), _stub_of(problem)
+        definition = rf"(?m)^def\s+{name}\b"
+        is_whole = re.search(definition, code := submitted_code(turns[-1].text, definition))
         # The stub runs first in any case, for its imports and helpers.
         solution = {"stub.py": stub, "main.py": code if is_whole else f"{stub}\n{code}"}
         python, shared = Python(self._config), {"harness.py": Path(harness.__file__).read_text()}
@@ -39,7 +40,8 @@ class HumanEval(BuiltInTask):
             python.program(["harness.py", "serve", name], shared | solution),
         )
         if tester.status == harness.BROKEN_TESTS:
-            raise ValueError(f"the tests never called {name}: {tester.stderr.decode(errors='replace').strip()[-300:]}")
+            output = tester.stderr.decode(errors="replace").strip()[-300:]
+            raise ValueError(f"the tests lack a module, or never called {name}: {output}")
         return self._reward(tester.succeeded)
 
     def reference(self, problem: Problem) -> str | None:

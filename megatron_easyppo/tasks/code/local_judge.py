@@ -38,8 +38,11 @@ class _Checker:
         """The case's score, and whether the checker itself failed."""
         if outcome.exceeded or outcome.status >= 128:
             return 0, True
-        ratio = re.search(self.word + rb": (\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)", outcome.stdout or outcome.stderr)
-        return float(ratio[1]) if ratio else float(outcome.status == 0), outcome.status not in _VERDICTS
+        blames_itself = outcome.status not in _VERDICTS
+        if self.word + b": " not in (message := outcome.stdout or outcome.stderr):
+            return float(outcome.status == 0), blames_itself
+        ratio = re.search(self.word + rb": +(-?\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)", message)
+        return (max(float(ratio[1]), 0), blames_itself) if ratio else (0, True)
 
 
 class LocalJudge:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,22 @@ from megatron_easyppo.tasks.interface import Chat, Problem
 # In order of precedence. A dot reaches into a nested column.
 PROMPT_KEYS = ("prompt", "question", "problem", "input", "messages")
 ANSWER_KEYS = ("reward_model.ground_truth", "answer", "ground_truth", "label", "golden_answers", "solution")
+_SOURCE_KEYS = ("data_source", "datasource")
+_PROMPT_HINT = "prompt, or the one in data.prompt_key"
 _ROLES = ("system", "user", "assistant", "tool")
 # Where cells end in semicolons, commas are usually decimal points, and points may group thousands.
 _LOCAL_NUMBER = re.compile(r"-?[\d. ]*\d,\d+|-?[1-9]\d{0,2}(\.\d{3})+")
+_UNREAD_LIST = re.compile(r"""\s*\[\s*(\{\s*)?["'].*\]\s*$""", re.DOTALL)
 
 
 def read_problems(path: Path, config: DataConfig, needs_answer: Callable[[str], bool]) -> Iterator[tuple[int, Problem]]:
     """Each with its line or row number. `needs_answer` is asked about a data source."""
     prompt_keys = [config.prompt_key] if config.prompt_key else PROMPT_KEYS
-    rows = RowReader(path, config.max_row_megabytes, lambda cells: has_column(cells, prompt_keys))
+    rows = RowReader(path, config.max_row_megabytes, lambda cells: has_column(cells, prompt_keys), _PROMPT_HINT)
     for number, row in rows:
         try:
-            source = _column(row, "source", config.source_key, ["data_source"], required=False) or stem_of(path)
+            source = _column(row, "source", config.source_key, _SOURCE_KEYS, required=False) or stem_of(path)
+            source = source.strip() if isinstance(source, str) else source
             prompt = _chat(_column(row, "prompt", config.prompt_key, PROMPT_KEYS, required=True))
             answer = _column(row, "answer", config.answer_key, ANSWER_KEYS, required=needs_answer(str(source)))
             if rows.delimiter == ";" and isinstance(answer, str) and _LOCAL_NUMBER.fullmatch(answer.strip()):
@@ -33,6 +38,8 @@ def read_problems(path: Path, config: DataConfig, needs_answer: Callable[[str], 
                     f"in a file with semicolons, the answer {answer!r} could be read in two ways; "
                     "save the file with commas or tabs between its cells, and with decimal points"
                 )
+            if rows.delimiter and any(isinstance(cell, str) and _UNREAD_LIST.match(cell) for cell in (prompt, answer)):
+                raise ValueError("the prompt or the answer looks like a list, but is not JSON")
         except ValueError as error:
             raise UserError(f"{where(path, number)}: {error}") from None
         yield (
@@ -56,15 +63,14 @@ def _folded(name: Any) -> str:
 
 def _find(row: dict[str, Any], keys: Sequence[str]) -> tuple[str, Any] | None:
     """The first key that the row has, and its value. An exact name comes before one in another letter case."""
-    for spell in (str, _folded):
-        columns = {spell(name): value for name, value in row.items()}
-        for key in map(spell, keys):
-            outer, _, inner = key.partition(".")
-            holder, name = columns, key
-            if inner and isinstance(columns.get(outer), dict):
-                holder, name = {spell(name): value for name, value in columns[outer].items()}, inner
-            if name in holder:
-                return key, holder[name]
+    spellings = [(spell, {spell(name): value for name, value in row.items()}) for spell in (str, _folded)]
+    for key, (spell, columns) in product(keys, spellings):
+        outer, _, inner = spell(key).partition(".")
+        holder, name = columns, spell(key)
+        if inner and isinstance(columns.get(outer), dict):
+            holder, name = {spell(name): value for name, value in columns[outer].items()}, inner
+        if name in holder:
+            return key, holder[name]
     return None
 
 

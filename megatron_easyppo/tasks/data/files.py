@@ -1,6 +1,7 @@
 """The files behind a file's name, a folder, a glob or a hub data set."""
 
 import glob
+import logging
 import re
 from collections import Counter
 from pathlib import Path
@@ -9,9 +10,12 @@ from megatron_easyppo.config.loading import SHIPPED, user_path
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import download_data
 
+log = logging.getLogger(__name__)
+
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _HUB = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<pattern>.*))?")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val(?=idation|id\b|\b)|dev)(?:idation|id)?(?![a-z])")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_UNREAD = (".zst", ".ndjson", ".arrow", ".bz2", ".xz", ".xlsx")
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # the `datasets` library's
 
 
@@ -61,6 +65,8 @@ def _from_hub(entry: str) -> list[Path]:
 def _data_among(entry: str, paths: list[Path]) -> list[Path]:
     shown = [path for path in paths if not path.name.startswith(".") and path.name not in _NOT_DATA]
     if found := sorted(path for path in shown if suffix_of(path) in SUFFIXES and path.is_file()):
+        if unread := [path.name for path in shown if path.suffix.lower() in _UNREAD]:
+            log.warning("%s: left out %d files in a format that is not read, such as %s", entry, len(unread), unread[0])
         return found
     is_problem_set = any((path / "statement.txt").is_file() for path in paths)
     hint = "; tools/prepare_data.py makes one from Frontier-CS problem folders" if is_problem_set else ""
@@ -70,7 +76,7 @@ def _data_among(entry: str, paths: list[Path]) -> list[Path]:
 def _one_split(entry: str, folder: Path, paths: list[Path]) -> list[Path]:
     """Or a run would quietly train on its test set."""
     names = [str(path.relative_to(folder)) for path in paths]
-    splits = {split: name for name in names for split in _SPLIT.findall(name.lower())}
-    if "train" in splits and len(splits) > 1:
-        raise UserError(f"{entry} holds several splits ({', '.join(splits.values())}); choose files by name or glob")
+    kinds = {bool(_TRAINING.search(name)): name for name in names}
+    if len(kinds) > 1:
+        raise UserError(f"{entry} holds several splits ({', '.join(kinds.values())}); choose files by name or glob")
     return paths

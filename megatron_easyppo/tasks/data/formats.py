@@ -38,6 +38,7 @@ class RowReader:
     path: Path
     max_megabytes: float
     is_header: Callable[[list[str]], bool]  # of a table's cells
+    wanted: str  # a column that a header must have, for messages
     delimiter: str | None = None  # of a table, once its header is found
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -90,7 +91,8 @@ class RowReader:
                 raise self._refusal(number, _TOO_DEEP) from None
             except ValueError as error:
                 reason = f"each line must be one JSON object ({getattr(error, 'msg', error)})"
-                raise self._refusal(number, reason) from None
+                hint = "; name a file with one array .json" if line.lstrip().startswith("[") else ""
+                raise self._refusal(number, reason + hint) from None
 
     def _json(self) -> Rows:
         """An array of objects, or one object after another."""
@@ -133,15 +135,20 @@ class RowReader:
         header_line, self.delimiter, header = self._find_header()
         if repeated := {name for name in header if name and header.count(name) > 1}:
             raise self._refusal(header_line, f"two columns are named {min(repeated)!r}")
-        reader = csv.reader(islice(self._lines(), header_line, None), delimiter=self.delimiter, strict=True)
-        number = header_line + 1
+        while not header[-1]:
+            header.pop()
+        lines, padded = islice(self._lines(), header_line, None), self.delimiter != "\t"
+        reader = csv.reader(lines, delimiter=self.delimiter, strict=True, skipinitialspace=padded)
+        number, names = header_line + 1, [name.lower() for name in header]
         try:
             for cells in reader:
                 if "".join(cells[len(header) :]).strip():
                     raise ValueError(
                         f"{len(cells)} cells under {len(header)} columns; quote text with a {self.delimiter!r}"
                     )
-                if "".join(cells).strip() and [cell.strip() for cell in cells] != header:
+                if not padded and any(re.search(r"[^\s]\t.*\n.*[^\s]\t", cell) for cell in cells):
+                    raise ValueError("a quoted cell seems to span several rows; write the file as CSV or JSONL")
+                if "".join(cells).strip() and [cell.strip().lower() for cell in cells[: len(names)]] != names:
                     cells += [""] * (len(header) - len(cells))
                     yield number, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
                 number = header_line + reader.line_num + 1
@@ -149,7 +156,7 @@ class RowReader:
             if "field limit" in str(error):
                 raise self._too_large(number) from None
             raise self._refusal(
-                number, f"a quotation mark is unpaired, or not doubled inside a cell ({error})"
+                number, f"a quotation mark is unpaired ({error}); quote the whole cell, and double those inside it"
             ) from None
         except ValueError as error:
             raise self._refusal(number, str(error)) from None
@@ -170,8 +177,8 @@ class RowReader:
         if not (first := next((line.strip() for line in lines if line.strip()), None)):
             raise UserError(f"{self.path} has no rows")
         raise UserError(
-            f"{self.path}: none of its first {_HEADER_WITHIN_ROWS} lines is a header with a column that we know, "
-            f"such as prompt; it begins with {first[:100]!r}. Add a header, or set data.prompt_key"
+            f"{self.path}: none of its first {_HEADER_WITHIN_ROWS} lines is a header; it begins with {first[:100]!r}. "
+            f"Add a header with a column such as {self.wanted}"
         )
 
     def _parquet(self) -> Rows:
@@ -197,9 +204,9 @@ def _cell(text: str) -> Any:
         return json.loads(text)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         # NumPy prints ['a' 'b'], which Python would read as ['ab'].
-        if repr(value := ast.literal_eval(text.strip())) == text.strip():
+        if repr(value := ast.literal_eval(text.strip())).replace(" ", "") == text.strip().replace(" ", ""):
             return value
-    raise ValueError(f"the cell {text[:80]!r} looks like a list or an object, but is not JSON")
+    return text
 
 
 def _is_too_deep(row: dict[str, Any]) -> bool:
