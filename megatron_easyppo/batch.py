@@ -1,9 +1,11 @@
 """A step's scored episodes as flat tensors, the form in which every rank holds them."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,8 +28,22 @@ class Batch:
     truncated: Tensor  # [episodes]
 
     @cached_property
+    def segment_tokens(self) -> list[np.ndarray]:
+        return np.split(self.tokens.numpy(), self.segment_lengths.cumsum(0)[:-1].numpy())
+
+    @cached_property
+    def segment_masks(self) -> list[np.ndarray]:
+        return np.split(self.action_mask.numpy(), self.segment_lengths.cumsum(0)[:-1].numpy())
+
+    @cached_property
+    def segment_digests(self) -> list[bytes]:
+        """Equal for segments that a model cannot tell apart."""
+        pairs = zip(self.segment_tokens, self.segment_masks, strict=True)
+        return [hashlib.sha256(tokens.tobytes() + mask.tobytes()).digest() for tokens, mask in pairs]
+
+    @cached_property
     def segment_action_counts(self) -> Tensor:
-        return torch.stack([mask.sum() for mask in self.action_mask.split(self.segment_lengths.tolist())])
+        return torch.tensor([np.count_nonzero(mask) for mask in self.segment_masks])
 
     @cached_property
     def segment_spans(self) -> list[slice]:
@@ -35,19 +51,22 @@ class Batch:
         return [slice(*ends) for ends in pairwise(accumulate(self.segment_action_counts.tolist(), initial=0))]
 
     @cached_property
-    def action_episodes(self) -> Tensor:
-        return self.segment_episodes.repeat_interleave(self.segment_action_counts)
-
-    @cached_property
     def episode_action_counts(self) -> Tensor:
-        return self.action_episodes.bincount(minlength=len(self.groups))
+        return torch.zeros_like(self.groups).index_add(0, self.segment_episodes, self.segment_action_counts)
 
     @cached_property
     def episode_rewards(self) -> Tensor:
         return self.sum_by_episode(self.rewards)
 
+    def by_episode(self, per_action: Tensor) -> tuple[Tensor, ...]:
+        """Views. Work on one stays in the processor's cache, which work on a whole batch does not."""
+        return per_action.split(self.episode_action_counts.tolist())
+
     def sum_by_episode(self, per_action: Tensor) -> Tensor:
-        return per_action.new_zeros(len(self.groups)).index_add(0, self.action_episodes, per_action)
+        return torch.stack([own.sum() for own in self.by_episode(per_action)])
+
+    def for_each_action(self, per_episode: Tensor) -> Tensor:
+        return torch.from_numpy(per_episode.numpy().repeat(self.episode_action_counts.numpy()))
 
     def successes(self, reward_range: list[float]) -> Tensor:
         """[episodes] True where the task's reward is in the upper half of its range."""
@@ -56,10 +75,6 @@ class Batch:
     def episodes(self, without_truncated: bool = False) -> Tensor:
         """[episodes] A selection: true for the episodes in it."""
         return ~self.truncated if without_truncated else torch.ones_like(self.truncated)
-
-    def actions_of(self, episodes: Tensor) -> Tensor:
-        """[actions] True for the actions of the selected episodes."""
-        return episodes[self.action_episodes]
 
     def mini_batches(self, episodes: Tensor, count: int, keep_groups_whole: bool = False) -> list[Tensor]:
         """Deal the selected episodes, or their groups, round `count` selections. Empty ones are left out."""

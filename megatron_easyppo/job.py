@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
@@ -39,6 +40,12 @@ class Job:
     pace: Pace
     memory: MemoryWatch
     metrics: MetricsLog | None  # on rank 0
+
+    def look_ahead(self, step: int, part: Batch) -> None:
+        """With episodes that are finished, while the rest of their batch is being sampled."""
+        if self.critic:
+            self.critic.look_ahead(part)
+        self.actor.look_ahead(part, will_train=step > self.config.critic_only_steps)
 
     def evaluation_is_due(self, step: int) -> bool:
         return bool(self.config.data.eval and self.config.eval.every and step % self.config.eval.every == 0)

@@ -1,6 +1,7 @@
 """The training loop. Every rank runs it."""
 
 import logging
+from functools import partial
 
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
@@ -30,7 +31,7 @@ def train(job: Job) -> None:
     for step in range(first_step, config.run.steps + 1):
         watch = Stopwatch(job.memory.measuring)
         with job.beginning(step), watch.phase("rollout"):
-            batch, metrics = rollouts.collect()
+            batch, metrics = rollouts.collect(meanwhile=partial(job.look_ahead, step))
         with watch.phase("values"):
             kl_penalties, kl_metrics = actor.kl_penalties(batch)
             targets = compute_targets(batch, critic.values(batch) if critic else None, config, kl_penalties)

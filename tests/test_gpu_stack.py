@@ -20,7 +20,7 @@ from megatron_easyppo.cluster import hardware
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.models.packing import Split, pack
+from megatron_easyppo.models.packing import MicroBatches, Split
 from megatron_easyppo.rollout import transports
 from megatron_easyppo.rollout.vllm_server import Server
 
@@ -98,7 +98,7 @@ def test_widths_that_a_recipe_cannot_multiply_are_refused(model):
 def test_each_ranks_share_of_a_micro_batch_is_aligned_even_when_it_is_empty(recipe, share):
     batch = to_batch(uneven_responses())
     for episodes in (batch.episodes(), ~batch.episodes()):
-        for micro in pack(
+        for micro in MicroBatches(
             batch, episodes, Split(24, token_multiple=fp8.token_multiple(recipe, 2)), torch.device("cpu")
         ):
             assert len(micro.tokens) == sum(micro.lengths) > 0 == len(micro.tokens) % (2 * share)

@@ -8,9 +8,9 @@ from support import formulas
 from support.batches import make_response, to_batch, uneven_responses
 from support.ranks import config_from
 
-from megatron_easyppo.losses.advantages import compute_targets, noise_weights, whiten
+from megatron_easyppo.losses.advantages import Targets, compute_targets, noise_weights, whiten
 from megatron_easyppo.losses.critic import clipped_value_loss
-from megatron_easyppo.losses.diagnostics import calibration_error, explained_variance
+from megatron_easyppo.losses.diagnostics import critic_metrics
 from megatron_easyppo.losses.estimators import gae
 from megatron_easyppo.losses.policy import kl_estimate, ppo_loss
 
@@ -60,7 +60,7 @@ def test_whitening_ignores_what_is_not_counted():
 
 def test_truncated_responses_count_in_whitening_unless_both_models_drop_them():
     batch = to_batch(uneven_responses())
-    values, finished = normal(len(batch.rewards), seed=3).float(), batch.actions_of(~batch.truncated)
+    values, finished = normal(len(batch.rewards), seed=3).float(), batch.for_each_action(~batch.truncated)
     actor_only = compute_targets(batch, values, config_from({})).advantages
     joint = compute_targets(batch, values, config_from({"critic.filter_truncated": True})).advantages
     assert abs(actor_only.mean()) < 1e-6 < 1e-2 < abs(actor_only[finished].mean())
@@ -103,13 +103,19 @@ def test_the_kl_estimate_averages_to_the_divergence_and_is_bounded():
     assert kl_estimate(torch.tensor([-1000.0, 0.0]), torch.tensor([0.0, -1000.0])).tolist() == [10, 10]
 
 
+def judged(values, returns):
+    """Episodes of one action each."""
+    batch = to_batch([make_response(random.Random(0), 0, reward, False, [1, 1]) for reward in returns.tolist()])
+    return critic_metrics(batch, batch.episodes(), Targets(None, None, values, returns, None), config_from({}))
+
+
 def test_explained_variance():
     returns = torch.tensor([0.0, 1.0, 2.0, 3.0])
-    assert explained_variance(returns + 5, returns) == 1
-    assert explained_variance(returns / 2, returns) == pytest.approx(0.75)
-    assert explained_variance(returns, torch.ones(4)) == 0
+    pairs = [(returns + 5, returns), (returns / 2, returns), (returns, torch.ones(4))]
+    assert [judged(*pair)["critic/explained_variance"] for pair in pairs] == pytest.approx([1, 0.75, 0])
 
 
 def test_calibration_error_weighs_each_bins_gap_by_its_size():
     forecasts, outcomes = torch.tensor([0.01, 0.09, 0.52, 0.56, 0.54, 1.0]), torch.tensor([0.0, 1, 0, 0, 1, 1])
-    assert calibration_error(forecasts, outcomes) == pytest.approx(2 / 6 * 0.45 + 3 / 6 * (0.54 - 1 / 3))
+    error = judged(forecasts, outcomes)["critic/calibration_error"]
+    assert error == pytest.approx(2 / 6 * 0.45 + 3 / 6 * (0.54 - 1 / 3))

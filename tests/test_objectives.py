@@ -126,7 +126,7 @@ def test_policy_losses(loss, averaging):
         assert_same(
             terms, formulas.actor_terms(config, chosen(rows, selected), chosen(by_row, selected))["loss"], outputs
         )
-        clips, actions = clips + add_up(terms)["clips"], actions + batch.actions_of(selected).sum()
+        clips, actions = clips + add_up(terms)["clips"], actions + batch.for_each_action(selected).sum()
     assert clips == 0 if loss in ("sapo", "unclipped") else 0.02 < clips / actions < 0.9
 
 

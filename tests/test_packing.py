@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.batches import make_response, to_batch
 
-from megatron_easyppo.models.packing import plan
+from megatron_easyppo.models.balancing import plan
+from megatron_easyppo.models.packing import MicroBatches, Split
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -27,6 +28,27 @@ def test_ranks_are_balanced_and_micro_batches_are_full():
     loads = [sum(lengths[index] for pack in rank for index in pack) for rank in packs]
     assert max(loads) < 1.01 * min(loads)
     assert sum(lengths) > 0.85 * 16384 * sum(map(len, packs))
+
+
+def micro_batches(responses, **split):
+    batch = to_batch(responses)
+    return list(MicroBatches(batch, batch.episodes(), Split(**split), torch.device("cpu")))
+
+
+def test_ranks_are_balanced_by_attentions_cost_too():
+    responses = [make_response(random.Random(n), n, 0.0, False, [1, size]) for n, size in enumerate([400] + [100] * 12)]
+    for pair_cost, beside_the_long_one in [(0, 4), (0.02, 1)]:
+        (micro,) = micro_batches(responses, budget=2000, data_ranks=2, pair_cost=pair_cost)
+        assert sorted(micro.lengths) == [100] * beside_the_long_one + [400]
+
+
+def test_a_groups_prompt_is_computed_once():
+    rng = random.Random(0)
+    responses = [make_response(rng, index // 4, 0.0, False, [30, 11]) for index in range(12)]
+    for index, response in enumerate(responses):
+        response.segments[0][0][:31] = [index // 4] * 30 + [index]
+    packs = micro_batches(responses, budget=160, shares_prefixes=True)
+    assert [(len(micro.tokens), sum(micro.lengths)) for micro in packs] == [(30 + 4 * 10, 160)] * 3
 
 
 @pytest.fixture

@@ -59,9 +59,13 @@ def models(tmp_path_factory):
     return {name: tiny.make_model(tmp_path_factory.mktemp(name), **options) for name, options in MODELS.items()}
 
 
+def families_with_in_ci(*names):
+    return [pytest.param(name, marks=[] if name in names else pytest.mark.slow) for name in MODELS]
+
+
 def family_in_layout(family, parallel):
-    """CI takes Qwen3 through every layout, and the others through the two that cut a model or a sequence apart."""
-    always = family == "qwen3" or parallel in ("tp2-pp2", "cp2")
+    """CI takes Qwen3 through every layout, every family through tp2-pp2, and both mixers through cp2."""
+    always = family == "qwen3" or parallel == "tp2-pp2" or (parallel == "cp2" and family in ("qwen2", "qwen3_5"))
     return pytest.param(family, parallel, marks=[] if always else pytest.mark.slow)
 
 
@@ -87,9 +91,9 @@ def test_tied_embeddings_skip_the_middle_stage(tmp_path):
 
 def test_pipeline_stages_may_be_uneven(tmp_path):
     types = ["linear_attention", "linear_attention", "full_attention"]
-    assert_parity(
-        tiny.make_model(tmp_path, "qwen3_5", False, num_hidden_layers=3, layer_types=types), layout(pipeline=2)
-    )
+    folder = tiny.make_model(tmp_path, "qwen3_5", False, num_hidden_layers=3, layer_types=types)
+    # Adam magnifies the rounding of gradients near 0, in proportion to the rate, and two recurrent layers do so again.
+    assert_parity(folder, layout(pipeline=2) | {"actor.lr": 2e-4})
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,7 @@ def test_a_router_need_not_normalise_its_choices(tmp_path):
     assert_parity(tiny.make_model(tmp_path, "qwen3_moe", norm_topk_prob=False), {})
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", families_with_in_ci("qwen3", "qwen3_5_moe"))
 def test_virtual_pipeline_stages_change_nothing(tmp_path, family):
     """Five layers in four stages, and mini-batches that do not fill the pipeline."""
     types = {"layer_types": (["linear_attention", "full_attention"] * 3)[:5]} if "qwen3_5" in family else {}
@@ -119,7 +123,7 @@ def test_virtual_pipeline_stages_change_nothing(tmp_path, family):
     assert_parity(folder, settings, [uneven_responses()])
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", families_with_in_ci("qwen2", "qwen3_5"))
 def test_ranks_may_outnumber_the_key_value_heads(tmp_path, family):
     folder = tiny.make_model(tmp_path, num_key_value_heads=1, **MODELS[family])
     assert_parity(folder, layout(tensor=2), [uneven_responses()])

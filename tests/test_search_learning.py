@@ -28,7 +28,7 @@ def question(key):
 
 
 def careless_example(rng):
-    """The protocol, with facts that are drawn anew each time. The query and the answer are each right only half the time."""
+    """The protocol, with a fact that is drawn anew. The query and the answer are each right only half the time."""
     key, value = rng.choice(KEYS), rng.choice(VALUES)
     query, answer = rng.choice([key, rng.choice(KEYS)]), rng.choice([value, rng.choice(VALUES)])
     lookup = f"<search> {query} </search> <information> {query} {value} </information>"

@@ -147,6 +147,7 @@ class Launcher:
         threads = max(1, len(os.sched_getaffinity(0)) // max(1, sharers))
         defaults = {
             "OMP_NUM_THREADS": str(threads),
+            "THP_MEM_ALLOC_ENABLE": "1",  # torch then takes huge pages for large tensors, with far fewer page faults
             "GLOO_SOCKET_IFNAME": interface,
             "NCCL_SOCKET_IFNAME": f"={interface}",
         }

@@ -1,5 +1,6 @@
 """What a step trains towards. Everything is computed from the whole batch, so no layout can change it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -28,13 +29,14 @@ def estimator(config: Config) -> Formula:
     return Formula("advantage.estimator", config.advantage.estimator, ESTIMATORS, inputs, vars(config.advantage))
 
 
-def compute_targets(batch: Batch, values: Tensor | None, config: Config, kl_penalties: Tensor | float = 0) -> Targets:
+def compute_targets(batch: Batch, values: Tensor | None, config: Config, kl_penalties: Tensor | None = None) -> Targets:
     options, lengths = config.advantage, batch.episode_action_counts
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
     rewards[lengths.cumsum(0) - 1] -= overlong_penalties(lengths, config)
     scores = batch.sum_by_episode(rewards)  # the noise weights leave the KL penalty out
-    rewards -= kl_penalties
+    if kl_penalties is not None:
+        rewards -= kl_penalties
 
     raw = returns = weights = torch.empty(0)
     if values is not None:  # whatever the actor's estimator is, the critic's targets are GAE's
@@ -45,7 +47,9 @@ def compute_targets(batch: Batch, values: Tensor | None, config: Config, kl_pena
         raw = _estimate(estimator(config), batch, rewards, values).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.
     trained = batch.episodes(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
-    return Targets(whiten(raw, batch.actions_of(trained)) if options.whiten else raw, raw, values, returns, weights)
+    return Targets(
+        whiten(raw, batch.for_each_action(trained)) if options.whiten else raw, raw, values, returns, weights
+    )
 
 
 def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -
     )
     if not advantages.isfinite().all():  # or whitening would spread it, and a filter might hide it
         raise UserError(f"{formula.label} returned advantages that are not finite")
-    return advantages if len(advantages) == len(rewards) else advantages[batch.action_episodes]
+    return advantages if len(advantages) == len(rewards) else batch.for_each_action(advantages)
 
 
 def _critic_weights(batch: Batch, scores: Tensor, config: Config) -> Tensor:
@@ -68,7 +72,7 @@ def _critic_weights(batch: Batch, scores: Tensor, config: Config) -> Tensor:
     if config.critic.noise_normalize:
         kept = batch.episodes(without_truncated=config.critic.filter_truncated)
         weights[kept] = noise_weights(scores[kept], batch.groups[kept], config.std_floor)
-    return weights.to(batch.rewards.dtype)[batch.action_episodes]
+    return batch.for_each_action(weights.to(batch.rewards.dtype))
 
 
 def overlong_penalties(lengths: Tensor, config: Config) -> Tensor:
@@ -79,11 +83,10 @@ def overlong_penalties(lengths: Tensor, config: Config) -> Tensor:
 
 def whiten(advantages: Tensor, counted: Tensor) -> Tensor:
     """Standardise by the mean and the unbiased variance of the counted entries."""
-    sample = advantages[counted]
+    sample = advantages.numpy()[counted.numpy()]
     if len(sample) < 2:
         return torch.zeros_like(advantages)
-    variance, mean = torch.var_mean(sample)
-    return (advantages - mean) * torch.rsqrt(variance + 1e-8)
+    return (advantages - float(sample.mean())).div_(math.sqrt(float(sample.var(ddof=1)) + 1e-8))
 
 
 def noise_weights(rewards: Tensor, groups: Tensor, std_floor: float) -> Tensor:

@@ -1,5 +1,6 @@
 """The metrics that the methods' papers argue from. None of them reaches a gradient."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,10 +33,15 @@ def quadrant_metrics(counts: dict[str, Tensor]) -> dict[str, float]:
 
 
 def advantage_metrics(batch: Batch, targets: Targets, config: Config) -> dict[str, float]:
-    succeeded, metrics = batch.actions_of(batch.successes(config.task.reward_range)), {}
-    for outcome, actions in {"success": succeeded, "failure": ~succeeded}.items():
-        if actions.any():
-            metrics[f"advantage/{outcome}_mean"] = float(targets.raw_advantages[actions].mean())
+    succeeded, sums, metrics = (
+        batch.successes(config.task.reward_range),
+        batch.sum_by_episode(targets.raw_advantages),
+        {},
+    )
+    for outcome, episodes in {"success": succeeded, "failure": ~succeeded}.items():
+        if episodes.any():
+            mean = sums[episodes].double().sum() / batch.episode_action_counts[episodes].sum()
+            metrics[f"advantage/{outcome}_mean"] = float(mean)
     if len(metrics) == 2 and metrics["advantage/success_mean"] > 0:
         metrics["advantage/asymmetry"] = abs(metrics["advantage/failure_mean"]) / metrics["advantage/success_mean"]
     if config.advantage.overlong_buffer_fraction:
@@ -45,29 +51,27 @@ def advantage_metrics(batch: Batch, targets: Targets, config: Config) -> dict[st
 
 def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Config) -> dict[str, float]:
     """Of the values before the update, on the episodes that the critic trains on."""
-    actions, (lowest, highest) = batch.actions_of(episodes), config.task.reward_range
-    values, returns = targets.values[actions], targets.returns[actions]
-    rewards = batch.episode_rewards[batch.action_episodes[actions]]
-    forecasts, outcomes = (((tensor - lowest) / (highest - lowest)).clamp(0, 1) for tensor in (values, rewards))
+    lowest, highest = config.task.reward_range
+    (start, end), rounding = config.value_support, 1e-5 * (highest - lowest)
+    outcomes = ((batch.episode_rewards - lowest) / (highest - lowest)).clamp(0, 1).tolist()
+    all_values, all_returns = batch.by_episode(targets.values), batch.by_episode(targets.returns)
+    moments, gaps, squared_gaps, outside = np.zeros((2, 2)), np.zeros(_CALIBRATION_BINS), 0.0, 0
+    for episode in episodes.nonzero()[:, 0].tolist():
+        values, returns = all_values[episode].numpy(), all_returns[episode].numpy().astype(float)
+        moments += [(series.sum(), np.square(series).sum()) for series in (returns - values, returns)]
+        forecasts = ((values - lowest) / (highest - lowest)).clip(0, 1)
+        bins = np.minimum((forecasts * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+        gaps += np.bincount(bins, forecasts - outcomes[episode], _CALIBRATION_BINS)
+        squared_gaps += float(np.square(forecasts - outcomes[episode]).sum())
+        outside += int(np.count_nonzero((returns < start - rounding) | (returns > end + rounding)))
+
+    actions = int(batch.episode_action_counts[episodes].sum())
+    unexplained, variance = moments[:, 1] / actions - (moments[:, 0] / actions) ** 2
     metrics = {
-        "critic/explained_variance": explained_variance(values, returns),
-        "critic/brier_score": float((forecasts - outcomes).square().mean()),
-        "critic/calibration_error": calibration_error(forecasts, outcomes),
+        # 1 for a perfect critic, 0 for a constant one, and 0 when the returns have no variance to explain.
+        "critic/explained_variance": float(1 - unexplained / variance) if variance > 1e-10 else 0.0,
+        "critic/brier_score": squared_gaps / actions,
+        # The gap between mean forecast and mean outcome in equal bins of the forecast, weighted by the bins' sizes.
+        "critic/calibration_error": float(np.abs(gaps).sum() / actions),
     }
-    if config.value_bins:
-        (start, end), rounding = config.value_support, 1e-5 * (highest - lowest)
-        outside = (returns < start - rounding) | (returns > end + rounding)
-        metrics["critic/targets_outside_support"] = int(outside.sum())
-    return metrics
-
-
-def explained_variance(values: Tensor, returns: Tensor) -> float:
-    """1 for a perfect critic, 0 for a constant one, and 0 when the returns have no variance to explain."""
-    variance = returns.var(correction=0)
-    return float(1 - (returns - values).var(correction=0) / variance) if variance > 1e-10 else 0.0
-
-
-def calibration_error(forecasts: Tensor, outcomes: Tensor) -> float:
-    """The gap between mean forecast and mean outcome in equal bins of the forecast, weighted by the bins' sizes."""
-    bins = (forecasts * _CALIBRATION_BINS).long().clamp(0, _CALIBRATION_BINS - 1)
-    return float(bins.bincount((forecasts - outcomes).double()).abs().sum() / len(forecasts))
+    return metrics | ({"critic/targets_outside_support": outside} if config.value_bins else {})

@@ -57,6 +57,8 @@ def _group_statistic(statistic: Callable[[Tensor], Tensor], scores: Tensor, grou
 
 def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
     """sums[t] = terms[t] + discount * sums[t + 1], in log2(length) passes that each double the horizon."""
+    if discount == 1:
+        return terms.flip(0).cumsum(0).flip(0)
     sums, horizon = terms.clone(), 1
     while horizon < len(sums):
         sums[:-horizon] += discount**horizon * sums[horizon:]

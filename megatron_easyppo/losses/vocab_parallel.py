@@ -1,6 +1,5 @@
 """Log-probs and entropy from hidden states, with the vocabulary split over ranks and the tokens into chunks."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,11 +49,9 @@ class _ChunkedSoftmax(torch.autograd.Function):
 
         # Each rank takes the softmax of its own rows; one collective then mixes the ranks' distributions.
         local = hidden.new_empty(3, len(hidden), dtype=torch.float32)
-        for chunk, logits in _logits_by_chunk(hidden, weight, *ctx.chunking):
-            log_mass = logits.logsumexp(-1)
-            logprobs = logits.sub_(log_mass[:, None])
-            target = torch.where(owned[chunk], logprobs.gather(-1, rows[chunk])[:, 0], 0)
-            local[:, chunk] = torch.stack([log_mass, target, -logprobs.exp().mul_(logprobs).sum(-1)])
+        for chunk in _chunks(len(hidden), chunk_tokens):
+            local[:, chunk] = _local_softmax(_logits(hidden[chunk], weight, live_rows, temperature), rows[chunk])
+        local[1] = torch.where(owned, local[1], 0)
         gathered = [torch.empty(4, len(hidden), device=hidden.device) for _ in range(group.size())]
         dist.all_gather(gathered, torch.cat([local, owned[None]]), group=group)
         log_masses, targets, entropies, owners = torch.stack(gathered, 1)  # each [ranks, tokens]
@@ -67,29 +64,42 @@ class _ChunkedSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, rows, owned, log_mass, entropy = ctx.saved_tensors
-        _, temperature, _ = ctx.chunking
+        live_rows, temperature, chunk_tokens = ctx.chunking
         grad_logprob, grad_entropy = (grad / temperature).split(1, -1)
+        # d log p_a / d z_v = [v = a] - p_v  and  d H / d z_v = -p_v (log p_v + H)
+        constant = -grad_logprob - grad_entropy * entropy[:, None]
         grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for chunk, logits in _logits_by_chunk(hidden, weight, *ctx.chunking):
-            # d log p_a / d z_v = [v = a] - p_v  and  d H / d z_v = -p_v (log p_v + H)
-            logprobs = logits.sub_(log_mass[chunk, None])
-            probs = logprobs.exp()
-            slopes = logprobs.add_(entropy[chunk, None]).mul_(probs).mul_(-grad_entropy[chunk])
-            slopes.addcmul_(probs, -grad_logprob[chunk])
+        for chunk in _chunks(len(hidden), chunk_tokens):
+            slopes = _logits(hidden[chunk], weight, live_rows, temperature).sub_(log_mass[chunk, None])  # log p so far
+            slopes = torch.addcmul(constant[chunk], slopes, -grad_entropy[chunk]).mul_(slopes.exp_())
             slopes = slopes.scatter_add_(-1, rows[chunk], grad_logprob[chunk] * owned[chunk, None]).to(weight.dtype)
             grad_hidden[chunk] = _fp32_product(slopes, weight)
-            grad_weight += _fp32_product(slopes.T, hidden[chunk])
+            if weight.dtype == torch.float32:
+                grad_weight.addmm_(slopes.T, hidden[chunk])
+            else:
+                grad_weight += _fp32_product(slopes.T, hidden[chunk])
+            del slopes  # before the next chunk's logits are made
         return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None, None
 
 
-def _logits_by_chunk(
-    hidden: Tensor, weight: Tensor, live_rows: int, temperature: float, chunk_tokens: int
-) -> Iterator[tuple[slice, Tensor]]:
-    for start in range(0, len(hidden), chunk_tokens):
-        chunk = slice(start, start + chunk_tokens)
-        logits = _fp32_product(hidden[chunk], weight.T).div_(temperature)
-        logits[:, live_rows:] = _EXCLUDED_LOGIT
-        yield chunk, logits
+def _chunks(tokens: int, chunk_tokens: int) -> list[slice]:
+    return [slice(start, start + chunk_tokens) for start in range(0, tokens, chunk_tokens)]
+
+
+def _logits(hidden: Tensor, weight: Tensor, live_rows: int, temperature: float) -> Tensor:
+    logits = _fp32_product(hidden, weight.T)
+    if temperature != 1:
+        logits /= temperature
+    logits[:, live_rows:] = _EXCLUDED_LOGIT
+    return logits
+
+
+def _local_softmax(logits: Tensor, rows: Tensor) -> Tensor:
+    """[3, tokens] The log of the mass, the log-prob of `rows`, and the entropy. It overwrites the logits."""
+    logprobs = logits.log_softmax(-1)
+    log_mass = logits.amax(-1) - logprobs.amax(-1)
+    entropy = -torch.exp(logprobs, out=logits).mul_(logprobs).sum(-1)
+    return torch.stack([log_mass, logprobs.gather(-1, rows)[:, 0], entropy])
 
 
 def _fp32_product(left: Tensor, right: Tensor) -> Tensor:

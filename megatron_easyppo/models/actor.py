@@ -25,11 +25,24 @@ class Actor:
         self.optimizer = Optimizer("actor", self.network, config.actor)
         self.reference = Network(folder, head, config.model, groups, trainable=False) if config.actor.kl_coef else None
 
-    def kl_penalties(self, batch: Batch) -> tuple[Tensor | float, dict[str, float]]:
+    def look_ahead(self, part: Batch, will_train: bool) -> None:
+        """The passes that these episodes will need, whichever others join them."""
+        options = self.config.actor
+        if self.reference and options.kl_in_reward:
+            self.kl_penalties(part, keep=True)
+        elif will_train:
+            needed = [self.reference, self.network if options.mini_batches * options.epochs > 1 else None]
+            for network in filter(None, needed):
+                network.forward(part, part.episodes(options.filter_truncated), keep=True)
+
+    def kl_penalties(self, batch: Batch, keep: bool = False) -> tuple[Tensor | None, dict[str, float]]:
         """What each action's reward loses, if the KL term is in the reward."""
         if not (self.reference and self.config.actor.kl_in_reward):
-            return 0, {}
-        own, reference = (network.forward(batch, batch.episodes())[:, 0] for network in (self.network, self.reference))
+            return None, {}
+        if not self.optimizer.adam_steps:  # the actor is still its reference
+            return None, {"actor/kl": 0.0}
+        own = self.network.forward(batch, batch.episodes(), keep=True)[:, 0]  # an update's old log-probs
+        reference = self.reference.forward(batch, batch.episodes(), keep)[:, 0]
         return self.config.actor.kl_coef * (own - reference), {"actor/kl": float(kl_estimate(own, reference).mean())}
 
     def update(self, batch: Batch, episodes: Tensor, advantages: Tensor) -> dict[str, float]:
@@ -65,4 +78,4 @@ class Actor:
         """For a step with no update. One prompt's responses are enough to expose wrong weights."""
         episodes = batch.groups == batch.groups[0]
         gaps = torch.abs(self.network.forward(batch, episodes)[:, 0] - batch.sampler_logprobs)
-        return {"rollout/logprob_gap": float(gaps[batch.actions_of(episodes)].mean())}
+        return {"rollout/logprob_gap": float(gaps[batch.for_each_action(episodes)].mean())}

@@ -1,6 +1,7 @@
 """A model's config.json, and what this package implements of it."""
 
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.families import FAMILIES
+from megatron_easyppo.models.families.experts import expert_count, is_expert
 from megatron_easyppo.models.families.table import Family, head_size, layer_types
 
 # The other types change their frequencies with the sequence's length, so a result would depend on packing.
@@ -87,6 +89,20 @@ class Architecture:
     @property
     def has_delta_net(self) -> bool:
         return "linear_attention" in layer_types(self.hf)
+
+    @property
+    def flops_per_token(self) -> float:
+        """Of the layers' matrix products in a forward pass."""
+        hf, family = self.hf, self.family
+        rows = [row for kind in layer_types(hf) for row in family.mixers[kind](hf) + family.mlp(hf)]
+        chosen = hf.num_experts_per_tok / expert_count(hf) if expert_count(hf) else 0
+        sizes = ((row.key, math.prod(shape)) for row in rows for shape in row.parts.values() if len(shape) == 2)
+        return 2 * sum(size * (chosen if is_expert(f".{key}") else 1) for key, size in sizes)
+
+    @property
+    def flops_per_attended_pair(self) -> float:
+        """For a token and one at or before it."""
+        return 4 * layer_types(self.hf).count("full_attention") * self.hf.num_attention_heads * head_size(self.hf)
 
     def longest_sequence(self, config: Config) -> int:
         return min(config.data.max_prompt_tokens + config.rollout.max_response_tokens, self.hf.max_position_embeddings)

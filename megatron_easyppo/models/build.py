@@ -15,10 +15,11 @@ from torch import Tensor
 from megatron_easyppo.config.schema import ModelConfig
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.architecture import Architecture
+from megatron_easyppo.models.attention import PackedAttention
 from megatron_easyppo.models.families.experts import expert_count, mixture_options
 from megatron_easyppo.models.families.table import head_size
 from megatron_easyppo.models.groups import Groups
-from megatron_easyppo.models.layers import stack_spec
+from megatron_easyppo.models.layers import has_plain_attention, stack_spec
 
 # Each rank's share of the vocabulary is padded to a size that tensor cores multiply at full speed.
 VOCAB_ALIGNMENT = 64
@@ -42,11 +43,15 @@ def build_chunks(architecture: Architecture, config: ModelConfig, groups: Groups
             pre_process=stage == 0,
             post_process=stage == stages - 1,
             share_embeddings_and_output_weights=tied,
-            position_embedding_type="rope",
+            position_embedding_type="none" if has_plain_attention(megatron) else "rope",
             pg_collection=groups,
             vp_stage=index if groups.virtual_stages > 1 else None,
         )
-        chunk.rotary_pos_emb.inv_freq = frequencies
+        if not has_plain_attention(megatron):
+            chunk.rotary_pos_emb.inv_freq = frequencies
+        for module in chunk.modules():
+            if isinstance(module, PackedAttention):
+                module.frequencies = frequencies.to(torch.cuda.current_device())
         if chunk.pre_process and hf.pad_token_id is not None:
             detach = partial(_detach_pad_token, hf.pad_token_id, groups.tp)
             chunk.embedding.register_forward_hook(detach, with_kwargs=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.ssm.gated_delta_net import common as delta_net_common
 from megatron.core.ssm.gated_delta_net import gdn
 from megatron.core.tensor_parallel import random as megatron_random
@@ -50,8 +49,6 @@ def activate() -> None:
         gdn: {"causal_conv1d": _packed_convolution, "chunk_gated_delta_rule": _packed_delta_rule},
         # It converts only what was on a GPU.
         token_dispatcher: {"maybe_move_tensor_to_cpu": _as_on_host},
-        # The cache's key is built from a CUDA device.
-        RotaryEmbedding: {"_get_cached_emb": lambda rope, length, offset, *_: rope._get_emb_and_scale(length, offset)},
     }
     for owner, attributes in replacements.items():
         for name, replacement in attributes.items():

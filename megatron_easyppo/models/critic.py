@@ -27,6 +27,9 @@ class Critic:
         self.optimizer = Optimizer("critic", self.network, config.critic)
         self._warned_of_support = False
 
+    def look_ahead(self, part: Batch) -> None:
+        self.network.forward(part, part.episodes(), keep=True)
+
     def values(self, batch: Batch) -> Tensor:
         return self.network.forward(batch, batch.episodes())[:, 0]
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from megatron_easyppo.losses.critic import expected_values
 from megatron_easyppo.losses.vocab_parallel import logprobs_and_entropy
+from megatron_easyppo.models.attention import take_rows
 from megatron_easyppo.models.families.table import OUTPUT
-from megatron_easyppo.models.packing import MicroBatch
+from megatron_easyppo.models.packing import MicroBatch, without_waiting
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,8 @@ class PolicyHead:
         weight = chunk.shared_embedding_or_output_weight() if tied else chunk.output_layer.weight
         # Each rank's vocabulary rows give a part of the hidden states' gradient, so the gather's backward sums.
         hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=True, group=chunk.tp_group)
-        return logprobs_and_entropy(
-            hidden[micro.positions, 0], weight, micro.targets, self.vocab_size, self.temperature, chunk.tp_group
-        )
+        hidden = take_rows(hidden.squeeze(1), micro.positions)
+        return logprobs_and_entropy(hidden, weight, micro.targets, self.vocab_size, self.temperature, chunk.tp_group)
 
     def decode(self, outputs: Tensor) -> Tensor:
         return outputs
@@ -62,7 +62,9 @@ class ValueHead:
         # Every tensor-parallel rank computes the whole head, so no gradient needs summing over them.
         hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=chunk.tp_group)
         layer = chunk.output_layer
-        return F.linear(hidden[micro.positions, 0].float(), layer.weight.float(), layer.bias.float())
+        return F.linear(take_rows(hidden.squeeze(1), micro.positions).float(), layer.weight.float(), layer.bias.float())
 
     def decode(self, outputs: Tensor) -> Tensor:
-        return expected_values(outputs, outputs.new_tensor(self.bins))[:, None] if self.bins else outputs
+        if not self.bins:
+            return outputs
+        return expected_values(outputs, without_waiting(torch.tensor(self.bins), outputs.device))[:, None]

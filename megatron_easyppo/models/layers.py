@@ -67,7 +67,7 @@ def stack_spec(config: TransformerConfig, offload_activations: bool) -> ModuleSp
     if config.transformer_impl == "transformer_engine":
         whole = get_gpt_layer_with_transformer_engine_submodules(experts, True, config.qk_layernorm)  # grouped GEMM
         final_norm = TENorm
-        if not _has_packed_kernel(config.kv_channels):
+        if has_plain_attention(config):
             whole.self_attention.submodules.core_attention = PackedAttention
     else:
         whole, final_norm = _plain_layer(config), RMSNorm
@@ -94,6 +94,10 @@ def stack_spec(config: TransformerConfig, offload_activations: bool) -> ModuleSp
         final_norm=final_norm,
     )
     return ModuleSpec(OffloadingStack if offload_activations else HybridStack, submodules=layers)
+
+
+def has_plain_attention(config: TransformerConfig) -> bool:
+    return config.transformer_impl != "transformer_engine" or not _has_packed_kernel(config.kv_channels)
 
 
 def _has_packed_kernel(head_size: int) -> bool:

@@ -1,5 +1,7 @@
 """Tensors that wait in host memory while it is not their turn."""
 
+import mmap
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -49,7 +51,17 @@ class Stash:
             self._sizes[storage] = storage.nbytes()
             if self._keep_values and self._host_is_stale:
                 if storage not in self._host:
-                    self._host[storage] = UntypedStorage(storage.nbytes())
+                    self._host[storage] = self._host_storage(storage)
                 self._host[storage].copy_(storage)
             storage.resize_(0)
         self._host_is_stale = False
+
+    def _host_storage(self, like: UntypedStorage) -> UntypedStorage:
+        """Pinned for a GPU, which then copies at the bus's speed. torch's own would round up to a power of two."""
+        if like.device.type != "cuda" or not like.nbytes():
+            return UntypedStorage(like.nbytes())
+        pages = torch.frombuffer(mmap.mmap(-1, like.nbytes(), mmap.MAP_PRIVATE), dtype=torch.uint8)
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(pages.data_ptr(), like.nbytes(), 0))
+        weakref.finalize(self, lambda: runtime.cudaHostUnregister(pages.data_ptr())).atexit = False
+        return pages.untyped_storage()

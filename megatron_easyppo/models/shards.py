@@ -65,16 +65,22 @@ class Shards:
         return iter(self._shards)
 
     def gather(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole parameters, one at a time, on every rank. Every rank exhausts the iterator."""
+        """Whole parameters, one at a time, on every rank; one may be the parameter itself. All exhaust the iterator."""
         own, rank = self._main_pieces(), dist.get_rank()
         device = self._shards[0].parameter.device
         for key in keys:
             shape, dtype, places = self._directory[key]
-            whole, local = torch.empty(shape, dtype=dtype, device=device), iter(own[key])
+            local, pieces = iter(own[key]), []
             for holder, place in places:
-                piece = next(local).data.contiguous() if holder == rank else whole.new_empty(whole[place].shape)
-                dist.broadcast(piece, holder, self._everyone)
+                size = [axis.stop - axis.start for axis in place]
+                mine = next(local).data.contiguous() if holder == rank else None
+                pieces.append(torch.empty(size, dtype=dtype, device=device) if mine is None else mine)
+                if self._everyone.size() > 1:
+                    dist.broadcast(pieces[-1], holder, self._everyone)
+            whole = pieces[0] if len(pieces) == 1 else pieces[0].new_empty(shape)
+            for piece, (_, place) in zip(pieces, places, strict=True) if len(pieces) > 1 else ():
                 whole[place] = piece
+            del pieces
             yield key, whole
 
     def _main_pieces(self) -> dict[str, list[ShardedTensor]]:

@@ -214,9 +214,9 @@ class TrainerMemory:
 
         resting = sum(map(state, parts.values()), reference) * (not settings.offload)
         updates = {name: resting + state(part) * bool(settings.offload) + part.working for name, part in parts.items()}
-        # A tensor is gathered whole, then split into its HF parts, while the bucket before it is still held.
-        sending = (
-            2 * models["actor"].largest_tensor * number_bytes(config) + config.rollout.sync_bucket_megabytes * 2**20
+        # A tensor is gathered whole, then split into its HF parts, while one bucket fills and another travels.
+        sending = 2 * (
+            models["actor"].largest_tensor * number_bytes(config) + config.rollout.sync_bucket_megabytes * 2**20
         )
         host = sum((part.weights for part in parts.values()), reference) * bool(settings.offload)
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)

@@ -29,6 +29,7 @@ class MemoryWatch:
         self._predicted = {name: peaks.max() for name, peaks in memory.updates.items()}
         self._logged = dict.fromkeys(self._predicted, 0)
         self._before = _process_bytes("VmRSS")
+        self.highest = 0  # this rank's, in any phase
 
     @contextmanager
     def measuring(self, phase: str) -> Iterator[None]:
@@ -39,6 +40,7 @@ class MemoryWatch:
             with suppress(OSError):
                 Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         yield
+        self.highest = max(self.highest, self._peak())
         if phase in self._predicted and (peak := max(self._world.on_all(self._peak))) > 1.25 * self._logged[phase]:
             self._logged[phase] = peak
             log.info(

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
@@ -15,6 +15,8 @@ from megatron_easyppo.tasks.workers import Workers
 
 log = logging.getLogger(__name__)
 
+OnFinish = Callable[[Episode], None] | None
+
 
 class Driver:
     def __init__(self, config: Config, model: ModelFolder, prompts: Prompts, workers: Workers, engine: Engine) -> None:
@@ -22,11 +24,13 @@ class Driver:
         self._player = Player(config.task, model, prompts, workers)
         self._warned_of_range = False
 
-    def training_episodes(self, step: int, position: int, check: Check, refill: int) -> list[Episode]:
+    def training_episodes(
+        self, step: int, position: int, check: Check, refill: int, on_finish: OnFinish = None
+    ) -> list[Episode]:
         rollout, occasion = self._config.rollout, f"train/{step}/{refill}" if refill else f"train/{step}"
         prompts = self._prompts.training_slice(position + refill * rollout.prompts_per_step, rollout.prompts_per_step)
         sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
-        return self._episodes(prompts, rollout.samples_per_prompt, sampling, occasion, step - 1, check)
+        return self._episodes(prompts, rollout.samples_per_prompt, sampling, occasion, step - 1, check, on_finish)
 
     def evaluation_episodes(self, step: int, check: Check) -> Iterator[tuple[str, list[Episode]]]:
         """File by file."""
@@ -36,7 +40,14 @@ class Driver:
             yield name, self._episodes(file, options.samples_per_prompt, sampling, f"eval/{name}/{step}", step, check)
 
     def _episodes(
-        self, prompts: Iterable[Prompt], samples: int, sampling: Sampling, occasion: str, version: int, check: Check
+        self,
+        prompts: Iterable[Prompt],
+        samples: int,
+        sampling: Sampling,
+        occasion: str,
+        version: int,
+        check: Check,
+        on_finish: OnFinish = None,
     ) -> list[Episode]:
         starts = [(group, prompt, sample) for group, prompt in enumerate(prompts) for sample in range(samples)]
         failed: list[Episode] = []
@@ -49,6 +60,8 @@ class Driver:
                 if len(failed) > self._config.task.max_error_fraction * len(starts):
                     limit = f"more than task.max_error_fraction ({self._config.task.max_error_fraction:g}) allows"
                     raise UserError(_describe_failures(failed, len(starts), limit))
+            if on_finish:
+                on_finish(episode)
             return episode
 
         async def play_all(sampler: Sampler) -> list[Episode]:

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
@@ -34,7 +35,7 @@ class Episode:
     score: Score
     turns: int = 1
 
-    @property
+    @cached_property
     def reward(self) -> float:
         return float(sum(segment.rewards.sum() for segment in self.segments))
 
@@ -46,16 +47,16 @@ class Episode:
 def to_batch(episodes: list[Episode]) -> Batch:
     segments = [segment for episode in episodes for segment in episode.segments]
 
-    def joined(field: str, dtype: torch.dtype) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([getattr(segment, field) for segment in segments])).to(dtype)
+    def joined(field: str, dtype: type) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate([getattr(segment, field) for segment in segments], dtype=dtype))
 
     return Batch(
-        tokens=joined("tokens", torch.long),
-        action_mask=joined("action_mask", torch.bool),
+        tokens=joined("tokens", np.int32),
+        action_mask=joined("action_mask", bool),
         segment_lengths=torch.tensor([len(segment.tokens) for segment in segments]),
         segment_episodes=torch.tensor([index for index, episode in enumerate(episodes) for _ in episode.segments]),
-        rewards=joined("rewards", torch.float32),
-        sampler_logprobs=joined("logprobs", torch.float32),
+        rewards=joined("rewards", np.float32),
+        sampler_logprobs=joined("logprobs", np.float32),
         groups=torch.tensor([episode.group for episode in episodes]),
         truncated=torch.tensor([episode.truncated for episode in episodes]),
     )

@@ -13,6 +13,7 @@ from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.rollout.arrivals import Arrivals
 from megatron_easyppo.rollout.driver import Driver
 from megatron_easyppo.rollout.engine import Check, Engine, Weights, carry_on
 from megatron_easyppo.rollout.episodes import Episode, evaluation_metrics, save_episodes, to_batch
@@ -56,6 +57,13 @@ class Rollouts:
         self.position = 0  # prompts collected so far; a submitted batch does not count
         self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
         self._submitted: Callable[[], tuple[Batch, Metrics, int]]
+        self._arrivals: Arrivals
+        self._ranks, rollout = len(launch.placement.ranks), launch.config.rollout
+        # Timing decides which episodes come together, and so the rounding, as it does within vLLM anyway.
+        # Dynamic sampling would throw most of them away.
+        self._shows_episodes_early = (
+            bool(transport) and rollout.placement == "separate" and not rollout.dynamic_sampling
+        )
 
     def load(self, weights: Weights) -> None:
         self._hand_over_devices()
@@ -69,12 +77,18 @@ class Rollouts:
 
     def submit(self, step: int) -> None:
         """With devices of its own, sampling starts now. On shared ones it starts in `collect`."""
-        self._submitted = partial(self._sample, step, self.position)
+        self._arrivals = arrivals = Arrivals(self._config.model.micro_batch_tokens * self._ranks)
+        self._submitted = partial(self._sample, step, self.position, arrivals)
         if self._driver and self._config.rollout.placement == "separate":
-            self._submitted = self._thread.submit(self._submitted).result
+            future = self._thread.submit(self._submitted)
+            future.add_done_callback(lambda _: arrivals.close())
+            self._submitted = future.result
 
-    def collect(self) -> tuple[Batch, Metrics]:
+    def collect(self, meanwhile: Callable[[Batch], None] = lambda _: None) -> tuple[Batch, Metrics]:
+        """`meanwhile` may be shown some of the episodes early."""
         self._hand_over_devices()
+        while self._shows_episodes_early and (part := self._world.from_leader(self._arrivals.take)):
+            meanwhile(part)
         batch, metrics, self.position = self._world.from_leader(self._submitted)
         return batch, metrics
 
@@ -97,10 +111,11 @@ class Rollouts:
         if self._config.rollout.placement == "colocated":
             self._world.release_cached_memory()
 
-    def _sample(self, step: int, position: int) -> tuple[Batch, Metrics, int]:
+    def _sample(self, step: int, position: int, arrivals: Arrivals) -> tuple[Batch, Metrics, int]:
         """Also returns the next data position."""
         assert self._driver
-        draw = draw_batch(partial(self._driver.training_episodes, step, position, self._check), self._config.rollout)
+        sample = partial(self._driver.training_episodes, step, position, self._check, on_finish=arrivals.add)
+        draw = draw_batch(sample, self._config.rollout)
         if self._config.run.save_rollouts:
             save_episodes(draw.episodes, self._run.rollouts(step))
         return to_batch(draw.episodes), draw.metrics, position + draw.prompts_used

@@ -30,6 +30,7 @@ from megatron_easyppo.rollout.engine import (
     has_stopped,
     run_while_serving,
 )
+from megatron_easyppo.rollout.roomy_cache import make_roomy
 
 # Bounds the key-value cache. A larger group is still sampled in one piece.
 MAX_ROWS = 64
@@ -74,6 +75,7 @@ class TransformersEngine:
         logits, cache = advance(tokens, mask, (mask.cumsum(1) - 1).clamp(min=0), None)
         copies = torch.tensor([index for index, same in enumerate(alike) for _ in same], device=device)
         logits, mask = logits[copies], mask[copies]
+        make_roomy(cache)
         cache.reorder_cache(copies)
 
         generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]

@@ -8,6 +8,7 @@ import base64
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -41,14 +42,22 @@ class Transport(ABC):
     def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
         """On every rank, all of which raise a server's failure. Rank 0 alone runs `before` and `after`."""
         self._world.from_leader(before)
-        for bucket in in_buckets(weights, self._launch.config.rollout.sync_bucket_megabytes * 2**20):
-            try:
-                self._send(bucket)
-            except ServerFailed as error:
-                first, *_, last = [*bucket] * 2
-                raise ServerFailed(f"{error}\nIt was being sent the tensors from {first} to {last}") from None
+        # The next bucket is gathered, over the trainer's own groups, while this one travels.
+        with ThreadPoolExecutor(1, initializer=self._world.claim_device) as sender:
+            sending = sender.submit(lambda: None)
+            for bucket in in_buckets(weights, self._launch.config.rollout.sync_bucket_megabytes * 2**20):
+                sending.result()
+                sending = sender.submit(self._send_or_explain, bucket)
+            sending.result()
         self._world.release_cached_memory()
         self._world.from_leader(after)
+
+    def _send_or_explain(self, bucket: Bucket) -> None:
+        try:
+            self._send(bucket)
+        except ServerFailed as error:
+            first, *_, last = [*bucket] * 2
+            raise ServerFailed(f"{error}\nIt was being sent the tensors from {first} to {last}") from None
 
     @abstractmethod
     def _send(self, bucket: Bucket) -> None:

@@ -16,9 +16,12 @@ def make_response(rng, group, reward, truncated, *segments):
 
 
 def uneven_responses(seed=0):
-    """One is far longer than the rest, one has a single action, and some have observations or a second segment."""
+    """One is far longer than the rest, one has a single action, and some have observations or a second segment.
+
+    Some begin alike: in their prompts, on into their actions, or for all of the shorter one.
+    """
     rng = random.Random(seed)
-    return [
+    responses = [
         make_response(rng, 0, 1.0, False, [3, 5]),
         make_response(rng, 0, 0.0, True, [3, 12]),
         make_response(rng, 0, 0.0, False, [1, 1]),
@@ -28,6 +31,9 @@ def uneven_responses(seed=0):
         make_response(rng, 2, 0.0, False, [5, 3], [2, 4]),
         make_response(rng, 2, 0.9, False, [2, 6]),
     ]
+    for first, second, count in [(0, 1, 5), (0, 2, 1), (4, 5, 6), (6, 7, 2)]:
+        responses[second].segments[0][0][:count] = responses[first].segments[0][0][:count]
+    return responses
 
 
 def to_batch(responses, dtype=torch.float32):

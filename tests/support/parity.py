@@ -49,10 +49,10 @@ def run_steps(world, folder, config, batches):
         outputs.append({"logprobs": logprobs, "entropy": entropy, "values": targets.values})
         for_actor, for_critic = (batch.episodes(part.filter_truncated) for part in (config.actor, config.critic))
         # What belongs to a filtered response must never be read.
-        advantages = targets.advantages.masked_fill(~batch.actions_of(for_actor), torch.nan)
+        advantages = targets.advantages.masked_fill(~batch.for_each_action(for_actor), torch.nan)
         metrics.append(actor.update(batch, for_actor, advantages))
         if critic:
-            returns = targets.returns.masked_fill(~batch.actions_of(for_critic), torch.nan)
+            returns = targets.returns.masked_fill(~batch.for_each_action(for_critic), torch.nan)
             metrics[-1] |= critic.update(batch, for_critic, replace(targets, returns=returns))
     return outputs, metrics, gradients
 

@@ -171,6 +171,7 @@ class Trainer:
         for mini_batch in filter(None, [rows[start::count] for start in range(count)] * epochs):
             means = terms_of(self.config, mini_batch, [outputs_of(row.response) for row in mini_batch])
             optimizer.zero_grad()
+            means["loss"] += 0 * sum(map(torch.sum, model.parameters()))  # with every action clipped, a plain number
             means["loss"].backward()
             trained = {key: parameter for key, parameter in model.named_parameters() if ".visual." not in key}
             self.gradients[name].append(by_expert({key: parameter.grad.clone() for key, parameter in trained.items()}))

@@ -1,0 +1,63 @@
+"""Measure speed and memory. docs/performance.md says what each figure means.
+
+python tools/benchmark step quickstart --against algorithm/grpo
+python tools/benchmark step quickstart --trl trl/bin/python
+python tools/benchmark update model.path=Qwen/Qwen3-1.7B --tokens 8192 --profile
+python tools/benchmark critic
+python tools/benchmark logprobs
+python tools/benchmark overhead
+"""
+
+import argparse
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.runs.progress import show_on
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = top.add_subparsers(required=True, dest="command")
+
+    def command(name: str, purpose: str, configured: bool = False) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=purpose)
+        own.add_argument("--repeats", type=int, default=3, help="measurements, after one that warms up")
+        own.add_argument("--output", type=Path, default=Path("runs/benchmark"), help="for logs; shared by all nodes")
+        own.add_argument("--profile", action="store_true", help="also show where the time goes, which slows the run")
+        own.set_defaults(nodes=1, head=None, node_rank=0)
+        if configured:
+            own.add_argument("settings", nargs="+", metavar="CONFIG|key=value")
+            own.add_argument("--nodes", type=int, default=1)
+            own.add_argument("--head", help="the node of rank 0")
+            own.add_argument("--node-rank", type=int, default=int(os.environ.get("SLURM_NODEID", 0)))
+        return own
+
+    step = command("step", "whole training steps of a config, and its peers", configured=True)
+    step.add_argument("--against", action="append", default=[], help="overlays and overrides of a run to compare with")
+    step.add_argument("--trl", metavar="PYTHON", help="compare with TRL's PPO trainer, in this interpreter")
+    update = command("update", "the actor's update on random sequences", configured=True)
+    update.add_argument("--tokens", type=int, default=512, help="of each sequence")
+    update.add_argument("--sequences", type=int, default=16)
+    command("critic", "EasyPPO's step against GRPO's, with vLLM on devices of its own")
+    logprobs = command("logprobs", "the memory that log-probs take")
+    logprobs.add_argument("--tokens", type=int, default=32_768)
+    overhead = command("overhead", "a step without its model passes, sampling and rewards")
+    overhead.add_argument("--responses", type=int, nargs="+", default=[104, 1024])
+    overhead.add_argument("--tokens", type=int, default=32_768, help="of each response")
+    return top
+
+
+if __name__ == "__main__":
+    options = parser().parse_args()
+    if not options.node_rank:
+        show_on(sys.stdout)
+    # The ranks import these modules too.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
+    try:
+        pkgutil.resolve_name(f"bench_{options.command}:main")(options)
+    except RunError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,128 @@
+"""Whole steps of the real loop, and of its peers."""
+
+import argparse
+import json
+import os
+import subprocess
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from flops import forward_flops
+from measuring import Figures, hand_back, matmul_rate, peak_host_bytes, profiling, ratios, run_job, show
+from plain_copy import plain_copy_seconds
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.rank import Launch
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.config import load_config
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.planning.memory import count
+from megatron_easyppo.tasks.prompts import Prompts
+
+STEP, MEMORY = "step, s", "peak memory of a node's processes, GB"
+
+
+def main(options: argparse.Namespace) -> None:
+    columns = compare(options.settings, {"ours": [], **{peer: peer.split() for peer in options.against}}, options)
+    if options.trl:
+        columns["TRL"] = _trl(options)
+    for figures in list(columns.values())[1:]:
+        figures["step over ours"] = ratios(figures[STEP], columns["ours"][STEP])
+    show(columns, options)
+
+
+def compare(
+    settings: list[str], variants: dict[str, list[str]], options: argparse.Namespace, work: str = "bench_step:measure"
+) -> dict[str, Figures]:
+    columns = {}
+    for index, (name, changes) in enumerate(variants.items()):
+        with peak_host_bytes() as peak:
+            columns[name] = run_job(work, [*settings, "critic.only_steps=0", *changes], options, f"step_{index}")
+        columns[name][MEMORY] = [peak[0] / 1e9]
+    return columns
+
+
+def measure(launch: Launch, world: World) -> None:
+    """The run goes a step further than is reported: a last step has no rollout to hide its critic's update behind."""
+    from megatron_easyppo.job import Job, open_job
+    from megatron_easyppo.train import train
+
+    config, model = launch.config, ModelFolder(launch.model)
+    dtype, rows = getattr(torch, str(config.model.dtype)), []
+    rate = matmul_rate(world.device, dtype) * len(launch.placement.ranks)
+    devices = len({*launch.placement.ranks, *(device for server in launch.placement.servers for device in server)})
+    overlaps = config.rollout.placement == "separate"
+    config.run.steps += overlaps
+
+    @dataclass(frozen=True)
+    class Unsaved(Job):
+        def save_if_due(self, step: int) -> None: ...
+
+    with open_job(launch, world) as job, profiling(launch):
+        collect = job.rollouts.collect
+
+        def collect_and_count(**arguments: Any) -> tuple[Batch, dict[str, float]]:
+            batch, metrics = collect(**arguments)
+            trained = batch.episodes(config.actor.filter_truncated)
+            passes = 3 + bool(config.actor.kl_coef and not config.actor.kl_in_reward)
+            flops = passes * forward_flops(model, batch, trained) if trained.any() else 0
+            rows.append({"tokens": len(batch.tokens), "flops": flops})
+            return batch, metrics
+
+        job.rollouts.collect = collect_and_count  # type: ignore[method-assign, assignment]
+        train(Unsaved(**vars(job)))
+        everyone, size = job.actor.network.groups.intra_dist_opt, count(model.rows) * dtype.itemsize
+    gpu_peak = max(world.on_all(lambda: job.memory.highest))
+    copy = plain_copy_seconds(launch, world.device, everyone, size)
+    if not world.is_leader:
+        return
+
+    figures: Figures = defaultdict(list)
+    logged = map(json.loads, launch.run.metrics.read_text().splitlines())
+    for counts, metrics in list(zip(rows, logged, strict=True))[1 : len(rows) - overlaps]:
+        for name in (name for name in metrics if name.startswith("time/")):
+            figures[f"{name.removeprefix('time/')}, s"].append(metrics[name])
+        figures["tokens in a response"].append(metrics["response/mean_tokens"])
+        figures["truncated, %"].append(100 * metrics["response/truncated_fraction"])
+        figures["tokens/s/device, prompts included"].append(counts["tokens"] / metrics["time/step"] / devices)
+        figures["actor's useful FLOPs, % of the matmul rate"].append(
+            100 * counts["flops"] / metrics["time/actor"] / rate
+        )
+    if copy and figures["sync, s"]:
+        figures["plain copy of the weights, s"] = copy
+        figures["sync over plain copy"] = [each / median(copy) for each in figures["sync, s"]]
+    if world.device.type == "cuda":
+        figures["peak of a trainer's tensors, GB"] = [gpu_peak / 1e9]
+    hand_back(launch, figures | {"matmul rate of all ranks, GFLOP/s": [rate / 1e9]})
+
+
+def _trl(options: argparse.Namespace) -> Figures:
+    """On the very prompts of our steps."""
+    config = load_config([*options.settings, "eval.every=0"])
+    model, rollout = ModelFolder.find(config.model.path), config.rollout
+    prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
+    met = prompts.training_slice(0, rollout.prompts_per_step * (1 + options.repeats))
+    task = {
+        "model": str(model.path),
+        "prompts": [prompt.tokens for prompt in met for _ in range(rollout.samples_per_prompt)],
+        "responses_per_step": config.responses_per_step,
+        "max_response_tokens": rollout.max_response_tokens,
+        "micro_batch_tokens": config.model.micro_batch_tokens,
+        "temperature": rollout.temperature,
+        "kl_coef": config.actor.kl_coef,
+        "bf16": config.model.dtype == "bfloat16",
+        "result": str(options.output / "trl.json"),
+    }
+    command = [options.trl, "-P", str(Path(__file__).with_name("trl_peer.py"))]
+    # Offline, or it reports its use. It is given the huge pages that our launcher asks for.
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "THP_MEM_ALLOC_ENABLE": "1", "PYTHONPATH": ""}
+    with (options.output / "trl.log").open("w") as log, peak_host_bytes() as peak:
+        ended = subprocess.run(command, input=json.dumps(task).encode(), env=variables, stdout=log, stderr=log)
+    if ended.returncode:
+        raise RunError(f"TRL's trainer failed; its log is {log.name}")
+    return json.loads((options.output / "trl.json").read_text()) | {MEMORY: [peak[0] / 1e9]}

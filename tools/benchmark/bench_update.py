@@ -1,0 +1,55 @@
+"""The actor's update alone, optimizer included, on sequences that share nothing."""
+
+import argparse
+
+import torch
+from flops import forward_flops
+from measuring import given_options, hand_back, matmul_rate, profiling, run_job, seconds, show
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.rank import Launch
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.models.folder import ModelFolder
+
+
+def main(options: argparse.Namespace) -> None:
+    alone = ["algorithm/grpo", "actor.mini_batches=1", "actor.kl_coef=0", "rollout.engine=transformers"]
+    settings = [f"data.train={__file__}", *options.settings, *alone, "model.offload=false"]  # no data is read
+    show({"update": run_job("bench_update:measure", settings, options, "update")}, options)
+
+
+def measure(launch: Launch, world: World) -> None:
+    from megatron_easyppo.job import build_models
+
+    options, model = given_options(), ModelFolder(launch.model)
+    count, length = options.sequences, options.tokens
+    actions = count * (length - 1)
+    batch = Batch(
+        tokens=torch.randint(model.vocab_size, [count * length], generator=torch.Generator().manual_seed(0)),
+        action_mask=(torch.arange(length) > 0).repeat(count),
+        segment_lengths=torch.full([count], length),
+        segment_episodes=torch.arange(count),
+        rewards=torch.zeros(actions),
+        sampler_logprobs=torch.zeros(actions),
+        groups=torch.arange(count),
+        truncated=torch.zeros(count, dtype=torch.bool),
+    )
+    actor, _ = build_models({"actor": model}, launch.config, world.device)
+
+    def update() -> None:
+        actor.update(batch, batch.episodes(), torch.ones(actions))
+
+    update()
+    with profiling(launch):
+        times = [seconds(update, world.device) for _ in range(options.repeats)]
+    ranks, flops = len(launch.placement.ranks), 3 * forward_flops(model, batch, batch.episodes())
+    rate = matmul_rate(world.device, getattr(torch, str(launch.config.model.dtype)))
+    figures = {
+        "update, s": times,
+        "tokens/s/device": [count * length / each / ranks for each in times],
+        "matmul rate, GFLOP/s": [rate / 1e9],
+        "useful FLOPs, % of the matmul rate": [100 * flops / each / ranks / rate for each in times],
+    }
+    if world.device.type == "cuda":
+        figures["peak of the tensors, GB"] = [torch.cuda.max_memory_allocated() / 1e9]
+    hand_back(launch, figures)
