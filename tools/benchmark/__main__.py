@@ -2,7 +2,7 @@
 
 python tools/benchmark step quickstart --against algorithm/grpo
 python tools/benchmark step quickstart --trl trl/bin/python
-python tools/benchmark update model.path=Qwen/Qwen3-1.7B --tokens 8192 --profile
+python tools/benchmark update --tokens 8192 --profile
 python tools/benchmark critic
 python tools/benchmark logprobs
 python tools/benchmark overhead
@@ -29,7 +29,7 @@ def parser() -> argparse.ArgumentParser:
         own.add_argument("--profile", action="store_true", help="also show where the time goes, which slows the run")
         own.set_defaults(nodes=1, head=None, node_rank=0)
         if configured:
-            own.add_argument("settings", nargs="+", metavar="CONFIG|key=value")
+            own.add_argument("settings", nargs="+" if name == "step" else "*", metavar="CONFIG|key=value")
             own.add_argument("--nodes", type=int, default=1)
             own.add_argument("--head", help="the node of rank 0")
             own.add_argument("--node-rank", type=int, default=int(os.environ.get("SLURM_NODEID", 0)))
@@ -38,9 +38,9 @@ def parser() -> argparse.ArgumentParser:
     step = command("step", "whole training steps of a config, and its peers", configured=True)
     step.add_argument("--against", action="append", default=[], help="overlays and overrides of a run to compare with")
     step.add_argument("--trl", metavar="PYTHON", help="compare with TRL's PPO trainer, in this interpreter")
-    update = command("update", "the actor's update on random sequences", configured=True)
+    update = command("update", "the actor's update on random sequences; by default, of a random model", configured=True)
     update.add_argument("--tokens", type=int, default=512, help="of each sequence")
-    update.add_argument("--sequences", type=int, default=16)
+    update.add_argument("--sequences", type=int, default=8)
     command("critic", "EasyPPO's step against GRPO's, with vLLM on devices of its own")
     logprobs = command("logprobs", "the memory that log-probs take")
     logprobs.add_argument("--tokens", type=int, default=32_768)

@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 from flops import forward_flops
-from measuring import Figures, hand_back, matmul_rate, peak_host_bytes, profiling, ratios, run_job, show
+from measuring import Figures, config_of, hand_back, matmul_rate, peak_host_bytes, profiling, ratios, run_job, show
 from plain_copy import plain_copy_seconds
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.planning.memory import count
@@ -103,7 +102,7 @@ def measure(launch: Launch, world: World) -> None:
 
 def _trl(options: argparse.Namespace) -> Figures:
     """On the very prompts of our steps."""
-    config = load_config([*options.settings, "eval.every=0"])
+    config = config_of(options.settings)
     model, rollout = ModelFolder.find(config.model.path), config.rollout
     prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
     met = prompts.training_slice(0, rollout.prompts_per_step * (1 + options.repeats))

@@ -4,7 +4,8 @@ import argparse
 
 import torch
 from flops import forward_flops
-from measuring import given_options, hand_back, matmul_rate, profiling, run_job, seconds, show
+from measuring import given_options, hand_back, matmul_rate, profiling, ratios, run_job, seconds, show
+from random_model import create_model
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.rank import Launch
@@ -14,6 +15,9 @@ from megatron_easyppo.models.folder import ModelFolder
 
 def main(options: argparse.Namespace) -> None:
     alone = ["algorithm/grpo", "actor.mini_batches=1", "actor.kl_coef=0", "rollout.engine=transformers"]
+    if not options.settings:  # Qwen3-1.7B, or on a CPU a fourteenth of its layers and of its vocabulary
+        part = 1 if torch.cuda.is_available() else 14
+        options.settings = [create_model(options.output / "model", 151_936 // part, 28 // part, 2048, 128)]
     settings = [f"data.train={__file__}", *options.settings, *alone, "model.offload=false"]  # no data is read
     show({"update": run_job("bench_update:measure", settings, options, "update")}, options)
 
@@ -40,15 +44,17 @@ def measure(launch: Launch, world: World) -> None:
         actor.update(batch, batch.episodes(), torch.ones(actions))
 
     update()
-    with profiling(launch):
-        times = [seconds(update, world.device) for _ in range(options.repeats)]
+    times, rates = [], []
+    for _ in range(options.repeats):  # in turns, as a shared machine's speed drifts
+        rates.append(matmul_rate(world.device, getattr(torch, str(launch.config.model.dtype))))
+        with profiling(launch):
+            times.append(seconds(update, world.device))
     ranks, flops = len(launch.placement.ranks), 3 * forward_flops(model, batch, batch.episodes())
-    rate = matmul_rate(world.device, getattr(torch, str(launch.config.model.dtype)))
     figures = {
         "update, s": times,
         "tokens/s/device": [count * length / each / ranks for each in times],
-        "matmul rate, GFLOP/s": [rate / 1e9],
-        "useful FLOPs, % of the matmul rate": [100 * flops / each / ranks / rate for each in times],
+        "matmul rate, GFLOP/s": [rate / 1e9 for rate in rates],
+        "useful FLOPs, % of the matmul rate": ratios([100 * flops / each / ranks for each in times], rates),
     }
     if world.device.type == "cuda":
         figures["peak of the tensors, GB"] = [torch.cuda.max_memory_allocated() / 1e9]

@@ -8,8 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 from bench_step import measure
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from random_model import create_model
 
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
@@ -17,19 +16,11 @@ from megatron_easyppo.cluster.world import World
 
 def create(folder: Path, words: int) -> list[str]:
     """About 1 token in `words` ends its response. The actor learns nothing, so all methods sample alike."""
-    vocabulary = Tokenizer(models.WordLevel({f"w{token}": token for token in range(words)}, unk_token="w1"))
-    vocabulary.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    widths = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "vocab_size": words}
-    counts = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **widths, **counts, eos_token_id=0))
-    model.save_pretrained(folder / "model")
-    PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="w0").save_pretrained(folder / "model")
     rows = [{"prompt": " ".join([f"w{2 + row}"] * 16), "answer": "w2"} for row in range(words - 2)]
     (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "reward.py").write_text("def compute_score(solution_str, **_): return len(solution_str) % 2\n")
     return [
-        f"model.path={folder / 'model'}",
+        create_model(folder / "model", words, layers=4, width=128, head_size=32),
         f"data.train={folder / 'prompts.jsonl'}",
         f"task.reward={folder / 'reward.py'}",
         "data.max_prompt_tokens=16",

@@ -19,7 +19,7 @@ import torch
 from megatron_easyppo.cluster.launcher import open_launcher
 from megatron_easyppo.cluster.nodes import LOOPBACK, Allocation
 from megatron_easyppo.cluster.rank import Launch
-from megatron_easyppo.config import load_config
+from megatron_easyppo.config import Config, load_config
 from megatron_easyppo.runs.folder import RunFolder
 
 Figures = dict[str, list[float]]  # each figure's measurements, under its name and unit
@@ -29,11 +29,17 @@ _OPTIONS = "BENCHMARK_OPTIONS"
 def run_job(work: str, settings: list[str], options: argparse.Namespace, name: str) -> Figures:
     """`work` runs on every rank, and passes its figures to `hand_back`. No checkpoint is saved, so none is resumed."""
     run = RunFolder(options.output / name)
-    config = load_config([*settings, f"run.dir={run.path}", f"run.steps={1 + options.repeats}", "eval.every=0"])
+    config = config_of([*settings, f"run.dir={run.path}", f"run.steps={1 + options.repeats}"])
     os.environ[_OPTIONS] = json.dumps(vars(options), default=str)
     with open_launcher(Allocation(options.nodes, options.node_rank, options.head or LOOPBACK), run) as launcher:
         launcher.run(launcher.plan(config), work)
         return launcher.peers.from_head(lambda: json.loads((run.path / "figures.json").read_text()))
+
+
+def config_of(settings: list[str]) -> Config:
+    """Of two overrides of one key, the later stands."""
+    latest = {setting.partition("=")[0]: setting for setting in [*settings, "eval.every=0"]}
+    return load_config(list(latest.values()))
 
 
 def given_options() -> argparse.Namespace:
