@@ -47,6 +47,14 @@ class Job:
             self.critic.look_ahead(part)
         self.actor.look_ahead(part, will_train=step > self.config.critic_only_steps)
 
+    def probe_sampler(self) -> dict[str, float]:
+        """A stale batch rightly differs from the trainer, so a faulty sync has to show in samples of its own."""
+        if not self.config.rollout.max_staleness_steps:
+            return {}
+        return {
+            "rollout/fresh_logprob_gap": self.actor.compare_with_sampler(self.rollouts.probe())["rollout/logprob_gap"]
+        }
+
     def evaluation_is_due(self, step: int) -> bool:
         return bool(self.config.data.eval and self.config.eval.every and step % self.config.eval.every == 0)
 
@@ -145,7 +153,7 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
                 for optimizer in _optimizers(actor, critic):
                     optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
             latest = resumed.progress if resumed else Progress()
-            rollouts.position = latest.data_position
+            rollouts.step, rollouts.position = latest.step, latest.data_position
             checkpoints = Checkpoints(run.checkpoints, config, models, world, latest, data)
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()

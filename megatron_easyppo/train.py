@@ -31,11 +31,13 @@ def train(job: Job) -> None:
     for step in range(first_step, config.run.steps + 1):
         watch = Stopwatch(job.memory.measuring)
         with job.beginning(step), watch.phase("rollout"):
+            probe_metrics = job.probe_sampler()
             batch, metrics = rollouts.collect(meanwhile=partial(job.look_ahead, step))
         with watch.phase("values"):
             kl_penalties, kl_metrics = actor.kl_penalties(batch)
-            targets = compute_targets(batch, critic.values(batch) if critic else None, config, kl_penalties)
-            metrics |= kl_metrics | advantage_metrics(batch, targets, config)
+            values, spreads = critic.forecast(batch) if critic else (None, None)
+            targets = compute_targets(batch, values, config, kl_penalties, actor.importance_ratios(batch), spreads)
+            metrics |= probe_metrics | kl_metrics | advantage_metrics(batch, targets, config)
         for_actor = batch.episodes(without_truncated=config.actor.filter_truncated)
         for_critic = batch.episodes(without_truncated=config.critic.filter_truncated)
 

@@ -22,7 +22,7 @@ COMMON = {"rollout.max_response_tokens": LIMIT, "task.reward_range": [-1, 2]}
 EXACT = {"atol": 1e-9, "rtol": 1e-9}
 
 
-def random_rows(rng):
+def random_rows(rng, paid_early=False):
     """Always with a one-token response, gaps in a mask, two segments, the length limit and a group of equal rewards."""
     shapes = [[[2, 1]], [[1, 3, 2, 1, 4, 2, 1]], [[2, 3], [1, 2]], [[1, LIMIT]]]
     shapes += [[[1, rng.randint(1, LIMIT)]] for _ in range(8)]
@@ -31,6 +31,7 @@ def random_rows(rng):
     for index, shape in enumerate(shapes):
         reward = 0.7 if index < 3 else rng.choice([-1, 2, rng.uniform(-2, 3)])
         response = make_response(rng, index // 3, reward, index % 4 == 3, *shape)
+        response.turn_rewards = {rng.randrange(response.actions): rng.gauss(0, 1)} if paid_early else {}
         old, drift = [-rng.expovariate(1) for _ in range(response.actions)], rng.choice([0.01, 1])
         response.sampler_logprobs = [min(0, logprob + rng.gauss(0, drift)) for logprob in old]
         reference, values = ([x + rng.gauss(0, 0.7) for x in start] for start in (old, [0.5] * len(old)))
@@ -77,7 +78,7 @@ def test_estimators(estimator):
             settings |= {f"advantage.{name}": rng.choice([1, rng.random()]) for name in ("gamma", "lambda")}
             switches = ("advantage.whiten", "critic.filter_truncated", "critic.noise_normalize")
             settings |= {name: rng.random() < 0.5 for name in switches}
-        config, rows = config_from(COMMON | settings), random_rows(rng)
+        config, rows = config_from(COMMON | settings), random_rows(rng, paid_early=True)
         penalties = 0.1 * config.actor.kl_in_reward * (flat(rows, "old") - flat(rows, "reference"))
         targets = compute_targets(batch_of(rows), flat(rows, "values") if has_critic else None, config, penalties)
         formulas.fill_targets(config, rows)
@@ -85,6 +86,48 @@ def test_estimators(estimator):
             torch.testing.assert_close(getattr(targets, field), flat(rows, field), **EXACT)
         weights = [row.weight for row in rows for _ in row.old if has_critic]
         assert targets.critic_weights.tolist() == pytest.approx(weights, abs=1e-9)
+
+
+def test_vtrace_matches_the_papers_recursion():
+    for rng in map(random.Random, range(30)):
+        settings = {f"advantage.{name}": rng.choice([1, rng.random()]) for name in ("gamma", "lambda")}
+        settings |= {"overlay": "impala", "advantage.vtrace_caps": rng.choice([[1, 1], [2.5, 0.7]])}
+        config, rows = config_from(COMMON | settings), random_rows(rng, paid_early=True)
+        batch = batch_of(rows)
+        ratios = (flat(rows, "old") - batch.sampler_logprobs).exp()
+        targets = compute_targets(batch, flat(rows, "values"), config, ratios=ratios)
+        formulas.fill_targets(config, rows)
+        torch.testing.assert_close(
+            [targets.advantages, targets.returns], [flat(rows, "advantages"), flat(rows, "returns")], **EXACT
+        )
+
+
+@pytest.mark.parametrize("lambda_", [0, 0.6, 1])
+def test_on_policy_vtrace_has_gaes_returns_and_at_lambda_1_its_advantages(lambda_):
+    rows, settings = random_rows(random.Random(0)), {"advantage.gamma": 0.9, "advantage.lambda": lambda_}
+    batch, values = batch_of(rows), flat(rows, "values")
+    vtrace, gae = (
+        compute_targets(batch, values, config_from(settings | {"overlay": name}), ratios=torch.ones_like(values))
+        for name in ("impala", "a2c")
+    )
+    torch.testing.assert_close(vtrace.returns, gae.returns, **EXACT)
+    assert torch.allclose(vtrace.advantages, gae.advantages) == (lambda_ == 1)
+
+
+@pytest.mark.parametrize("overlay", ["easyppo", "vapo", "impala", "grpo"])
+def test_cutting_episodes_into_segments_changes_no_target(overlay):
+    rng, rewards = random.Random(0), [0.3, 1.0, 0.0, 0.6]
+    cuts = [[[2, 3], [5, 1, 2, 2], [1, 3]], [[2, 9]], [[2, 1]] * 9, [[4, 8], [4, 1]]]
+    whole, cut = (
+        [make_response(rng, n // 2, rewards[n], False, *shape) for n, shape in enumerate(shapes)]
+        for shapes in ([[[2, 9]]] * 4, cuts)
+    )
+    for response in whole + cut:
+        response.turn_rewards = {2: 0.25, 5: -0.5}
+    decay = {} if overlay == "grpo" else {"advantage.gamma": 0.9, "advantage.lambda": 0.7}
+    config, (values, ratios) = config_from({"overlay": overlay} | decay), 2 * torch.rand(2, 36)
+    both = [compute_targets(to_batch(r), values if decay else None, config, ratios=ratios) for r in (whole, cut)]
+    torch.testing.assert_close(*map(vars, both), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "dr_grpo"])

@@ -8,6 +8,7 @@ import secrets
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from http.client import HTTPConnection
@@ -19,10 +20,11 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from support import reference, tiny
-from support.ranks import cli, config_from, launch_of, layout, processes_of, running
+from support.ranks import cli, config_from, launch_of, layout, processes_of, running, wait_for
 from support.sampling import Group, generate
 from support.tasks import CHATTER, TEMPLATES, released_tokenizer
 from support.tiny import overrides, read_jsonl
+from test_long_episodes import assert_trained_as_the_reference_does
 
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
@@ -107,6 +109,24 @@ def test_no_cached_prefix_outlives_its_weights(connect, server, models, placemen
     server.request("/wake_up")
 
 
+def test_a_response_goes_on_across_an_update_and_each_token_names_its_weights(engine, server, models):
+    before, group = server.tokens_processed(), Group(list(range(200)), list(range(100)))
+    with ThreadPoolExecutor(1) as thread:
+        sampling = thread.submit(generate, engine, [group], Sampling(300, 1.0))
+        wait_for(lambda: server.tokens_processed() > before + 1000, 60, pause=0.01)
+        engine.load(weights_of(models[1]), version=7)
+        (samples,) = sampling.result()
+    policies = dict(zip((0, 7), map(reference.load_policy, models), strict=True))
+    for sample in samples:
+        response = reference.Response(
+            [(group.prompt + sample.tokens, [0] * 200 + [1] * len(sample.tokens))], 0, 0, False
+        )
+        old, new = (reference.logprobs_and_entropy(policy, response, tiny.TOKENS)[0] for policy in policies.values())
+        expected = torch.where(torch.tensor(sample.weight_versions) == 7, new, old)
+        torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=1e-4, rtol=0)
+    assert any(set(sample.weight_versions) == {0, 7} for sample in samples)
+
+
 def test_buckets_are_bounded(engine, models, monkeypatch):
     sizes, request = [], Server.request
 
@@ -185,7 +205,7 @@ def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, models
             folder.tokenizer = tokenizer = released_tokenizer(public_data, name)
             driver = Driver(config, folder, Prompts(config, tokenizer, folder.vocab_size, 512), workers, engine)
             answers.clear()
-            batch = to_batch(driver.training_episodes(1, 0, carry_on, 0))
+            batch = to_batch(driver.training_episodes(1, 0, carry_on, None, 0))
 
             turns, logprobs, lengths = set(), [], batch.segment_lengths.tolist()
             for ids, mask in zip(batch.tokens.split(lengths), batch.action_mask.split(lengths), strict=True):
@@ -278,6 +298,17 @@ def test_a_tp2_pp2_trainer_keeps_a_colocated_server_in_step(settings, vllm_envir
     assert_each_step_sampled_from_the_last_update(
         settings | layout(2, 2) | {"model.offload": True}, vllm_environment, 1e-4
     )
+
+
+def test_a_separate_server_samples_ahead_while_the_trainer_looks_ahead(settings, vllm_environment):
+    settings |= {"rollout.engine": "vllm", "rollout.placement": "separate", "rollout.max_staleness_steps": 1}
+    settings |= layout(data=2) | {"model.micro_batch_tokens": 16, "run.steps": 4, "actor.importance_cap": 2}
+    settings |= {"task.name": CHATTER, "task.max_turns": 3, "rollout.max_response_tokens": 40, "actor.lr": 3e-4}
+    tiny.write_jsonl(settings["data.train"], [{"prompt": f"Go {n}", "answer": "slow"} for n in range(3)])
+    cli("train", *overrides(settings | {"critic.lr": 1e-4}), env=vllm_environment)
+    rows = read_jsonl(settings["run.dir"] / "metrics.jsonl")[1:]
+    assert_trained_as_the_reference_does(settings | {"critic.lr": 1e-4}, rows, on_policy=False)
+    assert max(row["rollout/max_staleness"] for row in rows) == 1 and not processes_of(settings["run.dir"])
 
 
 @pytest.mark.slow

@@ -32,6 +32,12 @@ from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.data.files import named_files
 
 _DOWNLOAD_SECONDS = 6 * 3600
+# Fewer page faults: torch takes huge pages for large tensors, and glibc keeps what one pass frees for the next.
+ALLOCATOR_VARIABLES = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+}
 
 
 @dataclass(frozen=True)
@@ -145,9 +151,8 @@ class Launcher:
         """The user's own variables come before our defaults. Threads follow the job's cores, not the machine's."""
         interface = self.peers.nodes[self.peers.rank].interface
         threads = max(1, len(os.sched_getaffinity(0)) // max(1, sharers))
-        defaults = {
+        defaults = ALLOCATOR_VARIABLES | {
             "OMP_NUM_THREADS": str(threads),
-            "THP_MEM_ALLOC_ENABLE": "1",  # torch then takes huge pages for large tensors, with far fewer page faults
             "GLOO_SOCKET_IFNAME": interface,
             "NCCL_SOCKET_IFNAME": f"={interface}",
         }

@@ -18,7 +18,7 @@ def settle_method(config: "Config") -> None:
         _switch_off(advantage, "advantage", f"{estimator} judges whole responses", gamma=1.0, lambda_=1.0)
         _switch_off(advantage, "advantage", f"{estimator} sets its own baseline and scale", whiten=False)
     if critic.loss is None:
-        if advantage.estimator in ("gae", "vapo"):
+        if advantage.estimator in ("gae", "vapo", "vtrace"):
             raise ValueError(f"{estimator} needs a critic's values, but critic.loss is null: set critic.loss=mse")
         _switch_off(critic, "critic", "this method has no critic", noise_normalize=False, filter_truncated=False)
     if critic.loss in CATEGORICAL_LOSSES:
@@ -29,7 +29,18 @@ def settle_method(config: "Config") -> None:
         loss = "actor.loss=flash_reinforce"
         _switch_off(actor, "actor", f"{loss} takes one update for each batch", mini_batches=1, epochs=1)
         _switch_off(actor, "actor", f"{loss} already corrects for the sampler", importance_cap=None)
+    if advantage.estimator == "vtrace":
+        _switch_off(advantage, "advantage", f"whitening would undo the weights of {estimator}", whiten=False)
+        _switch_off(actor, "actor", f"{estimator} already corrects for the sampler", importance_cap=None)
+        if actor.loss == "flash_reinforce":
+            raise ValueError(f"{estimator} and actor.loss=flash_reinforce both correct for the sampler: choose one")
+    if critic.noise_normalize and critic.spread == "predicted" and critic.loss not in CATEGORICAL_LOSSES:
+        raise ValueError(
+            "critic.spread=predicted needs a critic that predicts a distribution: add algorithm/easyppo_hl_gauss"
+        )
     _require_something_to_compare(config)
+    if config.rollout.max_staleness_steps:
+        _require_fitness_for_stale_samples(config)
 
 
 def _switch_off(section: "Section", section_name: str, reason: str, **off: Any) -> None:
@@ -45,7 +56,11 @@ def _require_something_to_compare(config: "Config") -> None:
     if estimator == "batch_centered" and config.responses_per_step == 1:
         raise ValueError("advantage.estimator=batch_centered needs several responses: raise rollout.prompts_per_step")
     for key, is_on, remedy in [
-        ("critic.noise_normalize", config.critic.noise_normalize, "critic.noise_normalize=false"),
+        (
+            "critic.noise_normalize",
+            config.critic.noise_normalize and config.critic.spread == "group",
+            "critic.noise_normalize=false, or with a categorical critic critic.spread=predicted",
+        ),
         (f"advantage.estimator={estimator}", estimator in ("grpo", "dr_grpo"), "advantage.estimator=batch_centered"),
         ("rollout.dynamic_sampling", config.rollout.dynamic_sampling, "rollout.dynamic_sampling=false"),
     ]:
@@ -54,3 +69,19 @@ def _require_something_to_compare(config: "Config") -> None:
                 f"{key} needs a spread of returns for each prompt: "
                 f"raise rollout.samples_per_prompt above 1, or set {remedy}"
             )
+
+
+def _require_fitness_for_stale_samples(config: "Config") -> None:
+    rollout, actor = config.rollout, config.actor
+    is_own = ":" in actor.loss or "." in actor.loss  # it is shown the sampler's log-probs
+    if rollout.placement != "separate":
+        need = "devices of its own for sampling: set rollout.placement=separate"
+    elif rollout.dynamic_sampling:
+        need = "to know each step's prompts in advance: set rollout.dynamic_sampling=false"
+    elif not (
+        actor.importance_cap or actor.loss == "flash_reinforce" or config.advantage.estimator == "vtrace" or is_own
+    ):
+        need = "a correction: set actor.importance_cap=2, or add algorithm/impala or algorithm/flash_reinforce"
+    else:
+        return
+    raise ValueError(f"rollout.max_staleness_steps={rollout.max_staleness_steps} needs {need}")

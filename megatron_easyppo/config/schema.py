@@ -30,6 +30,8 @@ Temperature = Annotated[float, Field(ge=0.01, le=2)]
 
 # Of the reward range, on each side: room for a Gaussian around the lowest and the highest reward.
 _SUPPORT_MARGIN = 0.1
+# For the floor of a predicted spread: the paper's group. With one sample, the floor would make all weights equal.
+_SAMPLES_A_PREDICTION_IS_WORTH = 16
 
 
 def _one_of(*names: str, own: str = "FUNCTION") -> AfterValidator:
@@ -131,6 +133,9 @@ class TaskConfig(Section):
     max_turns: PositiveInt = 5
     max_turn_tokens: PositiveInt | None = None
     max_observation_tokens: PositiveInt = 500
+    max_context_tokens: PositiveInt | None = None
+    compaction: Literal["drop_turns", "summary"] = "drop_turns"
+    summary_request: Text = "Sum up what you have learnt and what is left to do. Only that and the task will be kept."
     workers: PositiveInt | None = None
     timeout_seconds: PositiveFloat = 30.0
     retries: Annotated[int, Field(ge=0, le=6)] = 2
@@ -170,6 +175,7 @@ class RolloutConfig(Section):
     temperature: Temperature = 1.0
     dynamic_sampling: bool = False
     max_refills: NonNegativeInt = 9
+    max_staleness_steps: NonNegativeInt = 0
     max_logprob_gap: PositiveFloat | None = None
     replicas: PositiveInt | None = None
     tensor_parallel: PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)] = 1
@@ -185,11 +191,12 @@ class RolloutConfig(Section):
 
 
 class AdvantageConfig(Section):
-    estimator: Annotated[str, _one_of("gae", "vapo", *CRITIC_FREE_ESTIMATORS)] = "gae"
+    estimator: Annotated[str, _one_of("gae", "vapo", "vtrace", *CRITIC_FREE_ESTIMATORS)] = "gae"
     gamma: UnitInterval = 1.0
     lambda_: UnitInterval = Field(1.0, alias="lambda")
     whiten: bool = True
     vapo_alpha: PositiveFloat = 0.05
+    vtrace_caps: Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)] = [1.0, 1.0]
     overlong_buffer_fraction: UnitInterval = 0.0
     overlong_penalty: PositiveFloat = 1.0
 
@@ -233,6 +240,7 @@ class CriticConfig(UpdateConfig):
     filter_truncated: bool = False
     only_steps: NonNegativeInt = 30
     noise_normalize: bool = True
+    spread: Literal["group", "predicted"] = "group"
     std_floor: PositiveFloat | None = None
     value_clip: PositiveFloat | None = 0.2
     bins: Annotated[int, Field(ge=2)] = 101
@@ -283,6 +291,12 @@ class Config(Section):
                 raise ValueError(
                     f"{name}.mini_batches is {update.mini_batches}, but a step has only {available} {unit}"
                 )
+        return self
+
+    @model_validator(mode="after")
+    def require_turns_of_known_size(self) -> Self:
+        if self.task.max_context_tokens and not self.task.max_turn_tokens:
+            raise ValueError("task.max_context_tokens needs task.max_turn_tokens, to tell when a turn may not fit")
         return self
 
     @model_validator(mode="after")
@@ -345,7 +359,8 @@ class Config(Section):
     @property
     def std_floor(self) -> float:
         lowest, highest = self.task.reward_range
-        return self.critic.std_floor or (highest - lowest) / (2 * math.sqrt(self.rollout.samples_per_prompt))
+        samples = self.rollout.samples_per_prompt if self.critic.spread == "group" else _SAMPLES_A_PREDICTION_IS_WORTH
+        return self.critic.std_floor or (highest - lowest) / (2 * math.sqrt(samples))
 
     @property
     def max_logprob_gap(self) -> float:

@@ -1,7 +1,8 @@
 """What a step trains towards. Everything is computed from the whole batch, so no layout can change it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,19 +10,20 @@ from torch import Tensor
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.losses.estimators import ESTIMATORS, gae
+from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic, vtrace
 from megatron_easyppo.losses.formula import Formula
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Each is [actions]. Without a critic, the last three are empty."""
+    """Each is [actions], but for the last. Without a critic, all but the advantages are empty."""
 
     advantages: Tensor
     raw_advantages: Tensor  # before whitening
     values: Tensor  # the critic's, before any update on this batch
     returns: Tensor
     critic_weights: Tensor
+    spreads: Tensor = field(default_factory=lambda: torch.empty(0))  # [episodes] as a categorical critic predicts them
 
 
 def estimator(config: Config) -> Formula:
@@ -29,7 +31,15 @@ def estimator(config: Config) -> Formula:
     return Formula("advantage.estimator", config.advantage.estimator, ESTIMATORS, inputs, vars(config.advantage))
 
 
-def compute_targets(batch: Batch, values: Tensor | None, config: Config, kl_penalties: Tensor | None = None) -> Targets:
+def compute_targets(
+    batch: Batch,
+    values: Tensor | None,
+    config: Config,
+    kl_penalties: Tensor | None = None,
+    ratios: Tensor | None = None,
+    spreads: Tensor | None = None,
+) -> Targets:
+    """Only V-trace needs `ratios`, and only a predicted spread `spreads`."""
     options, lengths = config.advantage, batch.episode_action_counts
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
@@ -38,18 +48,24 @@ def compute_targets(batch: Batch, values: Tensor | None, config: Config, kl_pena
     if kl_penalties is not None:
         rewards -= kl_penalties
 
-    raw = returns = weights = torch.empty(0)
-    if values is not None:  # whatever the actor's estimator is, the critic's targets are GAE's
+    raw = returns = weights = nothing = torch.empty(0)
+    spreads = nothing if spreads is None else spreads
+    if values is None:
+        values = nothing
+    elif options.estimator == "vtrace":
+        assert ratios is not None
+        raw, returns = vtrace(rewards, values, lengths, ratios, options.gamma, options.lambda_, options.vtrace_caps)
+    else:  # whatever the actor's estimator is, the critic's targets are GAE's
         raw = gae(rewards, values, lengths, options.gamma, options.lambda_)
-        returns, weights = raw + values, _critic_weights(batch, scores, config)
-    values = torch.empty(0) if values is None else values
-    if options.estimator != "gae":
+        returns = raw + values
+    if len(values):
+        weights = _critic_weights(batch, scores, spreads, config)
+    if options.estimator not in ("gae", "vtrace"):
         raw = _estimate(estimator(config), batch, rewards, values).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.
     trained = batch.episodes(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
-    return Targets(
-        whiten(raw, batch.for_each_action(trained)) if options.whiten else raw, raw, values, returns, weights
-    )
+    advantages = whiten(raw, batch.for_each_action(trained)) if options.whiten else raw
+    return Targets(advantages, raw, values, returns, weights, spreads)
 
 
 def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:
@@ -67,11 +83,13 @@ def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -
     return advantages if len(advantages) == len(rewards) else batch.for_each_action(advantages)
 
 
-def _critic_weights(batch: Batch, scores: Tensor, config: Config) -> Tensor:
+def _critic_weights(batch: Batch, scores: Tensor, predicted: Tensor, config: Config) -> Tensor:
     weights = torch.ones_like(scores)
     if config.critic.noise_normalize:
         kept = batch.episodes(without_truncated=config.critic.filter_truncated)
-        weights[kept] = noise_weights(scores[kept], batch.groups[kept], config.std_floor)
+        groups = batch.groups[kept]
+        spreads = group_spreads(scores[kept], groups) if config.critic.spread == "group" else predicted[kept].double()
+        weights[kept] = noise_weights(spreads, groups, config.std_floor)
     return batch.for_each_action(weights.to(batch.rewards.dtype))
 
 
@@ -89,9 +107,12 @@ def whiten(advantages: Tensor, counted: Tensor) -> Tensor:
     return (advantages - float(sample.mean())).div_(math.sqrt(float(sample.var(ddof=1)) + 1e-8))
 
 
-def noise_weights(rewards: Tensor, groups: Tensor, std_floor: float) -> Tensor:
-    """[episodes] One over the floored population std of each group's rewards, scaled to average 1 over groups."""
-    names, membership = groups.unique(return_inverse=True)
-    stds = rewards.new_tensor([rewards[groups == name].std(correction=0) for name in names])
-    weights = 1 / stds.clamp(min=std_floor)
-    return (weights / weights.mean())[membership]
+def group_spreads(rewards: Tensor, groups: Tensor) -> Tensor:
+    """[episodes] The population std of the rewards in each one's group."""
+    return group_statistic(partial(torch.std, correction=0), rewards, groups)
+
+
+def noise_weights(spreads: Tensor, groups: Tensor, std_floor: float) -> Tensor:
+    """[episodes] One over the floored spread, scaled to average 1 over groups."""
+    weights, sizes = 1 / spreads.clamp(min=std_floor), groups.bincount()[groups]
+    return weights / ((weights / sizes).sum() / len(groups.unique()))

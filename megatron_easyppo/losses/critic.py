@@ -57,3 +57,7 @@ def _places(returns: Tensor, centers: Tensor) -> Tensor:
 
 def expected_values(logits: Tensor, centers: Tensor) -> Tensor:
     return (logits.softmax(-1) * centers).sum(-1)
+
+
+def standard_deviations(logits: Tensor, centers: Tensor) -> Tensor:
+    return expected_values(logits, (centers - expected_values(logits, centers)[:, None]).square()).sqrt()

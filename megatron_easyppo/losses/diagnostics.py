@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
-from megatron_easyppo.losses.advantages import Targets, overlong_penalties
+from megatron_easyppo.losses.advantages import Targets, group_spreads, overlong_penalties
 
 # The advantage's sign, and the way that the ratio has moved from 1.
 _QUADRANTS = ("positive_up", "positive_down", "negative_up", "negative_down")
@@ -74,4 +74,15 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
         # The gap between mean forecast and mean outcome in equal bins of the forecast, weighted by the bins' sizes.
         "critic/calibration_error": float(np.abs(gaps).sum() / actions),
     }
-    return metrics | ({"critic/targets_outside_support": outside} if config.value_bins else {})
+    if config.value_bins:
+        metrics |= {"critic/targets_outside_support": outside} | _spread_metrics(batch, targets.spreads)
+    return metrics
+
+
+def _spread_metrics(batch: Batch, predicted: Tensor) -> dict[str, float]:
+    """How well the critic foresees the spread of each prompt's rewards, where there are groups to tell."""
+    metrics = {"critic/predicted_spread": float(predicted.mean())} if len(predicted) else {}
+    if metrics and len(batch.groups.unique()) < len(batch.groups):
+        both = torch.stack([predicted, group_spreads(batch.episode_rewards, batch.groups)]).double()
+        metrics["critic/spread_error"] = float(both.diff(dim=0).abs().mean())
+    return metrics

@@ -6,6 +6,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -28,12 +29,27 @@ def vapo(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, vapo_al
     return gae(rewards, values, lengths, gamma, (1 - 1 / (vapo_alpha * lengths.double())).clamp(min=0))
 
 
+def vtrace(
+    rewards: Tensor, values: Tensor, lengths: Tensor, ratios: Tensor, gamma: float, lambda_: float, caps: list[float]
+) -> tuple[Tensor, Tensor]:
+    """The advantages, and the critic's targets. `ratios` are the trainer's probabilities over the sampler's."""
+    advantages, targets = [], []
+    for reward, value, ratio in zip(
+        *(x.double().split(lengths.tolist()) for x in (rewards, values, ratios)), strict=True
+    ):
+        weights, traces = (ratio.clamp(max=cap) for cap in caps)
+        errors = weights * (reward + gamma * F.pad(value[1:], (0, 1)) - value)
+        targets.append(value + _discounted_sums(errors, gamma * lambda_ * traces))
+        advantages.append(weights * (reward + gamma * F.pad(targets[-1][1:], (0, 1)) - value))
+    return torch.cat(advantages).to(values.dtype), torch.cat(targets).to(values.dtype)
+
+
 def dr_grpo(scores: Tensor, groups: Tensor) -> Tensor:
-    return scores - _group_statistic(torch.mean, scores, groups)
+    return scores - group_statistic(torch.mean, scores, groups)
 
 
 def grpo(scores: Tensor, groups: Tensor) -> Tensor:
-    return dr_grpo(scores, groups) / (_group_statistic(torch.std, scores, groups) + 1e-6)
+    return dr_grpo(scores, groups) / (group_statistic(torch.std, scores, groups) + 1e-6)
 
 
 def batch_centered(scores: Tensor) -> Tensor:
@@ -49,18 +65,20 @@ ESTIMATORS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _group_statistic(statistic: Callable[[Tensor], Tensor], scores: Tensor, groups: Tensor) -> Tensor:
+def group_statistic(statistic: Callable[[Tensor], Tensor], scores: Tensor, groups: Tensor) -> Tensor:
     """[episodes] Of each episode's own group."""
     names, membership = groups.unique(return_inverse=True)
     return scores.new_tensor([statistic(scores[groups == name]) for name in names])[membership]
 
 
-def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
-    """sums[t] = terms[t] + discount * sums[t + 1], in log2(length) passes that each double the horizon."""
-    if discount == 1:
+def _discounted_sums(terms: Tensor, discount: float | Tensor) -> Tensor:
+    """sums[t] = terms[t] + discount[t] * sums[t + 1], in log2(length) passes that each double the horizon."""
+    if not isinstance(discount, Tensor) and discount == 1:
         return terms.flip(0).cumsum(0).flip(0)
     sums, horizon = terms.clone(), 1
+    discounts = torch.as_tensor(discount, dtype=terms.dtype).expand_as(terms)[:-1]  # over the horizon
     while horizon < len(sums):
-        sums[:-horizon] += discount**horizon * sums[horizon:]
+        sums[:-horizon] += discounts * sums[horizon:]
+        discounts = discounts[:-horizon] * discounts[horizon:]
         horizon *= 2
     return sums

@@ -54,7 +54,8 @@ def critic_loss(config: Config) -> Formula:
 
 def check_formulas(config: Config) -> None:
     """Before any GPU is taken. The losses are tried out too, as their first real call may be hours away."""
-    estimator(config)
+    if config.advantage.estimator != "vtrace":  # which is no formula, as it also makes the critic's targets
+        estimator(config)
     given = -torch.linspace(1, 2, 5)
     trained = given.clone().requires_grad_()
     if config.critic.loss and not config.value_bins:

@@ -9,7 +9,7 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.losses.diagnostics import quadrant_metrics
 from megatron_easyppo.losses.objectives import PolicyTargets, add_up, policy_objective
-from megatron_easyppo.losses.policy import kl_estimate
+from megatron_easyppo.losses.policy import kl_estimate, ratio_of
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.groups import Groups
 from megatron_easyppo.models.heads import PolicyHead
@@ -28,6 +28,7 @@ class Actor:
     def look_ahead(self, part: Batch, will_train: bool) -> None:
         """The passes that these episodes will need, whichever others join them."""
         options = self.config.actor
+        self.importance_ratios(part)
         if self.reference and options.kl_in_reward:
             self.kl_penalties(part, keep=True)
         elif will_train:
@@ -44,6 +45,12 @@ class Actor:
         own = self.network.forward(batch, batch.episodes(), keep=True)[:, 0]  # an update's old log-probs
         reference = self.reference.forward(batch, batch.episodes(), keep)[:, 0]
         return self.config.actor.kl_coef * (own - reference), {"actor/kl": float(kl_estimate(own, reference).mean())}
+
+    def importance_ratios(self, batch: Batch) -> Tensor | None:
+        """Each action's probability over the sampler's, if the estimator needs them."""
+        if self.config.advantage.estimator != "vtrace":
+            return None
+        return ratio_of(self.network.forward(batch, batch.episodes(), keep=True)[:, 0], batch.sampler_logprobs)
 
     def update(self, batch: Batch, episodes: Tensor, advantages: Tensor) -> dict[str, float]:
         """In each epoch, one optimizer step for each mini-batch of the selected episodes. The others cost no pass."""

@@ -105,7 +105,8 @@ class Architecture:
         return 4 * layer_types(self.hf).count("full_attention") * self.hf.num_attention_heads * head_size(self.hf)
 
     def longest_sequence(self, config: Config) -> int:
-        return min(config.data.max_prompt_tokens + config.rollout.max_response_tokens, self.hf.max_position_embeddings)
+        whole = config.data.max_prompt_tokens + config.rollout.max_response_tokens
+        return min(whole, config.task.max_context_tokens or whole, self.hf.max_position_embeddings)
 
     def stages(self, count: int) -> list[list[str]]:
         """The layer types of each pipeline stage. Spare layers go to the first stages, as the last has the head."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.ssm.gated_delta_net import common as delta_net_common
 from megatron.core.ssm.gated_delta_net import gdn
 from megatron.core.tensor_parallel import random as megatron_random
@@ -47,6 +48,11 @@ def activate() -> None:
         # flash-linear-attention's kernels, which need a GPU.
         delta_net_common: {"HAVE_FLA": True, "l2norm": delta_net_common.torch_l2norm},
         gdn: {"causal_conv1d": _packed_convolution, "chunk_gated_delta_rule": _packed_delta_rule},
+        # For a single rank these are in place and do nothing, but gloo would copy the whole model twice.
+        param_and_grad_buffer: {
+            name: _unless_alone(getattr(param_and_grad_buffer, name))
+            for name in ("dist_reduce_scatter_func", "dist_all_gather_func")
+        },
         # It converts only what was on a GPU.
         token_dispatcher: {"maybe_move_tensor_to_cpu": _as_on_host},
     }
@@ -65,6 +71,13 @@ class _Stream:
 
     def __getattr__(self, name: str) -> Callable[..., "_Stream"]:
         return _Stream
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*tensors: Tensor, group: Any, async_op: bool, **options: Any) -> Any:
+        return collective(*tensors, group=group, async_op=async_op, **options) if group.size() > 1 or async_op else None
+
+    return call
 
 
 def _as_on_host(tensor: Any, as_numpy: bool = False, **_: Any) -> Any:

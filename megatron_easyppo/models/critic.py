@@ -31,7 +31,12 @@ class Critic:
         self.network.forward(part, part.episodes(), keep=True)
 
     def values(self, batch: Batch) -> Tensor:
-        return self.network.forward(batch, batch.episodes())[:, 0]
+        return self.forecast(batch)[0]
+
+    def forecast(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Each action's value and, from a categorical head, each episode's spread of returns at its prompt."""
+        outputs, counts = self.network.forward(batch, batch.episodes()), batch.episode_action_counts
+        return outputs[:, 0].contiguous(), outputs[counts.cumsum(0) - counts, 1] if self.config.value_bins else None
 
     def update(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[str, float]:
         on_device = Targets(**{name: tensor.to(self.network.device) for name, tensor in vars(targets).items()})

@@ -9,7 +9,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from megatron_easyppo.losses.critic import expected_values
+from megatron_easyppo.losses.critic import expected_values, standard_deviations
 from megatron_easyppo.losses.vocab_parallel import logprobs_and_entropy
 from megatron_easyppo.models.attention import take_rows
 from megatron_easyppo.models.families.table import OUTPUT
@@ -41,12 +41,18 @@ class PolicyHead:
 
 @dataclass(frozen=True)
 class ValueHead:
-    """[actions, 1] The value of the state in which each action was chosen; with `bins`, decoded from their logits."""
+    """[actions, 1] The value of the state in which each action was chosen; with `bins`, decoded from their logits.
+
+    A second column then has the standard deviation of the return.
+    """
 
     init_std: float
     seed: int
     bins: tuple[float, ...]
-    width: ClassVar[int] = 1
+
+    @property
+    def width(self) -> int:
+        return 2 if self.bins else 1
 
     def attach(self, chunk: HybridModel) -> dict[str, Tensor]:
         """Take the output layer's place, and so its place in DDP, the optimizer and checkpoints.
@@ -67,4 +73,5 @@ class ValueHead:
     def decode(self, outputs: Tensor) -> Tensor:
         if not self.bins:
             return outputs
-        return expected_values(outputs, without_waiting(torch.tensor(self.bins), outputs.device))[:, None]
+        centers = without_waiting(torch.tensor(self.bins), outputs.device)
+        return torch.stack([expected_values(outputs, centers), standard_deviations(outputs, centers)], -1)

@@ -54,7 +54,8 @@ class Planner:
         if config.model.transformer_engine is None:
             config.model.transformer_engine = config.model.dtype == "bfloat16"
         actor = _architecture(config.model.path, False)
-        if (limit := config.rollout.max_response_tokens) >= (positions := actor.hf.max_position_embeddings):
+        limit, positions = config.rollout.max_response_tokens, actor.hf.max_position_embeddings
+        if limit >= positions and not config.task.max_context_tokens:
             raise UserError(
                 f"rollout.max_response_tokens ({limit}) leaves no room for a prompt "
                 f"in the model's max_position_embeddings ({positions})"

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.rollout.engine import Check, Engine, Sampler, Sampling
+from megatron_easyppo.rollout.engine import Check, Engine, Request, Sampler, Sampling
 from megatron_easyppo.rollout.episodes import Episode
 from megatron_easyppo.rollout.player import Player, seed_from
+from megatron_easyppo.rollout.transcript import Transcript
 from megatron_easyppo.tasks.prompts import Prompt, Prompts
-from megatron_easyppo.tasks.workers import Workers
+from megatron_easyppo.tasks.workers import Score, Workers
 
 log = logging.getLogger(__name__)
+
+_PROBE_SAMPLES, _PROBE_TOKENS = 4, 32
 
 OnFinish = Callable[[Episode], None] | None
 
@@ -25,19 +28,37 @@ class Driver:
         self._warned_of_range = False
 
     def training_episodes(
-        self, step: int, position: int, check: Check, refill: int, on_finish: OnFinish = None
+        self, step: int, position: int, check: Check, on_finish: OnFinish, refill: int
     ) -> list[Episode]:
         rollout, occasion = self._config.rollout, f"train/{step}/{refill}" if refill else f"train/{step}"
         prompts = self._prompts.training_slice(position + refill * rollout.prompts_per_step, rollout.prompts_per_step)
         sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
-        return self._episodes(prompts, rollout.samples_per_prompt, sampling, occasion, step - 1, check, on_finish)
+        return self._episodes(prompts, rollout.samples_per_prompt, sampling, occasion, check, on_finish)
 
     def evaluation_episodes(self, step: int, check: Check) -> Iterator[tuple[str, list[Episode]]]:
         """File by file."""
         options = self._config.eval
         sampling = Sampling(self._config.rollout.max_response_tokens, options.temperature, options.top_p)
         for name, file in self._prompts.eval.items():
-            yield name, self._episodes(file, options.samples_per_prompt, sampling, f"eval/{name}/{step}", step, check)
+            yield name, self._episodes(file, options.samples_per_prompt, sampling, f"eval/{name}/{step}", check, None)
+
+    def probe(self, step: int, position: int, check: Check) -> list[Episode]:
+        """The beginnings of a few responses, with no tool and no reward."""
+        rollout, (prompt,) = self._config.rollout, self._prompts.training_slice(position, 1)
+        length = min(_PROBE_TOKENS, rollout.max_response_tokens, self._config.task.max_turn_tokens or _PROBE_TOKENS)
+
+        async def begin(sampler: Sampler, seed: int) -> Episode:
+            transcript = Transcript(prompt.tokens)
+            with sampler.line(0) as sample:
+                transcript.add_turn(
+                    await sample(Request(prompt.tokens, Sampling(length, rollout.temperature), seed)), ""
+                )
+            return Episode(prompt.id, 0, transcript.segments(), True, "", Score(0))
+
+        async def begin_all(sampler: Sampler) -> list[Episode]:
+            return await asyncio.gather(*(begin(sampler, seed_from("probe", step, n)) for n in range(_PROBE_SAMPLES)))
+
+        return self.engine.run(begin_all, check)
 
     def _episodes(
         self,
@@ -45,16 +66,15 @@ class Driver:
         samples: int,
         sampling: Sampling,
         occasion: str,
-        version: int,
         check: Check,
-        on_finish: OnFinish = None,
+        on_finish: OnFinish,
     ) -> list[Episode]:
         starts = [(group, prompt, sample) for group, prompt in enumerate(prompts) for sample in range(samples)]
         failed: list[Episode] = []
 
         async def play(sampler: Sampler, group: int, prompt: Prompt, sample: int) -> Episode:
             seed = seed_from(self._config.run.seed, occasion, group, sample)
-            episode = await self._player.play(sampler, prompt, group, sampling, seed, version)
+            episode = await self._player.play(sampler, prompt, group, sampling, seed)
             if episode.score.error:
                 failed.append(episode)
                 if len(failed) > self._config.task.max_error_fraction * len(starts):

@@ -40,6 +40,7 @@ class Completion:
 
     tokens: list[int]
     logprobs: list[float]
+    weight_versions: list[int]
 
 
 Sample = Callable[[Request], Awaitable[Completion]]
@@ -56,9 +57,12 @@ type Work[T] = Callable[[Sampler], Coroutine[Any, Any, T]]
 
 
 class Engine(Protocol):
-    """Holds no usable weights until a `load` has succeeded, and refuses to sample until then."""
+    """Holds no usable weights until a `load` has succeeded, and refuses to sample until then.
 
-    def load(self, weights: Weights) -> None: ...
+    On devices of its own, several threads may `run` work at once, and it goes on across a `load`.
+    """
+
+    def load(self, weights: Weights, version: int = ...) -> None: ...
 
     def run[T](self, work: Work[T], check: Check = ...) -> T: ...
 

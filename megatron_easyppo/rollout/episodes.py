@@ -1,11 +1,10 @@
-"""Episodes as they were sampled, and their forms as a batch, as metrics and as saved lines."""
+"""Episodes as they were sampled, and their forms as a batch and as saved lines."""
 
 import json
-from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +33,7 @@ class Episode:
     text: str  # the turns and the observations between them
     score: Score
     turns: int = 1
+    calls: tuple[str, ...] = ()  # what each turn that was answered asked for
 
     @cached_property
     def reward(self) -> float:
@@ -62,46 +62,24 @@ def to_batch(episodes: list[Episode]) -> Batch:
     )
 
 
-def training_metrics(episodes: list[Episode]) -> dict[str, float]:
-    metrics = {
-        "reward/mean": fmean(episode.reward for episode in episodes),
-        "reward/errors": sum(episode.score.error is not None for episode in episodes),
-        "response/truncated_fraction": fmean(episode.truncated for episode in episodes),
-        "response/mean_tokens": fmean(episode.action_count for episode in episodes),
-        "response/mean_turns": fmean(episode.turns for episode in episodes),
-    }
-    if finished := [episode.reward for episode in episodes if not episode.truncated]:
-        metrics["reward/finished_mean"] = fmean(finished)
-    extras = defaultdict(list)
-    for episode in episodes:
-        for name, value in episode.score.extras.items():
-            extras[name].append(value)
-    return metrics | {f"reward/extra/{name}": fmean(values) for name, values in extras.items()}
-
-
-def evaluation_metrics(name: str, episodes: list[Episode]) -> dict[str, float]:
-    metrics = training_metrics(episodes)
-    return {
-        f"eval/{name}/reward": metrics["reward/mean"],
-        f"eval/{name}/errors": metrics["reward/errors"],
-        f"eval/{name}/truncated_fraction": metrics["response/truncated_fraction"],
-    }
-
-
 def save_episodes(episodes: list[Episode], path: Path) -> None:
     path.parent.mkdir(exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
         for episode in episodes:
-            (segment,) = episode.segments
-            start = segment.action_mask.argmax()
-            line = {
-                "prompt_id": episode.prompt_id,
-                "prompt_tokens": segment.tokens[:start].tolist(),
-                "response_tokens": segment.tokens[start:].tolist(),
-                "action_mask": segment.action_mask[start:].astype(int).tolist(),
-                "logprobs": segment.logprobs.tolist(),
-                "reward": episode.reward,
-                "truncated": episode.truncated,
-                "text": episode.text,
-            }
-            file.write(json.dumps(line) + "\n")
+            first, *later = map(_as_saved, episode.segments)
+            outcome = {"reward": episode.reward, "truncated": episode.truncated, "text": episode.text}
+            file.write(
+                json.dumps({"prompt_id": episode.prompt_id} | first | outcome | {"later_segments": later}) + "\n"
+            )
+
+
+def _as_saved(segment: Segment) -> dict[str, Any]:
+    start = segment.action_mask.argmax()
+    return {
+        "prompt_tokens": segment.tokens[:start].tolist(),
+        "response_tokens": segment.tokens[start:].tolist(),
+        "action_mask": segment.action_mask[start:].astype(int).tolist(),
+        "logprobs": segment.logprobs.tolist(),
+        "rewards": segment.rewards.tolist(),
+        "weight_versions": segment.weight_versions.tolist(),
+    }

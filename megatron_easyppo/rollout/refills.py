@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import batched
 
 from megatron_easyppo.config.schema import RolloutConfig
-from megatron_easyppo.rollout.episodes import Episode, training_metrics
+from megatron_easyppo.rollout.episodes import Episode
+from megatron_easyppo.rollout.statistics import training_metrics
 
 log = logging.getLogger(__name__)
 

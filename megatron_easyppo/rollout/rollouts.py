@@ -16,8 +16,9 @@ from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.arrivals import Arrivals
 from megatron_easyppo.rollout.driver import Driver
 from megatron_easyppo.rollout.engine import Check, Engine, Weights, carry_on
-from megatron_easyppo.rollout.episodes import Episode, evaluation_metrics, save_episodes, to_batch
-from megatron_easyppo.rollout.refills import draw_batch
+from megatron_easyppo.rollout.episodes import Episode, save_episodes, to_batch
+from megatron_easyppo.rollout.refills import Draw, draw_batch
+from megatron_easyppo.rollout.statistics import evaluation_metrics, staleness_metrics
 from megatron_easyppo.rollout.transformers_engine import TransformersEngine
 from megatron_easyppo.rollout.transports import Transport, open_transport
 from megatron_easyppo.rollout.vllm_engine import VllmEngine
@@ -40,7 +41,8 @@ def open_rollouts(
             workers = stack.enter_context(closing(Workers(config.task)))
             engine: Engine
             if transport:
-                engine = VllmEngine(launch.servers, model, transport, config.rollout.placement == "colocated")
+                colocated, ahead = config.rollout.placement == "colocated", config.rollout.max_staleness_steps
+                engine = VllmEngine(launch.servers, model, transport, colocated, runs_at_once=1 + ahead)
             else:
                 engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
             driver = Driver(config, model, prompts, workers, engine)
@@ -54,10 +56,13 @@ class Rollouts:
     ) -> None:
         self._config, self._run, self._world = launch.config, launch.run, world
         self._driver, self._transport, self._check = driver, transport, check
-        self.position = 0  # prompts collected so far; a submitted batch does not count
-        self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
-        self._submitted: Callable[[], tuple[Batch, Metrics, int]]
-        self._arrivals: Arrivals
+        self.step = self.position = 0  # batches and prompts collected so far; what is only submitted does not count
+        self._versions: list[int] = []  # the steps whose weights were loaded
+        self._threads = ThreadPoolExecutor(
+            2 + launch.config.rollout.max_staleness_steps, initializer=world.claim_device
+        )
+        self._submitted: deque[tuple[Callable[[], Draw], Arrivals]] = deque()  # from the next step on
+        self._probe: Callable[[], list[Episode]]
         self._ranks, rollout = len(launch.placement.ranks), launch.config.rollout
         # Timing decides which episodes come together, and so the rounding, as it does within vLLM anyway.
         # Dynamic sampling would throw most of them away.
@@ -68,7 +73,8 @@ class Rollouts:
     def load(self, weights: Weights) -> None:
         self._hand_over_devices()
         if self._driver:
-            self._driver.engine.load(weights)
+            self._versions.append(self.step)
+            self._driver.engine.load(weights, self.step)
         elif self._transport:
             self._transport.send(weights)
         else:
@@ -76,21 +82,30 @@ class Rollouts:
         self._world.barrier()
 
     def submit(self, step: int) -> None:
-        """With devices of its own, sampling starts now. On shared ones it starts in `collect`."""
-        self._arrivals = arrivals = Arrivals(self._config.model.micro_batch_tokens * self._ranks)
-        self._submitted = partial(self._sample, step, self.position, arrivals)
-        if self._driver and self._config.rollout.placement == "separate":
-            future = self._thread.submit(self._submitted)
-            future.add_done_callback(lambda _: arrivals.close())
-            self._submitted = future.result
+        """This step's batch, and as many later ones as may be sampled from the present weights.
+
+        A batch is a fixed slice of the prompts, so none is passed over for being slow, and a resume needs no more.
+        """
+        rollout = self._config.rollout
+        if rollout.max_staleness_steps and self._driver:
+            self._probe = self._threads.submit(self._driver.probe, step, self.position, self._check).result
+        last = min(step + rollout.max_staleness_steps, self._config.run.steps)
+        for later in range(step + len(self._submitted), last + 1):
+            self._submit(later, self.position + (later - step) * rollout.prompts_per_step)
 
     def collect(self, meanwhile: Callable[[Batch], None] = lambda _: None) -> tuple[Batch, Metrics]:
         """`meanwhile` may be shown some of the episodes early."""
         self._hand_over_devices()
-        while self._shows_episodes_early and (part := self._world.from_leader(self._arrivals.take)):
+        draw, arrivals = self._submitted.popleft()
+        while self._shows_episodes_early and (part := self._world.from_leader(arrivals.take)):
             meanwhile(part)
-        batch, metrics, self.position = self._world.from_leader(self._submitted)
+        batch, metrics, prompts_used = self._world.from_leader(lambda: self._for_training(draw()))
+        self.step, self.position = self.step + 1, self.position + prompts_used
         return batch, metrics
+
+    def probe(self) -> Batch:
+        """A few tokens from the latest weights, when sampling runs ahead."""
+        return self._world.from_leader(lambda: to_batch(self._probe()))
 
     def evaluate(self, step: int, keep: Keep | None = None) -> Metrics:
         """Gives way to a stop, except in the last step, which no later job would come back to."""
@@ -100,7 +115,8 @@ class Rollouts:
         )
 
     def require_faithful_sampler(self, metrics: Metrics) -> None:
-        gap, limit = metrics["rollout/logprob_gap"], self._config.max_logprob_gap
+        gap = metrics.get("rollout/fresh_logprob_gap", metrics["rollout/logprob_gap"])
+        limit = self._config.max_logprob_gap
         if not gap <= limit:
             raise RunError(
                 f"the sampler's log-probs differ from the trainer's by {gap:.3g} on average, more than {limit:g} "
@@ -111,14 +127,26 @@ class Rollouts:
         if self._config.rollout.placement == "colocated":
             self._world.release_cached_memory()
 
-    def _sample(self, step: int, position: int, arrivals: Arrivals) -> tuple[Batch, Metrics, int]:
-        """Also returns the next data position."""
+    def _submit(self, step: int, position: int) -> None:
+        """With devices of its own, sampling starts now. On shared ones it starts in `collect`."""
+        arrivals = Arrivals(self._config.model.micro_batch_tokens * self._ranks)
+        draw: Callable[[], Draw] = partial(self._draw, step, position, arrivals)
+        if self._driver and self._config.rollout.placement == "separate":
+            future = self._threads.submit(draw)
+            future.add_done_callback(lambda _: arrivals.close())
+            draw = future.result
+        self._submitted.append((draw, arrivals))
+
+    def _draw(self, step: int, position: int, arrivals: Arrivals) -> Draw:
         assert self._driver
-        sample = partial(self._driver.training_episodes, step, position, self._check, on_finish=arrivals.add)
-        draw = draw_batch(sample, self._config.rollout)
+        sample = partial(self._driver.training_episodes, step, position, self._check, arrivals.add)
+        return draw_batch(sample, self._config.rollout)
+
+    def _for_training(self, draw: Draw) -> tuple[Batch, Metrics, int]:
         if self._config.run.save_rollouts:
-            save_episodes(draw.episodes, self._run.rollouts(step))
-        return to_batch(draw.episodes), draw.metrics, position + draw.prompts_used
+            save_episodes(draw.episodes, self._run.rollouts(self.step + 1))
+        lag = staleness_metrics(draw.episodes, self._versions) if self._config.rollout.max_staleness_steps else {}
+        return to_batch(draw.episodes), draw.metrics | lag, draw.prompts_used
 
     def _evaluate(self, step: int, check: Check, keep: Keep | None) -> Metrics:
         assert self._driver

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, groupby
+from threading import Lock
 from typing import Any, NoReturn
 
 import torch
@@ -39,6 +40,7 @@ MAX_ROWS = 64
 class TransformersEngine:
     def __init__(self, folder: ModelFolder, dtype: torch.dtype, device: torch.device) -> None:
         self._folder, self._device, self._has_weights = folder, device, folder.architecture.is_foreign
+        self._version, self._model_in_use = 0, Lock()  # so its weights change only between two turns
         if folder.architecture.is_foreign:
             self._model = _read_model(folder, dtype).to(device)
             return
@@ -46,21 +48,26 @@ class TransformersEngine:
             self._model = AutoModelForCausalLM.from_config(copy.deepcopy(folder.architecture.hf), dtype=dtype).eval()
         self._model.tie_weights()
 
-    def load(self, weights: Weights) -> None:
-        self._has_weights = False
+    def load(self, weights: Weights, version: int = 0) -> None:
         places = {
             part: parameter.detach()[index]
             for name, parameter in self._model.named_parameters()
             for part, index in unstacked(name, parameter.shape).items()
         }
-        for name, tensor in checked(weights, self._folder):
-            places[name.replace(self._folder.architecture.family.prefix, "model.", 1)].copy_(tensor)
-        self._has_weights = True
+        with self._model_in_use:
+            self._has_weights = False
+            for name, tensor in checked(weights, self._folder):
+                places[name.replace(self._folder.architecture.family.prefix, "model.", 1)].copy_(tensor)
+            self._has_weights, self._version = True, version
 
     def run[T](self, work: Work[T], check: Check = carry_on) -> T:
-        if not self._has_weights:
-            raise RunError(NO_WEIGHTS)
-        return run_while_serving(work, _Rounds(self._sample), check)
+        return run_while_serving(work, _Rounds(self._sample_alone), check)
+
+    def _sample_alone(self, requests: list[Request], check: Check) -> list[Completion]:
+        with self._model_in_use:
+            if not self._has_weights:
+                raise RunError(NO_WEIGHTS)
+            return self._sample(requests, check)
 
     @torch.no_grad()
     def _sample(self, requests: list[Request], check: Check) -> list[Completion]:
@@ -79,7 +86,7 @@ class TransformersEngine:
         cache.reorder_cache(copies)
 
         generators = [torch.Generator(device).manual_seed(request.seed) for request in requests]
-        completions = [Completion([], []) for _ in requests]
+        completions = [Completion([], [], []) for _ in requests]
 
         def goes_on(row: int) -> bool:
             tokens, sampling = completions[row].tokens, requests[row].sampling
@@ -92,6 +99,7 @@ class TransformersEngine:
             for row, token, logprob in zip(active, chosen.tolist(), logprobs.tolist(), strict=True):
                 completions[row].tokens.append(token)
                 completions[row].logprobs.append(logprob)
+                completions[row].weight_versions.append(self._version)
             if not (going := [index for index, row in enumerate(active) if goes_on(row)]):
                 return completions
             if len(going) < len(active):
@@ -120,7 +128,8 @@ class TransformersEngine:
         def with_fp32_head(tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any) -> tuple[Tensor, Any]:
             # By position, as the cache's keyword differs between transformers releases.
             state = model.model(tokens, mask, positions, cache, use_cache=True)
-            return state.last_hidden_state[:, -1].float() @ head.T, state.past_key_values
+            # With so few rows, a CPU is half again as fast at the transposed product.
+            return (head @ state.last_hidden_state[:, -1].float().T).T.contiguous(), state.past_key_values
 
         return with_fp32_head
 

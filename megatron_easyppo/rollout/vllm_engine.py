@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from threading import Lock
 from typing import Any, NoReturn
 
 from megatron_easyppo.errors import RunError, Stopped
@@ -38,10 +39,13 @@ class VllmEngine:
     Both clear the prefix cache, which would otherwise outlive the weights that filled it.
     """
 
-    def __init__(self, servers: list[Server], model: ModelFolder, transport: Transport, colocated: bool) -> None:
+    def __init__(
+        self, servers: list[Server], model: ModelFolder, transport: Transport, colocated: bool, runs_at_once: int = 1
+    ) -> None:
         self._servers, self._model, self._transport, self._colocated = servers, model, transport, colocated
         sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-        self._requests_in_flight = min(_REQUESTS_IN_FLIGHT, sockets // len(servers))
+        self._requests_in_flight = min(_REQUESTS_IN_FLIGHT, sockets // len(servers) // runs_at_once)
+        self._loading = Lock()
         self._has_weights = model.architecture.is_foreign
         self._asleep: set[str] = set()
         for server in servers:
@@ -49,21 +53,23 @@ class VllmEngine:
         transport.connect()
         self._sleep()
 
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: Weights, version: int = 0) -> None:
         """After a failure the servers hold mixed weights, and so are left stopped."""
-        self._has_weights = False
-        self._transport.send(checked(weights, self._model), self._begin_update, self._end_update)
-        self._has_weights = True
+        with self._loading:
+            self._has_weights = False
+            self._transport.send(checked(weights, self._model), self._begin_update, partial(self._end_update, version))
+            self._has_weights = True
 
     def _begin_update(self) -> None:
         if self._colocated:
             self._wake("weights")
         else:
-            self._tell_all("/pause?mode=wait&clear_cache=true")
+            # Requests stay, and have their keys and values computed again by the new weights.
+            self._tell_all("/pause?mode=keep&clear_cache=true")
         self._tell_all("/start_weight_update")
 
-    def _end_update(self) -> None:
-        self._tell_all("/finish_weight_update")
+    def _end_update(self, version: int) -> None:
+        self._tell_all("/finish_weight_update", {"weight_version": str(version)})
         if self._colocated:
             # The critic trains next and needs the memory. vLLM falls asleep only from fully awake.
             self._wake("kv_cache")
@@ -73,8 +79,9 @@ class VllmEngine:
 
     def run[T](self, work: Work[T], check: Check = carry_on) -> T:
         check()
-        if not self._has_weights:
-            raise RunError(NO_WEIGHTS)
+        with self._loading:
+            if not self._has_weights:
+                raise RunError(NO_WEIGHTS)
         self._wake("weights")
         self._wake("kv_cache")
         queues = [_Queue(server, self._sample, self._requests_in_flight) for server in self._servers]
@@ -104,7 +111,14 @@ class VllmEngine:
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         if min(logprobs) <= _NOT_FINITE:
             raise server.failure("gave log-probs that are not finite")
-        return Completion(tokens, logprobs)
+        if self._model.architecture.is_foreign:  # it was never loaded
+            return Completion(tokens, logprobs, [0] * len(tokens))
+        versions: list[int] = []
+        for span in choice["weight_versions"]:
+            versions += [int(span["version"])] * (span["end"] - span["start"])
+        if len(versions) < len(tokens):
+            raise server.failure(f"named the weights of only {len(versions)} of {len(tokens)} tokens")
+        return Completion(tokens, logprobs, versions[: len(tokens)])
 
     def _sleep(self) -> None:
         if self._colocated:
@@ -117,8 +131,8 @@ class VllmEngine:
             self._tell_all(f"/wake_up?tags={part}")
             self._asleep.remove(part)
 
-    def _tell_all(self, route: str) -> None:
-        in_parallel([partial(server.request, route) for server in self._servers])
+    def _tell_all(self, route: str, body: Any = None) -> None:
+        in_parallel([partial(server.request, route, body) for server in self._servers])
 
 
 class _Queue(ThreadPoolExecutor):

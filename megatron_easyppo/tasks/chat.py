@@ -32,9 +32,12 @@ class ChatFormat:
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
-    def encode_observation(self, observation: Observation, last_token: int, max_tokens: int) -> list[int]:
-        """The tokens between a turn that ended in `last_token` and the next."""
+    def encode_observation(
+        self, observation: Observation, last_token: int, max_tokens: int, request: str = ""
+    ) -> list[int]:
+        """The tokens between a turn that ended in `last_token` and the next. `request` is added whole."""
         tokens = self._shortened(self._encode(self._defused(observation.text)), max_tokens)
+        tokens += self._encode(f"\n\n{request}\n") if request else []
         if observation.role is None:
             return tokens
         text = self._defused(self.tokenizer.decode(tokens))

@@ -27,6 +27,7 @@ class Observation:
 
     text: str
     role: str | None = None  # "user" or "tool" for a message of its own; None goes on inside the model's message
+    reward: float = 0.0  # for the turn that it answers, on top of the episode's score
 
 
 @dataclass(frozen=True)

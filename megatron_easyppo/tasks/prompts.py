@@ -91,12 +91,7 @@ class Prompts:
 
         files = [*self.train.values(), *self.eval.values()]
         self.tasks.review_sources({source for file in files for source in file.sources})
-        longest = max(max(file.lengths) for file in files)
-        if longest + config.rollout.max_response_tokens > context_tokens:
-            raise UserError(
-                f"the longest prompt ({longest} tokens) and rollout.max_response_tokens "
-                f"({config.rollout.max_response_tokens}) exceed the model's max_position_embeddings ({context_tokens})"
-            )
+        self._require_room(max(max(file.lengths) for file in files), context_tokens)
 
     def training_slice(self, position: int, count: int) -> list[Prompt]:
         """Training is an endless series of shuffled epochs, so one number is the whole data position."""
@@ -114,6 +109,30 @@ class Prompts:
             prompts.update(json.dumps(prompt.problem.prompt, sort_keys=True, default=str).encode())
             answers.update(json.dumps(prompt.problem.answer, sort_keys=True, default=str).encode() + b",")
         return {"count": self._starts[-1], "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
+
+    def _require_room(self, longest: int, positions: int) -> None:
+        task, response = self._config.task, self._config.rollout.max_response_tokens
+        if not (window := task.max_context_tokens):
+            if longest + response > positions:
+                raise UserError(
+                    f"the longest prompt ({longest} tokens) and rollout.max_response_tokens ({response}) exceed the "
+                    f"model's max_position_embeddings ({positions})"
+                    + ("; task.max_context_tokens lets an episode outgrow the context" if task.may_take_turns else "")
+                )
+            return
+        if window > positions:
+            raise UserError(f"task.max_context_tokens exceeds the model's max_position_embeddings ({positions})")
+        # After a compaction: what was kept, a turn, and what the next compaction needs.
+        turns, observations, request = 2, 1, 0
+        if task.compaction == "summary":
+            turns, observations, request = 3, 2, len(self.format.encode_prompts([task.summary_request])[0])
+        needed = longest + turns * (task.max_turn_tokens or 0) + observations * task.max_observation_tokens + request
+        if needed > window:
+            raise UserError(
+                f"task.max_context_tokens is {window}, but task.compaction={task.compaction} needs {needed}: "
+                f"the longest prompt ({longest} tokens), {turns} x task.max_turn_tokens, "
+                f"{observations} x task.max_observation_tokens{', and task.summary_request' if request else ''}"
+            )
 
     def _require_visible_stop_strings(self) -> None:
         for stop in (stop for task in self.tasks.by_name.values() for stop in task.stop):

@@ -8,7 +8,7 @@ import numbers
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -138,7 +138,7 @@ def _observe(config: TaskConfig, problem: Problem, turns: list[Turn]) -> Observa
     result = _awaited(_tasks.of(problem.data_source).observe(problem, turns))
     if result is not None and not (isinstance(result, Observation) and isinstance(result.text, str)):
         raise ValueError(f"observe must return an Observation of text, or None, not {result!r:.200}")
-    return result
+    return result and replace(result, reward=_as_score(result.reward).reward)
 
 
 def _score(config: TaskConfig, problem: Problem, turns: list[Turn]) -> Score:

@@ -38,7 +38,7 @@ def uneven_responses(seed=0):
 
 def to_batch(responses, dtype=torch.float32):
     segments = [(index, *segment) for index, response in enumerate(responses) for segment in response.segments]
-    rewards = [reward for r in responses for reward in [0.0] * (r.actions - 1) + [r.reward]]
+    rewards = [reward for r in responses for reward in r.action_rewards]
     return Batch(
         tokens=torch.tensor([token for _, tokens, _ in segments for token in tokens]),
         action_mask=torch.tensor([bool(flag) for _, _, mask in segments for flag in mask]),

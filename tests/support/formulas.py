@@ -22,6 +22,7 @@ class Row:
     advantages: list = None
     returns: list = None
     weight: float = 1.0
+    spread: float = None  # that the critic predicts
 
 
 def clip(value, lowest, highest):
@@ -48,11 +49,28 @@ def score(config, response):
 def token_rewards(config, row):
     beta = config.actor.kl_coef if config.actor.kl_in_reward else 0
     rewards = [-beta * (old - reference) for old, reference in zip(row.old, row.reference, strict=True)]
-    return [*rewards[:-1], rewards[-1] + score(config, row.response)]
+    rewards = [penalty + own for penalty, own in zip(rewards, row.response.action_rewards, strict=True)]
+    return [*rewards[:-1], rewards[-1] + score(config, row.response) - row.response.reward]
+
+
+def vtrace(config, row):
+    """The advantages and the targets, by the IMPALA paper's recursion."""
+    options, rewards = config.advantage, token_rewards(config, row)
+    advantages, targets, next_value, next_target = [], [], 0.0, 0.0
+    for t in reversed(range(len(rewards))):
+        ratio, value = math.exp(row.old[t] - row.response.sampler_logprobs[t]), row.values[t]
+        rho, c = min(options.vtrace_caps[0], ratio), options.lambda_ * min(options.vtrace_caps[1], ratio)
+        advantages.insert(0, rho * (rewards[t] + options.gamma * next_target - value))
+        delta = rho * (rewards[t] + options.gamma * next_value - value)
+        next_target, next_value = value + delta + options.gamma * c * (next_target - next_value), value
+        targets.insert(0, next_target)
+    return advantages, targets
 
 
 def raw_advantages(config, row, rows):
     options, rewards = config.advantage, token_rewards(config, row)
+    if options.estimator == "vtrace":
+        return vtrace(config, row)[0]
     if options.estimator in ("gae", "vapo"):
         adaptive = max(0, 1 - 1 / (options.vapo_alpha * len(rewards)))
         return gae(rewards, row.values, options.gamma, adaptive if options.estimator == "vapo" else options.lambda_)
@@ -66,7 +84,9 @@ def fill_targets(config, rows):
     actor, critic, options = config.actor, config.critic, config.advantage
     for row in rows:
         row.advantages = row.raw_advantages = raw_advantages(config, row, rows)
-        if critic.loss:
+        if options.estimator == "vtrace":
+            row.returns = vtrace(config, row)[1]
+        elif critic.loss:
             errors = gae(token_rewards(config, row), row.values, options.gamma, options.lambda_)
             row.returns = [error + value for error, value in zip(errors, row.values, strict=True)]
     if options.whiten:
@@ -81,6 +101,9 @@ def fill_targets(config, rows):
             groups.setdefault(row.response.group, []).append(score(config, row.response))
         floor = critic.std_floor or (highest - lowest) / (2 * math.sqrt(config.rollout.samples_per_prompt))
         inverse = {group: 1 / max(statistics.pstdev(scores), floor) for group, scores in groups.items()}
+        if critic.spread == "predicted":
+            floor = critic.std_floor or (highest - lowest) / 8
+            inverse = {row.response.group: 1 / max(row.spread, floor) for row in kept(rows, critic.filter_truncated)}
         for row in kept(rows, critic.filter_truncated):
             row.weight = inverse[row.response.group] / statistics.fmean(inverse.values())
 
@@ -172,6 +195,11 @@ def decode(config, outputs):
         if values
         else outputs.item()
     )
+
+
+def spread(config, outputs):
+    mean, pairs = decode(config, outputs), zip(outputs.softmax(0).tolist(), centers(config), strict=True)
+    return math.sqrt(sum(p * (value - mean) ** 2 for p, value in pairs))
 
 
 def target_masses(config, target):

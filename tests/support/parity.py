@@ -45,7 +45,9 @@ def run_steps(world, folder, config, batches):
     outputs, metrics = [], []
     for batch in map(to_batch, batches):
         logprobs, entropy = actor.network.forward(batch, batch.episodes()).unbind(-1)
-        targets = compute_targets(batch, critic and critic.values(batch), config, actor.kl_penalties(batch)[0])
+        values, spreads = critic.forecast(batch) if critic else (None, None)
+        penalties, ratios = actor.kl_penalties(batch)[0], actor.importance_ratios(batch)
+        targets = compute_targets(batch, values, config, penalties, ratios, spreads)
         outputs.append({"logprobs": logprobs, "entropy": entropy, "values": targets.values})
         for_actor, for_critic = (batch.episodes(part.filter_truncated) for part in (config.actor, config.critic))
         # What belongs to a filtered response must never be read.

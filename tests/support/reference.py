@@ -1,7 +1,7 @@
 """Training in one process on transformers, one sequence at a time. It shares no code with the package."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import torch
@@ -18,6 +18,12 @@ class Response:
     reward: float
     truncated: bool
     sampler_logprobs: list | None = None
+    turn_rewards: dict = field(default_factory=dict)  # by action; `reward` includes them
+
+    @property
+    def action_rewards(self):
+        rewards = [self.turn_rewards.get(action, 0.0) for action in range(self.actions - 1)]
+        return [*rewards, self.reward - sum(rewards)]
 
     def sequence_of(self, action):
         """The actions of its segment."""
@@ -34,16 +40,16 @@ class Response:
 
 def saved_responses(lines, samples_per_prompt):
     """From a run's rollouts/step_*.jsonl."""
-    return [
-        Response(
-            [(line["prompt_tokens"] + line["response_tokens"], [0] * len(line["prompt_tokens"]) + line["action_mask"])],
-            index // samples_per_prompt,
-            line["reward"],
-            line["truncated"],
-            line["logprobs"],
-        )
-        for index, line in enumerate(lines)
-    ]
+    responses = []
+    for index, line in enumerate(lines):
+        parts = [line, *line["later_segments"]]
+        segments = [
+            (p["prompt_tokens"] + p["response_tokens"], [0] * len(p["prompt_tokens"]) + p["action_mask"]) for p in parts
+        ]
+        logprobs, rewards = ([number for part in parts for number in part[key]] for key in ("logprobs", "rewards"))
+        outcome = line["reward"], line["truncated"]
+        responses.append(Response(segments, index // samples_per_prompt, *outcome, logprobs, dict(enumerate(rewards))))
+    return responses
 
 
 def load_policy(folder):
@@ -159,6 +165,8 @@ class Trainer:
                 formulas.Row(r, self.policy(r)[0].tolist(), self.policy(r, self.reference)[0].tolist(), self.values(r))
                 for r in responses
             ]
+            for row in rows if self.config.critic.spread == "predicted" else ():
+                row.spread = formulas.spread(self.config, self.head(row.response)[0])
         formulas.fill_targets(self.config, rows)
         metrics = self._update("critic", rows, self.head, formulas.critic_terms, 1) if "critic" in self.models else {}
         if train_actor:

@@ -1,6 +1,7 @@
 """Tasks in which a random model takes several turns."""
 
 import time
+from dataclasses import replace
 
 from megatron_easyppo import Observation, Task
 
@@ -23,3 +24,10 @@ class Chatter(Task):
     def score(self, problem, turns):
         text = "".join(turn.text for turn in turns)
         return sum(map(str.islower, text)) / max(1, len(text))
+
+
+class Paid(Chatter):
+    """Each reply comes with a reward."""
+
+    def observe(self, problem, turns):
+        return replace(super().observe(problem, turns), reward=len(turns) / 100)

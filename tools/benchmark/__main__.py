@@ -4,6 +4,7 @@ python tools/benchmark step quickstart --against algorithm/grpo
 python tools/benchmark step quickstart --trl trl/bin/python
 python tools/benchmark update --tokens 8192 --profile
 python tools/benchmark critic
+python tools/benchmark staleness
 python tools/benchmark logprobs
 python tools/benchmark overhead
 """
@@ -42,6 +43,7 @@ def parser() -> argparse.ArgumentParser:
     update.add_argument("--tokens", type=int, default=512, help="of each sequence")
     update.add_argument("--sequences", type=int, default=8)
     command("critic", "EasyPPO's step against GRPO's, with vLLM on devices of its own")
+    command("staleness", "synchronous against asynchronous sampling, with a slow tool").set_defaults(repeats=16)
     logprobs = command("logprobs", "the memory that log-probs take")
     logprobs.add_argument("--tokens", type=int, default=32_768)
     overhead = command("overhead", "a step without its model passes, sampling and rewards")

@@ -71,7 +71,8 @@ def _episode(index: int, length: int) -> Episode:
     """None is truncated, so every pass sees them all."""
     rng, rewards = np.random.default_rng(index), np.zeros(length)
     rewards[-1] = reward = float(rng.random() < 0.5)
-    tokens = np.concatenate([np.full(_PROMPT_TOKENS, index // _SAMPLES % 27), rng.integers(27, size=length)])
+    prompt = np.full(_PROMPT_TOKENS, index // _SAMPLES % 27)
+    tokens = np.concatenate([prompt, rng.integers(27, size=length)], dtype=np.int32)
     segment = Segment(
         tokens, np.arange(len(tokens)) >= _PROMPT_TOKENS, rewards, np.zeros(length), np.zeros(length, int)
     )

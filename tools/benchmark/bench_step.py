@@ -16,6 +16,7 @@ from measuring import Figures, config_of, hand_back, matmul_rate, peak_host_byte
 from plain_copy import plain_copy_seconds
 
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.launcher import ALLOCATOR_VARIABLES
 from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
@@ -47,7 +48,7 @@ def compare(
 
 
 def measure(launch: Launch, world: World) -> None:
-    """The run goes a step further than is reported: a last step has no rollout to hide its critic's update behind."""
+    """The run goes on beyond the steps that are reported, since the last ones have no later rollout beside them."""
     from megatron_easyppo.job import Job, open_job
     from megatron_easyppo.train import train
 
@@ -55,7 +56,7 @@ def measure(launch: Launch, world: World) -> None:
     dtype, rows = getattr(torch, str(config.model.dtype)), []
     rate = matmul_rate(world.device, dtype) * len(launch.placement.ranks)
     devices = len({*launch.placement.ranks, *(device for server in launch.placement.servers for device in server)})
-    overlaps = config.rollout.placement == "separate"
+    overlaps = (config.rollout.placement == "separate") + config.rollout.max_staleness_steps
     config.run.steps += overlaps
 
     @dataclass(frozen=True)
@@ -118,8 +119,8 @@ def _trl(options: argparse.Namespace) -> Figures:
         "result": str(options.output / "trl.json"),
     }
     command = [options.trl, "-P", str(Path(__file__).with_name("trl_peer.py"))]
-    # Offline, or it reports its use. It is given the huge pages that our launcher asks for.
-    variables = os.environ | {"HF_HUB_OFFLINE": "1", "THP_MEM_ALLOC_ENABLE": "1", "PYTHONPATH": ""}
+    # Offline, or it reports its use. It gets the allocator's settings that our launcher gives our ranks.
+    variables = ALLOCATOR_VARIABLES | dict(os.environ) | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
     with (options.output / "trl.log").open("w") as log, peak_host_bytes() as peak:
         ended = subprocess.run(command, input=json.dumps(task).encode(), env=variables, stdout=log, stderr=log)
     if ended.returncode:

@@ -20,8 +20,14 @@ def main() -> None:
         tokenizer.pad_token = tokenizer.unk_token
     policy, reference = (AutoModelForCausalLM.from_pretrained(task["model"], dtype=torch.float32) for _ in range(2))
     critic = AutoModelForSequenceClassification.from_pretrained(task["model"], num_labels=1, dtype=torch.float32)
-    # TRL needs a reward model. With no layers and a width of 8, it takes neither time nor memory.
-    sizes = {"num_hidden_layers": 0, "hidden_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    # TRL needs a reward model. With one layer and a width of 8, it takes neither time nor memory.
+    sizes = {
+        "num_hidden_layers": 1,
+        "intermediate_size": 8,
+        "hidden_size": 8,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+    }
     empty = type(critic)(type(critic.config)(vocab_size=critic.config.vocab_size, num_labels=1, **sizes))
 
     responses, longest = task["responses_per_step"], max(map(len, task["prompts"])) + task["max_response_tokens"]
