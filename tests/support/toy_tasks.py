@@ -1,5 +1,6 @@
 """Tasks in which a random model takes several turns."""
 
+import random
 import time
 from dataclasses import replace
 
@@ -31,3 +32,18 @@ class Paid(Chatter):
 
     def observe(self, problem, turns):
         return replace(super().observe(problem, turns), reward=len(turns) / 100)
+
+
+class Echo(Task):
+    """Each reply should be the last cue in lower case. Only the end tells how many were."""
+
+    stop, cues = tuple("wxyz"), tuple("WXYZ")
+
+    def observe(self, problem, turns):
+        if len(turns) < problem.answer:
+            return Observation(random.Random(str([problem.answer, *(turn.text for turn in turns)])).choice(self.cues))
+        return None
+
+    def score(self, problem, turns):
+        cues = [self.cues[0], *(turn.observation.text for turn in turns[:-1])]
+        return sum(turn.text == cue.lower() for cue, turn in zip(cues, turns, strict=True)) / len(turns)
