@@ -28,7 +28,9 @@ def echo_settings(folder, seed):
     words = ["</s>", *Echo.stop, *Echo.cues, *(f"n{length}" for length in LENGTHS)]
     vocabulary = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="</s>"))
     vocabulary.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>").save_pretrained(folder / "model")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>").save_pretrained(
+        folder / "model"
+    )
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(
         vocab_size=len(words), max_position_embeddings=POSITIONS, bos_token_id=None, eos_token_id=0, **sizes
@@ -70,17 +72,20 @@ def mean_of(name, rows):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("method", METHODS)
 def test_a_delayed_reward_is_learnt_across_compactions(tmp_path, method, seed):
-    rows = train(echo_settings(tmp_path, seed) | METHODS[method])
+    rows = train(echo_settings(tmp_path, seed) | METHODS[method], timeout=800)
     rewards = [round(mean_of("reward/mean", rows[start : start + 5]), 3) for start in range(0, STEPS, 5)]
     print(f"{method}, seed {seed}: {rewards} in fives of steps, {mean_of('response/mean_segments', rows):.1f} segments")
-    assert max(row["response/max_turns"] for row in rows) == max(LENGTHS) and mean_of("response/mean_segments", rows) > 2
+    assert (
+        max(row["response/max_turns"] for row in rows) == max(LENGTHS) and mean_of("response/mean_segments", rows) > 2
+    )
     assert rewards[0] < 0.4 and rewards[-1] > 0.7
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_predicted_spread_comes_near_that_of_a_group(tmp_path, seed):
     """The actor stands still, so an episode of n turns has the spread of a mean of n draws that succeed 1 time in 4."""
-    rows = train(echo_settings(tmp_path, seed) | GROUPS | {"overlay": "easyppo_hl_gauss", "critic.only_steps": STEPS})
+    critic_alone = GROUPS | {"overlay": "easyppo_hl_gauss", "critic.only_steps": STEPS}
+    rows = train(echo_settings(tmp_path, seed) | critic_alone, timeout=800)
     first, last = (mean_of("critic/spread_error", part) for part in (rows[:1], rows[-12:]))
     predicted, exact = mean_of("critic/predicted_spread", rows[-12:]), fmean((3 / 16 / n) ** 0.5 for n in LENGTHS)
     print(f"seed {seed}: error from {first:.3f} to {last:.3f}; predicted {predicted:.3f}, exactly {exact:.3f}")

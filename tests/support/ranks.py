@@ -124,13 +124,14 @@ def launch_of(config, scratch, servers=(), deadline=None):
     return Launch("", config, model, nodes, placement, list(servers), None, deadline, scratch, critic and critic.root)
 
 
-def train(settings, prepare=None, deadline=None):
+def train(settings, prepare=None, deadline=None, timeout=240):
     """The trainer without its launcher; `prepare(job)` runs on each rank first. Returns the run's metrics."""
     config = config_from(settings)
     Path(config.run.dir, "logs").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         launch = launch_of(config, Path(scratch), deadline=deadline)
-        on_ranks(rank_count(config), _train, launch, prepare, hang_timeout=config.run.hang_timeout_seconds)
+        limits = {"timeout": timeout, "hang_timeout": config.run.hang_timeout_seconds}
+        on_ranks(rank_count(config), _train, launch, prepare, **limits)
     return read_jsonl(Path(config.run.dir, "metrics.jsonl"))
 
 
