@@ -51,9 +51,8 @@ class Job:
         """A stale batch rightly differs from the trainer, so a faulty sync has to show in samples of its own."""
         if not self.config.rollout.max_staleness_steps:
             return {}
-        return {
-            "rollout/fresh_logprob_gap": self.actor.compare_with_sampler(self.rollouts.probe())["rollout/logprob_gap"]
-        }
+        samples = self.rollouts.probe()
+        return {"rollout/fresh_logprob_gap": self.actor.largest_sampler_gap(samples, samples.episodes())}
 
     def evaluation_is_due(self, step: int) -> bool:
         return bool(self.config.data.eval and self.config.eval.every and step % self.config.eval.every == 0)

@@ -4,6 +4,7 @@ import re
 from functools import partial
 from itertools import pairwise
 from statistics import fmean, pstdev
+from threading import Timer
 
 import pytest
 import torch
@@ -111,10 +112,18 @@ def test_compacted_single_samples_resume_in_another_layout(long_settings, tmp_pa
     assert_same_run(settings["run.dir"], tmp_path / "unbroken", tolerance=1e-4)
 
 
-def test_the_length_limit_counts_every_segment(long_settings):
-    (row,) = train(long_settings | {"task.max_context_tokens": 64, "rollout.max_response_tokens": 60, "run.steps": 1})
+def test_the_length_limit_counts_every_segment_and_takes_back_the_turns_rewards(long_settings):
+    limits = {"task.max_context_tokens": 64, "rollout.max_response_tokens": 60, "task.truncated_reward": 0.5}
+    (row,) = train(long_settings | limits | {"run.steps": 1})
     assert row["response/truncated_fraction"] == 1 and row["response/mean_segments"] > 1
-    assert row["response/max_turns"] < TURNS
+    assert 1 < row["response/max_turns"] < TURNS and row["reward/mean"] == 0.5
+
+
+def test_nothing_is_summarised_while_the_rest_of_the_episode_fits(long_settings):
+    limits = {"task.max_context_tokens": 100, "rollout.max_response_tokens": 80, "task.compaction": "summary"}
+    train(long_settings | limits | {"run.steps": 1})
+    for line in batch_of(long_settings["run.dir"], 1):
+        assert len(line["response_tokens"]) > 60 and "Sum" not in tiny.make_tokenizer().decode(line["response_tokens"])
 
 
 @pytest.mark.parametrize(
@@ -174,3 +183,33 @@ def test_stale_batches_are_corrected_and_a_resume_loses_no_prompt(settings, unbr
 def test_a_faulty_sync_is_not_taken_for_staleness(settings):
     with pytest.raises(RankFailed, match="log-probs differ from the trainer's"):
         train(settings | AHEAD | {"overlay": "impala"}, partial(tamper_with_the_sync, swap_gate_and_up))
+
+
+def spoil_one_probed_group(job):
+    """The group's gap is above the limit, and the mean of all eight is not."""
+    job.rollouts._probed_groups, probe = 8, job.rollouts.probe
+
+    def spoilt():
+        batch = probe()
+        assert len(batch.groups.unique()) == 8
+        batch.sampler_logprobs[batch.for_each_action(batch.groups == 5)] += 0.2
+        return batch
+
+    job.rollouts.probe = spoilt
+
+
+def test_one_faulty_server_of_many_is_noticed(settings):
+    with pytest.raises(RankFailed, match=r"differ from the trainer's by 0\.2 "):
+        train(settings | AHEAD | {"overlay": "impala", "rollout.max_logprob_gap": 0.1}, spoil_one_probed_group)
+
+
+def hold_the_sampler_for_a_while(job):
+    if job.world.is_leader:
+        job.rollouts._driver.engine._model_in_use.acquire()
+        Timer(20, job.rollouts._driver.engine._model_in_use.release).start()
+
+
+@pytest.mark.slow
+def test_a_sync_may_wait_for_the_sampler_beyond_the_timeout_of_a_collective(settings):
+    changes = {"overlay": "impala", "run.hang_timeout_seconds": 10, "run.steps": 1, "eval.every": 0}
+    assert len(train(settings | AHEAD | layout(tensor=2) | changes, hold_the_sampler_for_a_while)) == 1

@@ -61,6 +61,7 @@ def echo_settings(folder, seed):
         "task.max_observation_tokens": 1,
         "task.max_context_tokens": POSITIONS,
         "rollout.max_response_tokens": 2 * max(LENGTHS),
+        "actor.lr": 2e-3,
         "critic.only_steps": 3,
     }
 
@@ -78,15 +79,15 @@ def test_a_delayed_reward_is_learnt_across_compactions(tmp_path, method, seed):
     assert (
         max(row["response/max_turns"] for row in rows) == max(LENGTHS) and mean_of("response/mean_segments", rows) > 2
     )
-    assert rewards[0] < 0.4 and rewards[-1] > 0.7
+    assert rewards[0] < 0.6 and rewards[-1] > 0.8
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_predicted_spread_comes_near_that_of_a_group(tmp_path, seed):
-    """The actor stands still, so an episode of n turns has the spread of a mean of n draws that succeed 1 time in 4."""
+    """The actor stands still, so an episode of n turns has the spread of a mean of n fair draws."""
     critic_alone = GROUPS | {"overlay": "easyppo_hl_gauss", "critic.only_steps": STEPS}
     rows = train(echo_settings(tmp_path, seed) | critic_alone, timeout=800)
     first, last = (mean_of("critic/spread_error", part) for part in (rows[:1], rows[-12:]))
-    predicted, exact = mean_of("critic/predicted_spread", rows[-12:]), fmean((3 / 16 / n) ** 0.5 for n in LENGTHS)
+    predicted, exact = mean_of("critic/predicted_spread", rows[-12:]), fmean(0.5 / n**0.5 for n in LENGTHS)
     print(f"seed {seed}: error from {first:.3f} to {last:.3f}; predicted {predicted:.3f}, exactly {exact:.3f}")
     assert last < first / 3 and predicted == pytest.approx(exact, rel=0.3)

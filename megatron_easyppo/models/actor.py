@@ -50,6 +50,8 @@ class Actor:
         """Each action's probability over the sampler's, if the estimator needs them."""
         if self.config.advantage.estimator != "vtrace":
             return None
+        if not self.optimizer.adam_steps:  # the sampler has never had other weights
+            return torch.ones_like(batch.sampler_logprobs)
         return ratio_of(self.network.forward(batch, batch.episodes(), keep=True)[:, 0], batch.sampler_logprobs)
 
     def update(self, batch: Batch, episodes: Tensor, advantages: Tensor) -> dict[str, float]:
@@ -83,6 +85,10 @@ class Actor:
 
     def compare_with_sampler(self, batch: Batch) -> dict[str, float]:
         """For a step with no update. One prompt's responses are enough to expose wrong weights."""
-        episodes = batch.groups == batch.groups[0]
+        return {"rollout/logprob_gap": self.largest_sampler_gap(batch, batch.groups == batch.groups[0])}
+
+    def largest_sampler_gap(self, batch: Batch, episodes: Tensor) -> float:
+        """Of the selected groups' means."""
         gaps = torch.abs(self.network.forward(batch, episodes)[:, 0] - batch.sampler_logprobs)
-        return {"rollout/logprob_gap": float(gaps[batch.for_each_action(episodes)].mean())}
+        groups = batch.for_each_action(batch.groups)
+        return float(torch.stack([gaps[groups == group].mean() for group in batch.groups[episodes].unique()]).max())

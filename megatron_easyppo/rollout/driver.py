@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from itertools import product
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
@@ -16,7 +17,7 @@ from megatron_easyppo.tasks.workers import Score, Workers
 
 log = logging.getLogger(__name__)
 
-_PROBE_SAMPLES, _PROBE_TOKENS = 4, 32
+_PROBE_LINES, _PROBE_TOKENS = 4, 32  # for each group, and at most in a sample
 
 OnFinish = Callable[[Episode], None] | None
 
@@ -42,23 +43,27 @@ class Driver:
         for name, file in self._prompts.eval.items():
             yield name, self._episodes(file, options.samples_per_prompt, sampling, f"eval/{name}/{step}", check, None)
 
-    def probe(self, step: int, position: int, check: Check) -> list[Episode]:
+    def probe(self, step: int, position: int, groups: int, check: Check) -> list[Episode]:
         """The beginnings of a few responses, with no tool and no reward."""
         rollout, (prompt,) = self._config.rollout, self._prompts.training_slice(position, 1)
         length = min(_PROBE_TOKENS, rollout.max_response_tokens, self._config.task.max_turn_tokens or _PROBE_TOKENS)
+        episodes: list[Episode] = []
 
-        async def begin(sampler: Sampler, seed: int) -> Episode:
-            transcript = Transcript(prompt.tokens)
-            with sampler.line(0) as sample:
-                transcript.add_turn(
-                    await sample(Request(prompt.tokens, Sampling(length, rollout.temperature), seed)), ""
-                )
-            return Episode(prompt.id, 0, transcript.segments(), True, "", Score(0))
+        async def begin(sampler: Sampler, group: int, line: int) -> None:
+            spent = 0
+            with sampler.line(group) as sample:
+                while spent < _PROBE_TOKENS // 4:  # so that one token's rounding cannot decide a group's mean
+                    transcript, seed = Transcript(prompt.tokens), seed_from("probe", step, group, line, spent)
+                    request = Request(prompt.tokens, Sampling(length, rollout.temperature), seed)
+                    transcript.add_turn(await sample(request), "")
+                    episodes.append(Episode(prompt.id, group, transcript.segments(), True, "", Score(0)))
+                    spent += transcript.spent
 
-        async def begin_all(sampler: Sampler) -> list[Episode]:
-            return await asyncio.gather(*(begin(sampler, seed_from("probe", step, n)) for n in range(_PROBE_SAMPLES)))
+        async def begin_all(sampler: Sampler) -> None:
+            await asyncio.gather(*(begin(sampler, *place) for place in product(range(groups), range(_PROBE_LINES))))
 
-        return self.engine.run(begin_all, check)
+        self.engine.run(begin_all, check)
+        return sorted(episodes, key=lambda episode: episode.group)
 
     def _episodes(
         self,

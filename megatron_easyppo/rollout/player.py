@@ -30,6 +30,7 @@ class Player:
         if failure:
             score = self._workers.score_of(failure)
         elif transcript.truncated and self._config.truncated_reward is not None:
+            transcript.forfeit_rewards()
             score = Score(self._config.truncated_reward)
         else:
             score = await self._workers.score(prompt.problem, transcript.turns)
@@ -124,6 +125,7 @@ class _Conversation:
         if summarises:  # after the next turn, its observation, the request and a summary must still fit
             request = self._encode(replace(observation, text=""), -1, config.summary_request)
             needed += config.max_observation_tokens + len(request) + needed
+        needed = min(needed, self._budget - len(tokens))
         is_full = len(transcript.context) + len(tokens) + needed > self._window
         if is_full and summarises:
             return await self._go_on_from_a_summary(observation)

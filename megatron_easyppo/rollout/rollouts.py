@@ -1,5 +1,6 @@
 """Rollouts as the loop sees them, the same on every rank. Rank 0 does the work and the others receive the result."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,8 @@ class Rollouts:
         )
         self._submitted: deque[tuple[Callable[[], Draw], Arrivals]] = deque()  # from the next step on
         self._probe: Callable[[], list[Episode]]
+        widths = [server.width for server in launch.servers] or [1]
+        self._probed_groups = math.ceil(sum(widths) / min(widths))  # enough for every server to be dealt one
         self._ranks, rollout = len(launch.placement.ranks), launch.config.rollout
         # Timing decides which episodes come together, and so the rounding, as it does within vLLM anyway.
         # Dynamic sampling would throw most of them away.
@@ -72,6 +75,7 @@ class Rollouts:
 
     def load(self, weights: Weights) -> None:
         self._hand_over_devices()
+        weights = self._once_the_engine_is_free(weights)
         if self._driver:
             self._versions.append(self.step)
             self._driver.engine.load(weights, self.step)
@@ -88,7 +92,8 @@ class Rollouts:
         """
         rollout = self._config.rollout
         if rollout.max_staleness_steps and self._driver:
-            self._probe = self._threads.submit(self._driver.probe, step, self.position, self._check).result
+            probe = partial(self._driver.probe, step, self.position, self._probed_groups, self._check)
+            self._probe = self._threads.submit(probe).result
         last = min(step + rollout.max_staleness_steps, self._config.run.steps)
         for later in range(step + len(self._submitted), last + 1):
             self._submit(later, self.position + (later - step) * rollout.prompts_per_step)
@@ -104,7 +109,7 @@ class Rollouts:
         return batch, metrics
 
     def probe(self) -> Batch:
-        """A few tokens from the latest weights, when sampling runs ahead."""
+        """A few tokens from each server's latest weights, when sampling runs ahead. No two servers share a group."""
         return self._world.from_leader(lambda: to_batch(self._probe()))
 
     def evaluate(self, step: int, keep: Keep | None = None) -> Metrics:
@@ -122,6 +127,11 @@ class Rollouts:
                 f"the sampler's log-probs differ from the trainer's by {gap:.3g} on average, more than {limit:g} "
                 f"(rollout.max_logprob_gap) in {self._config.model.dtype}: the two are not running the same model"
             )
+
+    def _once_the_engine_is_free(self, weights: Weights) -> Weights:
+        """It may first finish sampling ahead, for longer than the other ranks can wait in a training collective."""
+        self._world.wait_for_all()
+        yield from weights
 
     def _hand_over_devices(self) -> None:
         if self._config.rollout.placement == "colocated":

@@ -37,7 +37,7 @@ class Paid(Chatter):
 class Echo(Task):
     """Each reply should be the last cue in lower case. Only the end tells how many were."""
 
-    stop, cues = tuple("wxyz"), tuple("WXYZ")
+    stop, cues = tuple("xy"), tuple("XY")
 
     def observe(self, problem, turns):
         if len(turns) < problem.answer:
