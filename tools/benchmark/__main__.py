@@ -54,6 +54,7 @@ def parser() -> argparse.ArgumentParser:
 
 if __name__ == "__main__":
     options = parser().parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
     if not options.node_rank:
         show_on(sys.stdout)
     # The ranks import these modules too.
