@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_easyppo.cluster.sharing import share
 from megatron_easyppo.errors import attempt, unwrap
 
 # The launcher notices a dead or frozen process, so this only has to outlast the slowest rollout, load or save.
@@ -56,9 +57,7 @@ class World:
     def from_leader[T](self, compute: Callable[[], T]) -> T:
         """Rank 0 computes, however long it takes; every rank gets its result or its RunError."""
         self.barrier()
-        outcome: list[Any] = [attempt(compute) if self.is_leader else None]
-        dist.broadcast_object_list(outcome, src=0, group=self._patient)
-        return unwrap(outcome[0])
+        return unwrap(share(attempt(compute) if self.is_leader else None, self._patient))
 
     def release_cached_memory(self) -> None:
         """Return to the driver what torch's allocator holds unused, on every rank, before a server claims it."""
