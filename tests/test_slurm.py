@@ -116,6 +116,18 @@ def test_conversion_and_evaluation(slurm, folder, model, cpu_environment):
     assert 0 < json.loads((folder / "run/eval.json").read_text())["eval/heldout/reward"] < 1
 
 
+@pytest.mark.slow
+def test_the_benchmark_compares_two_methods_on_two_nodes(slurm, folder, model, cpu_environment):
+    (folder / "tools").symlink_to(slurm_support.SCRIPTS.parent / "tools")
+    settings = overrides(tiny.run_settings(folder, model) | layout(pipeline=2))
+    options = {"cwd": folder, "env": without_the_command(cpu_environment)}
+    job = slurm.submit(["--nodes=2"], "benchmark.sbatch", "step", *settings, "--against=algorithm/grpo", **options)
+    assert job.outcome() == "COMPLETED", job.log
+    rows = {name: cells for name, *cells in re.findall(r"^\| (.+?) \| (.*?) \| (.*?) \|$", job.log, re.MULTILINE)}
+    assert [bool(cell) for cell in rows["critic, s"]] == [True, False]
+    assert all(float(cell.split()[0]) > 0 for cell in rows["step, s"])
+
+
 @pytest.mark.vllm
 @pytest.mark.slow
 def test_verify_passes_its_cpu_rows(slurm, folder, vllm_environment):

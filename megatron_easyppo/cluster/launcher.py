@@ -129,7 +129,7 @@ class Launcher:
         visible, started = os.environ.get("CUDA_VISIBLE_DEVICES"), []
         for server, devices in own:
             gpus = [visible.split(",")[d.gpu] if visible else str(d.gpu) for d in devices if d.gpu is not None]
-            variables = self._environment(sum(other.width for other, _ in own), secret)
+            variables = self._environment(launch, secret, of_server=True)
             variables |= server.environment(gpus, launch.placement.transport)
             command = server.command(launch.config, model, launch.placement.transport, on_gpu=bool(gpus))
             started.append(children.start(server.name, command, variables, server.log))
@@ -138,7 +138,7 @@ class Launcher:
     def _start_ranks(self, children: Children, launch: Launch, secret: str) -> dict[int, Child]:
         own = [rank for rank, device in enumerate(launch.placement.ranks) if device.node == self.peers.rank]
         # With one queue, Megatron's tensor-parallel collectives start in time to overlap its matmuls.
-        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | self._environment(len(own), secret)
+        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | self._environment(launch, secret, of_server=False)
         # Libraries print to the logs. Only the progress display is given the terminal.
         terminal, started = os.dup(sys.stdout.fileno()), {}
         for rank in own:
@@ -147,9 +147,13 @@ class Launcher:
         os.close(terminal)
         return started
 
-    def _environment(self, sharers: int, secret: str) -> dict[str, str]:
+    def _environment(self, launch: Launch, secret: str, of_server: bool) -> dict[str, str]:
         """The user's own variables come before our defaults. Threads follow the job's cores, not the machine's."""
-        interface = self.peers.nodes[self.peers.rank].interface
+        node, interface = self.peers.rank, self.peers.nodes[self.peers.rank].interface
+        ranks = sum(device.node == node for device in launch.placement.ranks)
+        workers = sum(device.node == node for server in launch.placement.servers for device in server)
+        take_turns = launch.config.rollout.placement == "colocated"
+        sharers = (workers if of_server else ranks) if take_turns else workers + ranks
         threads = max(1, len(os.sched_getaffinity(0)) // max(1, sharers))
         defaults = ALLOCATOR_VARIABLES | {
             "OMP_NUM_THREADS": str(threads),

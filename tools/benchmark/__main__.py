@@ -42,7 +42,7 @@ def parser() -> argparse.ArgumentParser:
     update = command("update", "the actor's update on random sequences; by default, of a random model", configured=True)
     update.add_argument("--tokens", type=int, default=512, help="of each sequence")
     update.add_argument("--sequences", type=int, default=8)
-    command("critic", "EasyPPO's step against GRPO's, with vLLM on devices of its own")
+    command("critic", "EasyPPO's step against GRPO's, with vLLM on devices of its own").set_defaults(repeats=8)
     command("staleness", "synchronous against asynchronous sampling, with a slow tool").set_defaults(repeats=16)
     logprobs = command("logprobs", "the memory that log-probs take")
     logprobs.add_argument("--tokens", type=int, default=32_768)
