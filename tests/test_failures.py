@@ -98,7 +98,7 @@ def hang_rank_1(owner, method, job):
 @pytest.mark.parametrize(
     ("owner", "method", "message"),
     [
-        ("critic", "values", "Timed out"),
+        ("critic", "forecast", "Timed out"),
         ("rollouts", "submit", "Ranks 1 failed"),
         ("critic", "update", "Ranks 1 failed"),
     ],

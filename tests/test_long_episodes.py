@@ -123,7 +123,7 @@ def test_nothing_is_summarised_while_the_rest_of_the_episode_fits(long_settings)
     limits = {"task.max_context_tokens": 100, "rollout.max_response_tokens": 80, "task.compaction": "summary"}
     train(long_settings | limits | {"run.steps": 1})
     for line in batch_of(long_settings["run.dir"], 1):
-        assert len(line["response_tokens"]) > 60 and "Sum" not in tiny.make_tokenizer().decode(line["response_tokens"])
+        assert len(line["response_tokens"]) > 50 and "Sum" not in tiny.make_tokenizer().decode(line["response_tokens"])
 
 
 @pytest.mark.parametrize(

@@ -47,11 +47,9 @@ class Actor:
         return self.config.actor.kl_coef * (own - reference), {"actor/kl": float(kl_estimate(own, reference).mean())}
 
     def importance_ratios(self, batch: Batch) -> Tensor | None:
-        """Each action's probability over the sampler's, if the estimator needs them."""
+        """Each action's probability over the sampler's, if the estimator needs them. Not 1 even with equal weights."""
         if self.config.advantage.estimator != "vtrace":
             return None
-        if not self.optimizer.adam_steps:  # the sampler has never had other weights
-            return torch.ones_like(batch.sampler_logprobs)
         return ratio_of(self.network.forward(batch, batch.episodes(), keep=True)[:, 0], batch.sampler_logprobs)
 
     def update(self, batch: Batch, episodes: Tensor, advantages: Tensor) -> dict[str, float]:
