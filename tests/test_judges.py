@@ -55,6 +55,7 @@ def judge(problems):
         pytest.param("double", 'puts("Ratio: 1.0");', 0, id="prints a score"),
         pytest.param("double", 'fputs("Ratio: 1.0", stderr); return 7;', 0, id="fails with a score"),
         pytest.param("guess", COUNT_UP, (1 / 2 + 1 / 4) / 2, id="interacts"),
+        pytest.param("guess", 'puts("7 2 1 4");', (1 / 2 + 1 / 4) / 2, id="ends before the interactor replies"),
         pytest.param("guess", 'fputs("Ratio: 1.0", stderr); puts("Ratio: 1.0");', 0, id="tells the interactor a score"),
         pytest.param("guess", 'for (;;) puts("0");', 0, id="floods the interactor"),
     ],
@@ -81,16 +82,18 @@ def test_the_program_is_the_longest_block_after_the_thinking(judge):
     assert judge("double", f"<think>{draft}</think>Run ```./a.out``` on {final}")["score"] == 0.75
 
 
-def test_a_checker_that_blames_itself_is_counted_and_one_that_always_does_is_an_error(judge):
-    assert judge("double", cpp(READ + 'printf("%d", n == 1 ? -1 : 1);'))["checker_failures"] == 0.5
-    with pytest.raises(ValueError, match="failed on every case"):
-        judge("double", cpp('puts("-1");'))
+def test_a_checkers_failures_are_counted_and_a_crash_on_every_case_is_an_error(judge):
+    assert judge("double", cpp(READ + 'printf("%d", n == 1 ? -2 : 1);'))["checker_failures"] == 0.5
+    assert judge("double", cpp('puts("-1");')) == {"score": 0, "compiled": True, "checker_failures": 1}
+    with pytest.raises(ValueError, match="crashed on every case"):
+        judge("double", cpp('puts("-2");'))
 
 
 @pytest.mark.parametrize(("ratio", "verdict"), [("-0.5", (0, False)), ("nan", (0, True)), ("0.25.", (0.25, False))])
 def test_a_ratio_that_is_no_score_earns_nothing(ratio, verdict):
     outcome = SimpleNamespace(exceeded=None, status=0, stdout=b"", stderr=f"ok Ratio: {ratio}".encode())
-    assert _Checker(b"", b"Ratio").verdict(outcome) == verdict
+    score, _, crashed = _Checker(b"", b"Ratio").verdict(outcome)
+    assert (score, crashed) == verdict
 
 
 @pytest.mark.parametrize(

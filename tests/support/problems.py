@@ -13,17 +13,20 @@ int main(int, char** files) {
     if (end == word || *end) return fprintf(stderr, "wrong output format \"%s\" is no number", word), 2;
     if (given > best) return fprintf(stderr, "wrong answer %ld is too large", given), 1;
     if (given == best) return fprintf(stderr, "ok"), 0;
+    if (given == -2) abort();
     if (given < 0) return fprintf(stderr, "FAIL unforeseen"), 3;
     return fprintf(stderr, "points Ratio: %.4f", 1.0 * given / best), 7;
 }
 """
-# Guess the number. The score is 1 over the number of guesses.
+# Guess the number. The score is 1 over the number of guesses. The reply to 7 is slow.
 INTERACTOR = r"""
 #include <cstdio>
+#include <unistd.h>
 int main(int, char** files) {
     int secret, guess;
     fscanf(fopen(files[3], "r"), "%d", &secret);
     for (int guesses = 1; guesses <= 8 && scanf("%d", &guess) == 1; guesses++) {
+        if (guess == 7) usleep(300000);
         puts(guess < secret ? "more" : guess > secret ? "less" : "yes");
         fflush(stdout);
         if (guess == secret) return fprintf(stderr, "points Ratio: %.4f", 1.0 / guesses), 7;

@@ -36,8 +36,6 @@ class FrontierCS(BuiltInTask):
 
     def score(self, problem: Problem, turns: list[Turn]) -> dict[str, float]:
         result = self._judge.judge(_name_of(problem), submitted_code(turns[-1].text))
-        if result.get("checker_failures") == 1:
-            raise ValueError(f"the checker of problem {_name_of(problem)} failed on every case")
         return result | {"score": self._reward(result["score"])}
 
 

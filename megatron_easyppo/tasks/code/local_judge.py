@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.problem_folders import Case, ProblemFolder
@@ -24,6 +25,12 @@ _TESTLIB_PLACES = ("testlib.h", "judge/include/testlib.h")  # beside the folder 
 _VERDICTS = (0, 1, 2, 4, 7, 8)  # testlib's exit statuses, but for 3, with which a checker blames itself
 
 
+class _Verdict(NamedTuple):
+    score: float
+    blames_itself: bool = False  # as published checkers also do for a contestant's malformed output
+    crashed: bool = False
+
+
 @dataclass(frozen=True)
 class _Checker:
     """A checker or an interactor. Both quote the contestant in their messages, where a score could be planted.
@@ -34,15 +41,14 @@ class _Checker:
     binary: bytes
     word: bytes
 
-    def verdict(self, outcome: Outcome) -> tuple[float, bool]:
-        """The case's score, and whether the checker itself failed."""
+    def verdict(self, outcome: Outcome) -> _Verdict:
         if outcome.exceeded or outcome.status >= 128:
-            return 0, True
+            return _Verdict(0, crashed=True)
         blames_itself = outcome.status not in _VERDICTS
         if self.word + b": " not in (message := outcome.stdout or outcome.stderr):
-            return float(outcome.status == 0), blames_itself
+            return _Verdict(float(outcome.status == 0), blames_itself)
         ratio = re.search(self.word + rb": +(-?\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)", message)
-        return (max(float(ratio[1]), 0), blames_itself) if ratio else (0, True)
+        return _Verdict(max(float(ratio[1]), 0), blames_itself) if ratio else _Verdict(0, crashed=True)
 
 
 class LocalJudge:
@@ -75,8 +81,11 @@ class LocalJudge:
         if not (built := _build({"main.cpp": code.encode(errors="replace")})).succeeded:
             return {"score": 0, "compiled": False}
         play = _interact if problem.is_interactive else _run_and_check
-        scores, failures = zip(*(play(built.stdout, checker, case) for case in problem.cases), strict=True)
-        return {"score": fmean(scores), "compiled": True, "checker_failures": fmean(failures)}
+        verdicts = [play(built.stdout, checker, case) for case in problem.cases]
+        if all(verdict.crashed for verdict in verdicts):
+            raise ValueError(f"the checker of problem {name} crashed on every case")
+        failures = fmean(verdict.blames_itself or verdict.crashed for verdict in verdicts)
+        return {"score": fmean(verdict.score for verdict in verdicts), "compiled": True, "checker_failures": failures}
 
     def _find_testlib(self, problem: ProblemFolder) -> Path | None:
         usual = [problem.judge.parent / "testlib.h", *(self._problems.parent / name for name in _TESTLIB_PLACES)]
@@ -140,15 +149,16 @@ def _contestant(binary: bytes, case: Case) -> Program:
 
 def _referee(checker: _Checker, case: Case, limits: Limits, output: bytes) -> Program:
     files = {"main": checker.binary, "in": case.input.read_bytes(), "out": output, "ans": case.answer.read_bytes()}
-    return Program(["./main", "in", "out", "ans"], limits, files, deep_stack=True)
+    # An interactor must live to give its verdict, even if it writes to a contestant that has already ended.
+    return Program(["sh", "-c", "trap '' PIPE; exec ./main in out ans"], limits, files, deep_stack=True)
 
 
-def _run_and_check(binary: bytes, checker: _Checker, case: Case) -> tuple[float, bool]:
+def _run_and_check(binary: bytes, checker: _Checker, case: Case) -> _Verdict:
     if not (contestant := run(_contestant(binary, case), case.input.read_bytes())).succeeded:
-        return 0, False
+        return _Verdict(0)
     return checker.verdict(run(_referee(checker, case, _CHECK, contestant.stdout)))
 
 
-def _interact(binary: bytes, checker: _Checker, case: Case) -> tuple[float, bool]:
+def _interact(binary: bytes, checker: _Checker, case: Case) -> _Verdict:
     contestant, interactor = converse(_contestant(binary, case), _referee(checker, case, _interactor_limits(case), b""))
-    return checker.verdict(interactor) if contestant.succeeded else (0, False)
+    return checker.verdict(interactor) if contestant.succeeded else _Verdict(0)
