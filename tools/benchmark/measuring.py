@@ -93,7 +93,7 @@ def peak_host_bytes() -> Iterator[list[float]]:
 
 @contextmanager
 def profiling(launch: Launch) -> Iterator[None]:
-    """Into the run's folder, for `show_profile`."""
+    """Into the run's folder, for `show`."""
     if not given_options().profile or torch.distributed.get_rank():
         yield
         return
