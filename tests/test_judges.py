@@ -13,7 +13,7 @@ from support.tiny import read_jsonl
 from megatron_easyppo import Problem, Turn
 from megatron_easyppo.config.schema import TaskConfig
 from megatron_easyppo.tasks.catalog import Tasks
-from megatron_easyppo.tasks.code.local_judge import _Checker
+from megatron_easyppo.tasks.code.local_judge import _Checker, _Verdict
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
 from megatron_easyppo.tasks.workers import Workers
 
@@ -89,11 +89,12 @@ def test_a_checkers_failures_are_counted_and_a_crash_on_every_case_is_an_error(j
         judge("double", cpp('puts("-2");'))
 
 
-@pytest.mark.parametrize(("ratio", "verdict"), [("-0.5", (0, False)), ("nan", (0, True)), ("0.25.", (0.25, False))])
+@pytest.mark.parametrize(
+    ("ratio", "verdict"), [("-0.5", _Verdict(0)), ("nan", _Verdict(0, crashed=True)), ("0.25.", _Verdict(0.25))]
+)
 def test_a_ratio_that_is_no_score_earns_nothing(ratio, verdict):
     outcome = SimpleNamespace(exceeded=None, status=0, stdout=b"", stderr=f"ok Ratio: {ratio}".encode())
-    score, _, crashed = _Checker(b"", b"Ratio").verdict(outcome)
-    assert (score, crashed) == verdict
+    assert _Checker(b"", b"Ratio").verdict(outcome) == verdict
 
 
 @pytest.mark.parametrize(
