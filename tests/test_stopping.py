@@ -53,6 +53,14 @@ def settings(settings):
     return settings | SCHEDULE
 
 
+@pytest.fixture(autouse=True, scope="module")
+def signals_reach_the_launcher():
+    """Under `nohup pytest &` it would inherit these as ignored. A handler that does nothing is not inherited."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("phase", "number", "status", "saved"),
     [
