@@ -45,6 +45,18 @@ def test_values_and_gradients_match_a_dense_softmax(ranks, chunk_tokens):
     torch.testing.assert_close(on_ranks(ranks, sharded, chunk_tokens), expected, atol=5e-4, rtol=1e-4)
 
 
+def first_tokens_outputs(world, logits):
+    return logprobs_and_entropy(torch.ones(1, 1), logits[:, None], torch.tensor([0]), len(logits), 1, dist.group.WORLD)
+
+
+def test_the_many_unlikely_tokens_of_a_large_vocabulary_keep_their_mass():
+    logits = torch.zeros(248_320)
+    logits[0] = 17  # beside this token, each of the others is lost in an fp32 sum
+    dense = torch.distributions.Categorical(logits=logits.double())
+    expected = torch.stack([dense.logits[0], dense.entropy()]).float()
+    torch.testing.assert_close(on_ranks(1, first_tokens_outputs, logits)[0], expected, atol=5e-6, rtol=0)
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 

@@ -96,10 +96,13 @@ def _logits(hidden: Tensor, weight: Tensor, live_rows: int, temperature: float) 
 
 def _local_softmax(logits: Tensor, rows: Tensor) -> Tensor:
     """[3, tokens] The log of the mass, the log-prob of `rows`, and the entropy. It overwrites the logits."""
-    logprobs = logits.log_softmax(-1)
-    log_mass = logits.amax(-1) - logprobs.amax(-1)
-    entropy = -torch.exp(logprobs, out=logits).mul_(logprobs).sum(-1)
-    return torch.stack([log_mass, logprobs.gather(-1, rows)[:, 0], entropy])
+    # Not log_softmax: on a CPU its running sum loses the smallest terms, which add up in a large vocabulary.
+    largest = logits.amax(-1)
+    masses = logits.sub_(largest[:, None]).exp()
+    total = masses.sum(-1)
+    log_total = total.log()
+    entropy = log_total - masses.mul_(logits).sum(-1) / total
+    return torch.stack([largest + log_total, logits.gather(-1, rows)[:, 0] - log_total, entropy])
 
 
 def _fp32_product(left: Tensor, right: Tensor) -> Tensor:
