@@ -20,7 +20,8 @@ from megatron_easyppo.runs.checkpoints import find_model
 
 METHODS = {name: {"overlay": name} for name in OVERLAYS} | {
     "one_hot": {"critic.loss": "one_hot", "critic.filter_truncated": True},
-    "two_hot": {"critic.loss": "two_hot", "actor.kl_in_reward": True, "actor.kl_coef": 0.3},
+    # The actor's rate is lower: its rounding reaches the returns through the KL term, and narrow bins magnify it.
+    "two_hot": {"critic.loss": "two_hot", "actor.kl_in_reward": True, "actor.kl_coef": 0.3, "actor.lr": 5e-5},
     "bernoulli": {"critic.loss": "bernoulli", "actor.epochs": 2, "actor.importance_cap": 1.1},
 }
 # Later mini-batches of the actor are clipped, and the limit is low enough for DAPO's penalty. The critic's rate is
@@ -47,7 +48,7 @@ def run_each(world, folder, configs, batches):
 
 
 def run_in(parallel, methods, model, batches):
-    configs = {name: config_from(settings | SMALL | parallel) for name, settings in methods.items()}
+    configs = {name: config_from(SMALL | settings | parallel) for name, settings in methods.items()}
     return on_ranks(rank_count(config_from(parallel)), run_each, model, configs, batches, timeout=600)
 
 
@@ -59,7 +60,7 @@ def results(model, batches):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_has_its_formulas_gradients_in_every_layout(results, model, batches, method):
     outputs, metrics, gradients = alone = results["one"][method]
-    assert_matches_reference(alone, model, config_from(METHODS[method] | SMALL), batches)
+    assert_matches_reference(alone, model, config_from(SMALL | METHODS[method]), batches)
     assert all(report["actor/grad_norm"] > 0.1 for report in metrics)
     for parallel in ("dp2", "tp2-pp2"):
         torch.testing.assert_close(results[parallel][method], (outputs, metrics, gradients), atol=1e-4, rtol=1e-4)
@@ -68,7 +69,7 @@ def test_every_method_has_its_formulas_gradients_in_every_layout(results, model,
 def test_whole_responses_and_bins_survive_context_parallelism(model, batches):
     methods = {name: METHODS[name] for name in ("gspo", "flash_reinforce", "easyppo_hl_gauss")}
     for name, result in run_in(layout(context=2), methods, model, batches).items():
-        assert_matches_reference(result, model, config_from(methods[name] | SMALL), batches)
+        assert_matches_reference(result, model, config_from(SMALL | methods[name]), batches)
 
 
 OWN_FUNCTIONS = """
