@@ -101,7 +101,7 @@ def test_a_users_functions_need_no_knowledge_of_ranks(model, batches, tmp_path):
         "critic": {"critic.loss": f"{file}:critic", "advantage.estimator": f"{file}:errors"},
     }
     for name, result in run_in(layout(pipeline=2, data=2), own, model, batches).items():
-        assert_matches_reference(result, model, config_from(built_in[name] | SMALL), batches)
+        assert_matches_reference(result, model, config_from(SMALL | built_in[name]), batches)
 
 
 def test_a_users_function_is_checked_before_any_rank_starts(settings, tmp_path, cpu_environment):
