@@ -21,6 +21,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	shellcheck launch/*.sbatch tests/support/*.sh .ci/run
 	$(UV) tool run --quiet --from hadolint-bin==2.15.1 hadolint Dockerfile
 

@@ -12,13 +12,12 @@ import numpy as np
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.runs.folder import abridged
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import BuiltInTask, Turn
 from megatron_easyppo.tasks.math import Math
 from megatron_easyppo.tasks.prompts import Prompt, PromptFile, Prompts
 from megatron_easyppo.tasks.workers import Score, Workers
-
-_SHOWN_CHARACTERS = 2000  # from each end of a prompt
 
 
 def check(config: Config, rows: int) -> None:
@@ -56,9 +55,7 @@ def _show_prompts(prompts: Prompts) -> None:
         for name in sorted(set(map(prompts.tasks.name_for, file.sources)) - shown):
             if prompt := next((p for p in file if prompts.tasks.name_for(p.problem.data_source) == name), None):
                 shown.add(name)
-                text = prompts.format.tokenizer.decode(prompt.tokens)
-                if len(text) > 2 * _SHOWN_CHARACTERS:
-                    text = f"{text[:_SHOWN_CHARACTERS]}\n[...]\n{text[-_SHOWN_CHARACTERS:]}"
+                text = abridged(prompts.format.tokenizer.decode(prompt.tokens))
                 print(f"\n--- {prompt.id} ({name}), as the model sees it ---\n{text}")
                 print(f"--- its answer: {prompt.problem.answer!r:.200} ---")
 

@@ -86,6 +86,13 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", help="print the same figures as JSON, in bytes")
     plan.set_defaults(command=_plan)
 
+    report = commands.add_parser("report", help="write a page with a verdict, plots and responses")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of them")
+    report.add_argument(
+        "--output", type=Path, metavar="FILE.html", help="by default report.html, in RUN if there is only one"
+    )
+    report.set_defaults(command=_report)
+
     verify = commands.add_parser("verify", parents=[on_nodes], help="test this machine or cluster on tiny models")
     verify.add_argument(
         "folder", type=Path, nargs="?", default=Path("runs/verify"), help="for the logs; shared by all nodes"
@@ -141,6 +148,12 @@ def _plan(options: argparse.Namespace) -> None:
 
     summary = summarise(Planner(config, options.gpu, options.gpus, options.gpus_per_node))
     print(json.dumps(summary, indent=2) if options.json else as_text(summary))
+
+
+def _report(options: argparse.Namespace) -> None:
+    from megatron_easyppo.report.page import report
+
+    report(options.runs, options.output)
 
 
 def _verify(options: argparse.Namespace) -> None:

@@ -4,11 +4,12 @@ import logging
 import time
 from pathlib import Path
 
-from megatron_easyppo.cluster.launcher import Plan, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import Config
-from megatron_easyppo.config.schema import ParallelConfig
-from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.config.sections import ParallelConfig
+from megatron_easyppo.errors import RunError, Stopped, UserError
+from megatron_easyppo.launcher import Plan, open_launcher
+from megatron_easyppo.rollout.replay import require_saved_batches
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.origins import open_for_sampling
 from megatron_easyppo.runs.resume import ResumePoint
@@ -26,12 +27,16 @@ def train(config: Config, allocation: Allocation) -> None:
         plan = launcher.plan(config)
 
         def saved_step() -> int:
-            resumed = ResumePoint.find(run, plan.config, plan.model)
+            resumed = ResumePoint.find(plan.config, plan.model)
             return resumed.progress.step if resumed else 0
 
         if (first := launcher.peers.from_head(saved_step)) >= config.run.steps:
+            if not launcher.peers.from_head(run.complete_checkpoints):
+                raise UserError(f"run.fork is at step {first}, so run.steps ({config.run.steps}) must be higher")
             log.info("%s is already at step %d; raise run.steps to go on, or change run.dir", run.path, first)
             return
+        if config.run.replay:
+            launcher.peers.from_head(lambda: require_saved_batches(config, first + 1))
         log.info("%s; %s; logs are in %s", _describe_trainer(plan), _describe_sampler(plan), run.logs)
         if deadline:
             log.info("the time limit is in %.0f minutes", (deadline - time.time()) / 60)
@@ -54,6 +59,7 @@ def evaluate(config: Config, allocation: Allocation) -> None:
     """No Megatron model is built. The ranks only read the weights and hand them to the servers on their devices."""
     config.parallel, config.rollout.placement, config.eval.every = ParallelConfig(), "colocated", 1
     config.critic.loss, config.actor.loss, config.advantage.estimator = None, "ppo", "batch_centered"  # none is used
+    config.run.fork = config.run.replay = config.run.wandb_project = None
     config.model.fp8, config.model.transformer_engine, config.model.offload = None, False, True
     run = RunFolder(Path(config.run.dir))
     with open_launcher(allocation, run) as launcher:
@@ -79,5 +85,7 @@ def _describe_trainer(plan: Plan) -> str:
 
 def _describe_sampler(plan: Plan) -> str:
     rollout, placement = plan.config.rollout, plan.placement
+    if plan.config.run.replay:
+        return f"batches from {plan.config.run.replay}"
     servers = f", {len(placement.servers)} {rollout.placement} server(s), weights by {placement.transport}"
     return f"rollouts from {rollout.engine}{servers if placement.servers else ''}"

@@ -1,6 +1,7 @@
 """Failures that are reported as a message, with no traceback."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class RunError(Exception):
@@ -23,6 +24,20 @@ class Stopped(RunError):
     """The job ended on request, or ahead of its time limit. The same command goes on from there."""
 
     exit_status = 75  # EX_TEMPFAIL
+
+
+class Collapsed(RunError):
+    """The guard has raised an alarm, and is set to stop."""
+
+    exit_status = 3
+
+
+@contextmanager
+def writing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {what}: is the disk or your quota full? The error was: {error}") from None
 
 
 def attempt[T](compute: Callable[[], T]) -> T | RunError:

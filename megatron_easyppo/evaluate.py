@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.models.folder import AnyModelFolder
 from megatron_easyppo.rollout.episodes import Episode
 from megatron_easyppo.rollout.rollouts import open_rollouts
+from megatron_easyppo.rollout.scores import problem_results, summarise
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.progress import showing
-from megatron_easyppo.runs.scores import problem_results, summarise
 from megatron_easyppo.tasks.prompts import Prompts
 
 log = logging.getLogger(__name__)

@@ -4,24 +4,32 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import RunError, ServerFailed, Stopped
+from megatron_easyppo.guard.keeper import Guard
 from megatron_easyppo.models.actor import Actor
 from megatron_easyppo.models.critic import Critic
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.groups import create_groups
 from megatron_easyppo.models.optimizer import Optimizer
 from megatron_easyppo.planning.watch import MemoryWatch
+from megatron_easyppo.rollout.archive import Archive
+from megatron_easyppo.rollout.replay import Replay
 from megatron_easyppo.rollout.rollouts import Rollouts, open_rollouts
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
+from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.fork import inherit
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.metrics import MetricsLog
 from megatron_easyppo.runs.pace import Pace
+from megatron_easyppo.runs.probes import PromptGradient, save_probe
 from megatron_easyppo.runs.progress import showing, step_line
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.tasks.prompts import Prompts
@@ -34,12 +42,14 @@ class Job:
     config: Config
     actor: Actor
     critic: Critic | None
-    rollouts: Rollouts
+    rollouts: Rollouts | Replay
     checkpoints: Checkpoints
     world: World
     pace: Pace
     memory: MemoryWatch
+    guard: Guard
     metrics: MetricsLog | None  # on rank 0
+    archive: Archive | None  # the same
 
     def look_ahead(self, step: int, part: Batch) -> None:
         """With episodes that are finished, while the rest of their batch is being sampled."""
@@ -49,13 +59,13 @@ class Job:
 
     def probe_sampler(self) -> dict[str, float]:
         """A stale batch rightly differs from the trainer, so a faulty sync has to show in samples of its own."""
-        if not self.config.rollout.max_staleness_steps:
+        if isinstance(self.rollouts, Replay) or not self.config.rollout.max_staleness_steps:
             return {}
         samples = self.rollouts.probe()
         return {"rollout/fresh_logprob_gap": self.actor.largest_sampler_gap(samples, samples.episodes())}
 
     def evaluation_is_due(self, step: int) -> bool:
-        return bool(self.config.data.eval and self.config.eval.every and step % self.config.eval.every == 0)
+        return bool(self.config.data.eval) and not self.config.run.replay and is_due(self.config.eval.every, step)
 
     def evaluation_is_owed(self, step: int) -> bool:
         """Before training, or for the step of a checkpoint whose evaluation gave way to a stop."""
@@ -83,6 +93,14 @@ class Job:
         if self.metrics:
             log.info(step_line(step, self.config.run.steps, metrics))
 
+    def record_probe(self, step: int, found: dict[int, dict[str, Any]]) -> None:
+        def save() -> None:
+            assert self.archive
+            prompts = [PromptGradient(self.archive.prompt_ids[group], **own) for group, own in found.items()]
+            save_probe(RunFolder(Path(self.config.run.dir)), step, prompts)
+
+        self.world.from_leader(save)
+
     @contextmanager
     def beginning(self, step: int) -> Iterator[None]:
         """While a batch is awaited the models are still the last step's, and are saved if the job must end."""
@@ -100,16 +118,20 @@ class Job:
         self.checkpoints.poll()  # so that a failed save ends the job now
         # A job with a time limit has to know how long a save takes.
         to_measure = self.world.from_leader(lambda: self.pace.deadline and not self.checkpoints.longest_save_seconds)
-        if step == run.steps or to_measure or (run.save_every and step % run.save_every == 0):
+        if step == run.steps or to_measure or is_due(run.save_every, step):
             self._save(step, wait=bool(step == run.steps or to_measure))
 
     def _save(self, step: int, wait: bool) -> None:
         with showing("saving"):
             if step > self.checkpoints.latest.step:
                 parts = {optimizer.name: optimizer for optimizer in _optimizers(self.actor, self.critic)}
-                self.checkpoints.save(Progress(step, self.rollouts.position), parts)
+                self.checkpoints.save(Progress(step, self.rollouts.position), parts, self.guard.watch.last_calm_step)
             if wait:
                 self.checkpoints.finish()
+
+
+def is_due(every: int, step: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 def _optimizers(*models: Actor | Critic | None) -> list[Optimizer]:
@@ -134,15 +156,22 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
         with showing("setting up"):
             # First, so that bad data is reported before any model is built, and so that the servers have measured
             # their GPUs' free memory before the trainer takes any.
-            prompts, resumed, data = None, None, {}
+            prompts, archive, resumed, data = None, None, None, {}
             if world.is_leader:
                 prompts = Prompts(
                     config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings
                 )
-                data = prompts.training_summary()
-                if resumed := ResumePoint.find(run, config, model):
+                data, archive = prompts.training_summary(), Archive(config, run, model.tokenizer)
+                if resumed := ResumePoint.find(config, model):
                     resumed.review(config, data)
-            rollouts = stack.enter_context(open_rollouts(launch, world, model, prompts, pace.check_while_sampling))
+            rollouts: Rollouts | Replay
+            if config.run.replay:
+                world.wait_for_all()
+                rollouts = Replay(config, world, model.vocab_size, archive)
+            else:
+                rollouts = stack.enter_context(
+                    open_rollouts(launch, world, model, prompts, pace.check_while_sampling, archive)
+                )
             resumed = world.from_leader(lambda: resumed)
 
             models = {"actor": model} | ({"critic": ModelFolder(launch.critic, critic=True)} if launch.critic else {})
@@ -153,14 +182,20 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
                     optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
             latest = resumed.progress if resumed else Progress()
             rollouts.step, rollouts.position = latest.step, latest.data_position
-            checkpoints = Checkpoints(run.checkpoints, config, models, world, latest, data)
+            checkpoints = Checkpoints(run, config, models, world, latest, data)
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()
 
         # Last, so that a start that fails leaves the run folder as it was.
         metrics = None
         if world.is_leader:
-            metrics = stack.enter_context(closing(MetricsLog(run, latest.step)))
+            if resumed and resumed.path.parent != run.checkpoints:
+                inherit(resumed.path, latest.step, config)
+            metrics = stack.enter_context(closing(MetricsLog(run, config, latest.step)))
             run.write_config(config)
             launch.mailbox.announce_training()
-        yield Job(config, actor, critic, rollouts, checkpoints, world, pace, memory, metrics)
+        guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, pace)
+        world.wait_for_all()
+        yield Job(config, actor, critic, rollouts, checkpoints, world, pace, memory, guard, metrics, archive)
+        if archive:
+            archive.forget_recent()

@@ -3,11 +3,11 @@
 import logging
 from functools import partial
 
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.job import Job, open_job
+from megatron_easyppo.job import Job, is_due, open_job
 from megatron_easyppo.losses.advantages import compute_targets
 from megatron_easyppo.losses.diagnostics import advantage_metrics
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.progress import Stopwatch, showing
 
 log = logging.getLogger(__name__)
@@ -31,13 +31,13 @@ def train(job: Job) -> None:
     for step in range(first_step, config.run.steps + 1):
         watch = Stopwatch(job.memory.measuring)
         with job.beginning(step), watch.phase("rollout"):
-            probe_metrics = job.probe_sampler()
+            sampler_metrics = job.probe_sampler()
             batch, metrics = rollouts.collect(meanwhile=partial(job.look_ahead, step))
         with watch.phase("values"):
             kl_penalties, kl_metrics = actor.kl_penalties(batch)
             values, spreads = critic.forecast(batch) if critic else (None, None)
             targets = compute_targets(batch, values, config, kl_penalties, actor.importance_ratios(batch), spreads)
-            metrics |= probe_metrics | kl_metrics | advantage_metrics(batch, targets, config)
+            metrics |= sampler_metrics | kl_metrics | advantage_metrics(batch, targets, config)
         for_actor = batch.episodes(without_truncated=config.actor.filter_truncated)
         for_critic = batch.episodes(without_truncated=config.critic.filter_truncated)
 
@@ -63,10 +63,14 @@ def train(job: Job) -> None:
         if step < config.run.steps:
             rollouts.submit(step + 1)
         if critic and for_critic.any():
+            if is_due(config.critic.probe_every, step):
+                with watch.phase("probe"):
+                    job.record_probe(step, critic.probe(batch, for_critic, targets))
             with watch.phase("critic"):
                 metrics |= critic.update(batch, for_critic, targets)
         elif critic:
             log.warning("step %d: every response was truncated, so the critic's update is skipped", step)
 
         job.record(step, metrics | watch.read())
+        job.guard.review(step, metrics)
         job.save_if_due(step)

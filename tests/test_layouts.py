@@ -14,7 +14,6 @@ from megatron_easyppo.config import dump_config, load_config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.convert import convert
 from megatron_easyppo.runs.checkpoints import find_model
-from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.resume import ResumePoint
 
 
@@ -95,7 +94,7 @@ def test_a_separate_critic_lives_on_in_checkpoints_exports_and_later_runs(tmp_pa
     train(settings)
     monkeypatch.chdir(tmp_path)
     relative = config_from(settings | {"critic.path": "smaller"})
-    assert not [c for c in ResumePoint.find(RunFolder(run), relative, find_model(str(model))).changes if "path" in c]
+    assert not [c for c in ResumePoint.find(relative, find_model(str(model))).changes if "path" in c]
     assert_same_run(run, tmp_path / "unbroken")
 
     convert(find_model(str(run), critic=True), export := tmp_path / "export")
@@ -112,4 +111,4 @@ def test_a_separate_critic_lives_on_in_checkpoints_exports_and_later_runs(tmp_pa
 
 def test_a_resume_does_not_pretend_to_take_another_critic(settings, unbroken, model):
     with pytest.raises(UserError, match="would go on with its saved critic"):
-        ResumePoint.find(RunFolder(unbroken), config_from(settings | {"critic.path": model}), find_model(str(model)))
+        ResumePoint.find(config_from(settings | {"critic.path": model, "run.dir": unbroken}), find_model(str(model)))

@@ -16,6 +16,7 @@ from support.tiny import read_jsonl, write_jsonl
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs import checkpoints
+from megatron_easyppo.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_nothing(settings, unbroken, moment,
     run = settings["run.dir"]
     with pytest.raises(RankFailed):
         train(settings, partial(die_while_saving, moment))
-    assert [path.name for path in checkpoints.complete_checkpoints(run / "checkpoints")] == [f"step_{survivor:06}"]
+    assert [path.name for path in RunFolder(run).complete_checkpoints()] == [f"step_{survivor:06}"]
     with (run / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 4, "rew')
     train(settings)

@@ -6,7 +6,7 @@ import pytest
 from support import tasks
 from support.tiny import read_jsonl
 
-from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import Problem
 from megatron_easyppo.tasks.workers import Score, Workers

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from megatron_easyppo import Problem, Turn
-from megatron_easyppo.config.schema import DataConfig, TaskConfig
+from megatron_easyppo.config.sections import DataConfig, TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.code.python import Python

@@ -18,6 +18,7 @@ from support.tiny import overrides
 
 from megatron_easyppo.cluster.hardware import free_host_bytes
 from megatron_easyppo.runs import checkpoints
+from megatron_easyppo.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -113,7 +114,7 @@ def overflow_a_weight(job):
 def test_weights_that_are_not_finite_never_become_a_checkpoint(settings):
     with pytest.raises(RankFailed, match="is not finite, so this step is not saved"):
         train(settings | {"run.steps": 1, "model.dtype": "bfloat16"}, overflow_a_weight)
-    assert not checkpoints.complete_checkpoints(settings["run.dir"] / "checkpoints")
+    assert not RunFolder(settings["run.dir"]).complete_checkpoints()
 
 
 def log_writes(folder, job):
@@ -140,7 +141,7 @@ def test_every_file_has_one_writer(settings, tmp_path):
 def fill_the_disk_for_step_3s_metrics(job):
     def write(step, metrics):
         if step == 3:
-            job.metrics._path = Path("/dev/full")
+            job.metrics._run.metrics = Path("/dev/full")
         type(job.metrics).write(job.metrics, step, metrics)
 
     if job.metrics:

@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from megatron_easyppo.runs.scores import summarise
+from megatron_easyppo.rollout.scores import summarise
 
 
 def summary(rewards, reward_range=(0, 1), sources="a"):

@@ -5,7 +5,7 @@ from support import tiny
 from support.tasks import http_server
 
 from megatron_easyppo import Problem, Turn
-from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
 

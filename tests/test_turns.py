@@ -14,7 +14,7 @@ from support.tasks import CHATTER, TEMPLATES, released_tokenizer
 from support.tiny import read_jsonl
 
 from megatron_easyppo import Observation, Problem, Turn
-from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.chat import ChatFormat

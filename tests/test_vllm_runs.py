@@ -136,7 +136,7 @@ def test_a_killed_server_ends_the_job_after_a_save_and_no_secret_has_shown(setti
     with running(settings | {"rollout.engine": "vllm", "run.save_every": 0}, vllm_environment) as launcher:
         processes = [Path(f"/proc/{pid}") for pid in processes_of(run)]
         (server,) = [path for path in processes if b"\0serve\0" in (path / "cmdline").read_bytes()]
-        (rank,) = [path for path in processes if b"cluster.rank" in (path / "cmdline").read_bytes()]
+        (rank,) = [path for path in processes if b"megatron_easyppo.rank" in (path / "cmdline").read_bytes()]
         secret = (rank / "environ").read_bytes().partition(f"{SECRET_VARIABLE}=".encode())[2].partition(b"\0")[0]
         assert len(secret) > 32 and not any(secret in (path / "cmdline").read_bytes() for path in processes)
 

@@ -19,16 +19,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.launcher import Launcher, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.cluster.placement import ranks_asked
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import load_config
+from megatron_easyppo.launcher import Launcher, open_launcher
 from megatron_easyppo.losses.advantages import compute_targets
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.planning.memory import TrainerMemory, trained_models
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.verify import toy
 
 SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_easyppo.config.schema import DataConfig
+from megatron_easyppo.config.sections import DataConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
 from megatron_easyppo.tasks.data.columns import read_problems

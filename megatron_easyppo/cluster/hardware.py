@@ -11,7 +11,6 @@ import torch
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import RunError, UserError
-from megatron_easyppo.models import fp8
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def count_gpus() -> int:
     return gpus
 
 
-def fp8_hardware() -> tuple[fp8.Version, fp8.Version]:
+def fp8_hardware() -> tuple[tuple[int, int], tuple[int, int]]:
     """The GPU's compute capability, and torch's CUDA version."""
     major, minor = str(torch.version.cuda).split(".")[:2]
     return torch.cuda.get_device_capability(0), (int(major), int(minor))
@@ -50,7 +49,9 @@ def choose_for_hardware(config: Config, gpus: int) -> None:
     """Fill in the settings that were left to the hardware, and refuse those that it cannot honour."""
     model, rollout = config.model, config.rollout
     choose_defaults(config, bool(gpus))
-    if rollout.engine == "vllm" and find_spec("vllm") is None:
+    if config.run.wandb_project and find_spec("wandb") is None:
+        raise UserError("run.wandb_project is set, but wandb is not installed: run `pip install wandb`")
+    if config.starts_vllm and find_spec("vllm") is None:
         raise UserError(
             "rollout.engine is vllm, but vLLM is not installed: "
             "install this package with its `vllm` extra, or set rollout.engine=transformers"
@@ -61,8 +62,6 @@ def choose_for_hardware(config: Config, gpus: int) -> None:
             f"{'model.fp8' if model.fp8 else 'model.transformer_engine'} needs Transformer Engine, but {obstacle}"
         )
     model.transformer_engine = not obstacle
-    if model.fp8:
-        fp8.check_hardware(model.fp8, *fp8_hardware())
     if rollout.fp8 and not (gpus and rollout.engine == "vllm" and model.dtype == "bfloat16"):
         raise UserError("rollout.fp8 needs a GPU, rollout.engine=vllm and model.dtype=bfloat16")
 

@@ -151,7 +151,7 @@ def _on_cpus(config: Config, nodes: int) -> tuple[list[Device], list[list[Device
 def _widths(config: Config, default_replicas: int) -> list[int]:
     """Each server's tensor parallel size."""
     rollout = config.rollout
-    if rollout.engine != "vllm":
+    if not config.starts_vllm:
         return []
     if isinstance(rollout.tensor_parallel, list):
         return rollout.tensor_parallel

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import yaml
 from pydantic import ValidationError
 
-from megatron_easyppo.config.schema import Config, ParallelConfig
+from megatron_easyppo.config.schema import Config
+from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -29,7 +30,7 @@ _LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fiel
 _METHOD_KEYS = {"advantage.estimator", "actor.loss", "critic.loss"}
 # An override of these is taken as typed: as YAML, `run.dir=2024` would be a number and `a #1` would lose its end.
 _TEXT_KEYS = {
-    "run.dir",
+    *(f"run.{name}" for name in ("dir", "fork", "replay", "wandb_project")),
     "model.path",
     "critic.path",
     *(f"task.{name}" for name in ("name", "reward", "corpus", "problems_dir", "testlib", "python")),
@@ -219,6 +220,7 @@ def _anchor_paths(config: Config) -> None:
     config.advantage.estimator, config.actor.loss = map(function_path, (config.advantage.estimator, config.actor.loss))
     config.critic.loss = config.critic.loss and function_path(config.critic.loss)
     config.run.dir = absolute(config.run.dir)
+    config.run.fork, config.run.replay = (name and absolute(name) for name in (config.run.fork, config.run.replay))
     config.model.path = absolute_if_present(config.model.path)
     config.critic.path = config.critic.path and absolute_if_present(config.critic.path)
     data, task = config.data, config.task

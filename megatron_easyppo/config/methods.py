@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron_easyppo.config.schema import Config, Section
+    from megatron_easyppo.config.schema import Config
+    from megatron_easyppo.config.sections import Section
 
 CRITIC_FREE_ESTIMATORS = ("grpo", "dr_grpo", "batch_centered")
 CATEGORICAL_LOSSES = ("hl_gauss", "one_hot", "two_hot", "bernoulli")

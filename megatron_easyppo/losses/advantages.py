@@ -16,7 +16,7 @@ from megatron_easyppo.losses.formula import Formula
 
 @dataclass(frozen=True)
 class Targets:
-    """Each is [actions], but for the last. Without a critic, all but the advantages are empty."""
+    """Each is [actions], but for the last two. Without a critic, all but the advantages are empty."""
 
     advantages: Tensor
     raw_advantages: Tensor  # before whitening
@@ -24,6 +24,7 @@ class Targets:
     returns: Tensor
     critic_weights: Tensor
     spreads: Tensor = field(default_factory=lambda: torch.empty(0))  # [episodes] as a categorical critic predicts them
+    scores: Tensor = field(default_factory=lambda: torch.empty(0))  # [episodes] whose spread the noise weights follow
 
 
 def estimator(config: Config) -> Formula:
@@ -65,7 +66,7 @@ def compute_targets(
     # Truncated responses count unless both models drop them.
     trained = batch.episodes(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
     advantages = whiten(raw, batch.for_each_action(trained)) if options.whiten else raw
-    return Targets(advantages, raw, values, returns, weights, spreads)
+    return Targets(advantages, raw, values, returns, weights, spreads, scores)
 
 
 def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:
@@ -86,11 +87,17 @@ def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -
 def _critic_weights(batch: Batch, scores: Tensor, predicted: Tensor, config: Config) -> Tensor:
     weights = torch.ones_like(scores)
     if config.critic.noise_normalize:
-        kept = batch.episodes(without_truncated=config.critic.filter_truncated)
-        groups = batch.groups[kept]
-        spreads = group_spreads(scores[kept], groups) if config.critic.spread == "group" else predicted[kept].double()
-        weights[kept] = noise_weights(spreads, groups, config.std_floor)
+        _, weights = return_noise(batch, scores, predicted, config)
     return batch.for_each_action(weights.to(batch.rewards.dtype))
+
+
+def return_noise(batch: Batch, scores: Tensor, predicted: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """[episodes] The spread of each one's prompt, and its weight. Both are 1 for those that the critic drops."""
+    kept = batch.episodes(without_truncated=config.critic.filter_truncated)
+    groups, spreads, weights = batch.groups[kept], torch.ones_like(scores), torch.ones_like(scores)
+    spreads[kept] = predicted[kept].double() if config.predicts_spread else group_spreads(scores[kept], groups)
+    weights[kept] = noise_weights(spreads[kept], groups, config.std_floor)
+    return spreads, weights
 
 
 def overlong_penalties(lengths: Tensor, config: Config) -> Tensor:

@@ -12,7 +12,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.config.sections import ModelConfig
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.attention import PackedAttention

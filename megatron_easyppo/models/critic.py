@@ -1,13 +1,15 @@
 """The value model and its update: several small steps, each clipped on its own."""
 
 import logging
+from dataclasses import replace
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
-from megatron_easyppo.losses.advantages import Targets
+from megatron_easyppo.losses.advantages import Targets, return_noise
 from megatron_easyppo.losses.diagnostics import critic_metrics
 from megatron_easyppo.losses.objectives import critic_objective
 from megatron_easyppo.models.folder import ModelFolder
@@ -39,7 +41,7 @@ class Critic:
         return outputs[:, 0].contiguous(), outputs[counts.cumsum(0) - counts, 1] if self.config.value_bins else None
 
     def update(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[str, float]:
-        on_device = Targets(**{name: tensor.to(self.network.device) for name, tensor in vars(targets).items()})
+        on_device = self._on_device(targets)
         options, losses, norms, lr = self.config.critic, [], [], self.optimizer.lr
         with self.optimizer.turn():
             for mini_batch in batch.mini_batches(episodes, options.mini_batches, options.keep_groups_whole):
@@ -56,3 +58,23 @@ class Critic:
                 *(outside, *self.config.value_support),
             )
         return metrics | {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms), "critic/lr": lr}
+
+    def probe(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[int, dict[str, float]]:
+        """By group: the norm of its part of the whole batch's gradient, without the weights. Nothing is updated."""
+        spreads, weights = return_noise(batch, targets.scores, targets.spreads, self.config)
+        unweighted = self._on_device(replace(targets, critic_weights=torch.ones_like(targets.critic_weights)))
+        objective, found = critic_objective(self.config, batch, episodes, unweighted), {}
+        with self.optimizer.turn():
+            for group in batch.groups[episodes].unique().tolist():
+                own = episodes & (batch.groups == group)
+                self.network.backward(batch, own, objective)
+                found[group] = {
+                    "return_std": float(spreads[own].mean()),
+                    "weight": float(weights[own].mean()),
+                    "actions": int(batch.episode_action_counts[own].sum()),
+                    "grad_norm": self.optimizer.measure(),
+                }
+        return found
+
+    def _on_device(self, targets: Targets) -> Targets:
+        return Targets(**{name: tensor.to(self.network.device) for name, tensor in vars(targets).items()})

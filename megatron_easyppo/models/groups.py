@@ -10,7 +10,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from megatron_easyppo.config import Config
-from megatron_easyppo.config.schema import ParallelConfig
+from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.models import cpu, fp8
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from megatron_easyppo.config.schema import Config, ModelConfig, ParallelConfig, RolloutConfig
+from megatron_easyppo.config import Config
+from megatron_easyppo.config.sections import ModelConfig, ParallelConfig, RolloutConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.architecture import Architecture

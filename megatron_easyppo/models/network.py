@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_regi
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.config.sections import ModelConfig
 from megatron_easyppo.losses.objectives import Objective, Terms, add_up
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.attention import PackedSequences

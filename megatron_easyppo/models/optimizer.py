@@ -14,7 +14,7 @@ from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_m
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
-from megatron_easyppo.config.schema import UpdateConfig
+from megatron_easyppo.config.sections import UpdateConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.network import Network
 from megatron_easyppo.models.offload import Stash
@@ -100,6 +100,13 @@ class Optimizer:
     def lr(self) -> float:
         warmup = self.config.lr_warmup_steps
         return self.config.lr * (min(1, self.updates / warmup) if warmup else 1)
+
+    def measure(self) -> float:
+        """The norm of the network's gradient, which is then dropped."""
+        self._chain.prepare_grads()
+        norm = self._chain.get_grad_norm()
+        self._chain.zero_grad()
+        return float(norm)
 
     def step(self, loss: float) -> float:
         """Clip and apply the network's gradient of `loss`. Returns its norm before clipping."""

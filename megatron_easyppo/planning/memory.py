@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from megatron_easyppo.config import Config
-from megatron_easyppo.config.schema import ParallelConfig
+from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.losses.vocab_parallel import CHUNK_TOKENS
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.experts import expert_count, is_expert, shared_expert_size

@@ -1,10 +1,7 @@
-"""Episodes as they were sampled, and their forms as a batch and as saved lines."""
+"""Episodes as they were sampled, and their form as a batch."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -60,26 +57,3 @@ def to_batch(episodes: list[Episode]) -> Batch:
         groups=torch.tensor([episode.group for episode in episodes]),
         truncated=torch.tensor([episode.truncated for episode in episodes]),
     )
-
-
-def save_episodes(episodes: list[Episode], path: Path) -> None:
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        for episode in episodes:
-            first, *later = map(_as_saved, episode.segments)
-            outcome = {"reward": episode.reward, "truncated": episode.truncated, "text": episode.text}
-            file.write(
-                json.dumps({"prompt_id": episode.prompt_id} | first | outcome | {"later_segments": later}) + "\n"
-            )
-
-
-def _as_saved(segment: Segment) -> dict[str, Any]:
-    start = segment.action_mask.argmax()
-    return {
-        "prompt_tokens": segment.tokens[:start].tolist(),
-        "response_tokens": segment.tokens[start:].tolist(),
-        "action_mask": segment.action_mask[start:].astype(int).tolist(),
-        "logprobs": segment.logprobs.tolist(),
-        "rewards": segment.rewards.tolist(),
-        "weight_versions": segment.weight_versions.tolist(),
-    }

@@ -4,7 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass, replace
 
-from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.engine import Completion, Request, Sample, Sampler, Sampling, has_stopped
 from megatron_easyppo.rollout.episodes import Episode

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import batched
 
-from megatron_easyppo.config.schema import RolloutConfig
+from megatron_easyppo.config.sections import RolloutConfig
 from megatron_easyppo.rollout.episodes import Episode
 from megatron_easyppo.rollout.statistics import training_metrics
 

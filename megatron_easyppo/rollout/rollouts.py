@@ -10,19 +10,20 @@ from functools import partial
 import torch
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.rollout.archive import Archive
 from megatron_easyppo.rollout.arrivals import Arrivals
 from megatron_easyppo.rollout.driver import Driver
 from megatron_easyppo.rollout.engine import Check, Engine, Weights, carry_on
-from megatron_easyppo.rollout.episodes import Episode, save_episodes, to_batch
+from megatron_easyppo.rollout.episodes import Episode, to_batch
 from megatron_easyppo.rollout.refills import Draw, draw_batch
 from megatron_easyppo.rollout.statistics import evaluation_metrics, staleness_metrics
 from megatron_easyppo.rollout.transformers_engine import TransformersEngine
 from megatron_easyppo.rollout.transports import Transport, open_transport
 from megatron_easyppo.rollout.vllm_engine import VllmEngine
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.tasks.workers import Workers
 
@@ -32,9 +33,14 @@ Keep = Callable[[str, list[Episode]], None]  # is shown each evaluation file's e
 
 @contextmanager
 def open_rollouts(
-    launch: Launch, world: World, model: ModelFolder, prompts: Prompts | None, check: Check = carry_on
+    launch: Launch,
+    world: World,
+    model: ModelFolder,
+    prompts: Prompts | None,
+    check: Check = carry_on,
+    archive: Archive | None = None,
 ) -> Iterator["Rollouts"]:
-    """Waits for the servers. Only rank 0 has `prompts`."""
+    """Waits for the servers. Only rank 0 has `prompts` and an archive."""
     config, driver = launch.config, None
     transport = open_transport(launch, world) if launch.servers else None
     with ExitStack() as stack:
@@ -48,14 +54,20 @@ def open_rollouts(
                 engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
             driver = Driver(config, model, prompts, workers, engine)
         world.wait_for_all()
-        yield Rollouts(launch, world, driver, transport, check)
+        yield Rollouts(launch, world, driver, transport, check, archive)
 
 
 class Rollouts:
     def __init__(
-        self, launch: Launch, world: World, driver: Driver | None, transport: Transport | None, check: Check
+        self,
+        launch: Launch,
+        world: World,
+        driver: Driver | None,
+        transport: Transport | None,
+        check: Check,
+        archive: Archive | None,
     ) -> None:
-        self._config, self._run, self._world = launch.config, launch.run, world
+        self._config, self._world, self._archive = launch.config, world, archive
         self._driver, self._transport, self._check = driver, transport, check
         self.step = self.position = 0  # batches and prompts collected so far; what is only submitted does not count
         self._versions: list[int] = []  # the steps whose weights were loaded
@@ -153,8 +165,8 @@ class Rollouts:
         return draw_batch(sample, self._config.rollout)
 
     def _for_training(self, draw: Draw) -> tuple[Batch, Metrics, int]:
-        if self._config.run.save_rollouts:
-            save_episodes(draw.episodes, self._run.rollouts(self.step + 1))
+        assert self._archive
+        self._archive.keep(self.step + 1, draw.episodes)
         lag = staleness_metrics(draw.episodes, self._versions) if self._config.rollout.max_staleness_steps else {}
         return to_batch(draw.episodes), draw.metrics | lag, draw.prompts_used
 

@@ -19,12 +19,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World, host_store
 from megatron_easyppo.errors import ServerFailed
 from megatron_easyppo.models.storage import in_buckets
 from megatron_easyppo.rollout.engine import Weights
 from megatron_easyppo.rollout.vllm_server import in_parallel
+from megatron_easyppo.runs.launch import Launch
 
 Bucket = dict[str, Tensor]
 Step = Callable[[], None]

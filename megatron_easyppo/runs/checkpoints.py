@@ -1,7 +1,6 @@
 """Checkpoints that are complete or absent: each is written under another name, and one rename commits it."""
 
 import logging
-import re
 import shutil
 import socket
 import time
@@ -44,16 +43,10 @@ class Progress:
     data_position: int = 0
 
 
-def complete_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    paths = [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
-    return sorted(paths, key=lambda path: int(path.name.removeprefix("step_")))
-
-
 def find_model(name: str, critic: bool = False) -> ModelFolder:
     """As ModelFolder.find, and a run folder stands for its latest checkpoint."""
     run = RunFolder(Path(name))
-    if checkpoints := complete_checkpoints(run.checkpoints):
+    if checkpoints := run.complete_checkpoints():
         return ModelFolder(checkpoints[-1], critic)
     if run.logs.is_dir() and not (run.path / "config.json").exists():
         raise UserError(f"the run in {run.path} has no checkpoint yet")
@@ -65,7 +58,7 @@ class Checkpoints:
 
     def __init__(
         self,
-        folder: Path,
+        run: RunFolder,
         config: Config,
         models: dict[str, ModelFolder],
         world: World,
@@ -73,7 +66,7 @@ class Checkpoints:
         data: dict[str, Any],
     ) -> None:
         """`models` are those that the run began from: the actor's, and the critic's if that is another."""
-        self._folder, self._config, self._models, self._world = folder, config, models, world
+        self._run, self._config, self._models, self._world = run, config, models, world
         self._origin = {"base_model": models["actor"].fingerprint, "data": data, "config": flatten(config)}
         # In memory, like the model's description: the folder may be gone by the time of a save.
         self._untrained = {name: list(model.weights.untrained()) for name, model in models.items() if world.is_leader}
@@ -82,10 +75,10 @@ class Checkpoints:
         self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
         self._writing: Future = self._thread.submit(lambda: None)
 
-    def save(self, progress: Progress, parts: Mapping[str, Saveable]) -> None:
-        """Returns as soon as the parts may change again."""
+    def save(self, progress: Progress, parts: Mapping[str, Saveable], last_calm_step: int | None) -> None:
+        """Returns as soon as the parts may change again. The latest checkpoint up to `last_calm_step` is spared."""
         self.finish()
-        started, draft = time.monotonic(), self._folder / f"step_{progress.step:06}{_PARTIAL}"
+        started, draft = time.monotonic(), self._run.checkpoint(progress.step).with_suffix(_PARTIAL)
         self._world.from_leader(lambda: self._explaining(draft, lambda: self._prepare(draft, list(parts))))
         all_at_once, writers = self._memory_allows(sum(part.snapshot_bytes for part in parts.values())), {}
         for name, part in parts.items():
@@ -99,6 +92,7 @@ class Checkpoints:
             self._write(draft, writers)
             if self._world.is_leader:
                 self._commit(draft, progress, counters)
+                self._delete_old(last_calm_step)
             dist.barrier()  # a rank that has failed reports only after this, and so cannot cut the commit short
             self.longest_save_seconds = max(self.longest_save_seconds, seconds := time.monotonic() - started)
             log.info("saved step %d in %.1f s", progress.step, seconds)
@@ -127,7 +121,7 @@ class Checkpoints:
         return all(2 * needed[node] <= free for node, _, free in ranks)
 
     def _prepare(self, draft: Path, names: list[str]) -> None:
-        for leftover in self._folder.glob(f"step_*{_PARTIAL}"):
+        for leftover in self._run.checkpoints.glob(f"step_*{_PARTIAL}"):
             shutil.rmtree(leftover)
         for name in names:
             (draft / name).mkdir(parents=True)
@@ -149,9 +143,13 @@ class Checkpoints:
         for path in [*draft.rglob("*"), draft]:
             flush_to_disk(path)
         draft.rename(draft.with_suffix(""))
-        flush_to_disk(self._folder)
-        for old in complete_checkpoints(self._folder)[: -self._config.run.keep_last]:
-            shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
+        flush_to_disk(self._run.checkpoints)
+
+    def _delete_old(self, last_calm_step: int | None) -> None:
+        spared = [*self._run.pinned_checkpoints(), last_calm_step and self._run.checkpoint_up_to(last_calm_step)]
+        for old in self._run.complete_checkpoints()[: -self._config.run.keep_last]:
+            if old not in spared:
+                shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
 
     def _explaining(self, draft: Path, write: Callable[[], None]) -> None:
         """Turn the disk's refusal into a message, and give back the space that the draft has taken."""
@@ -160,10 +158,10 @@ class Checkpoints:
         except (OSError, CheckpointException) as error:
             # torch's writer hides the disk's own error behind one about file positions.
             cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
-            free = shutil.disk_usage(self._folder.parent).free
+            free = shutil.disk_usage(self._run.path).free
             if self._world.is_leader:
                 shutil.rmtree(draft, ignore_errors=True)
-            whole = complete_checkpoints(self._folder)
+            whole = self._run.complete_checkpoints()
             raise RunError(
                 f"cannot write {draft.with_suffix('')}: is the disk ({free / 2**30:.1f} GiB free) or your quota full? "
                 f"The error was: {cause}"

@@ -1,19 +1,26 @@
 """Where things are in a run folder, and who may write to it."""
 
+import json
 import os
+import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from megatron_easyppo.config import Config, dump_config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.runs.lock import hold
+from megatron_easyppo.runs.lock import hold, is_held
+
+_SHOWN_CHARACTERS = 2000  # from each end of a long text
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.config = path / "config.yaml"
+        self.fork = path / "fork.json"
         self.metrics = path / "metrics.jsonl"
         self.evaluation = path / "eval.json"
         self.checkpoints = path / "checkpoints"
@@ -31,6 +38,45 @@ class RunFolder:
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06}.jsonl"
+
+    def recent_batch(self, step: int) -> Path:
+        return self.path / "recent" / f"step_{step:06}.pickle"
+
+    def samples(self, step: int) -> Path:
+        return self.path / "samples" / f"step_{step:06}.jsonl"
+
+    def probe(self, step: int) -> Path:
+        return self.path / "probes" / f"step_{step:06}.jsonl"
+
+    def alarm(self, step: int) -> Path:
+        return self.path / "alarms" / f"step_{step:06}"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step:06}"
+
+    def complete_checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        paths = [path for path in self.checkpoints.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+        return sorted(paths, key=step_of)
+
+    def checkpoint_up_to(self, step: int) -> Path | None:
+        return next((path for path in self.complete_checkpoints()[::-1] if step_of(path) <= step), None)
+
+    def pinned_checkpoints(self) -> list[Path]:
+        names = (_read_record(path).get("checkpoint") for path in self.path.glob("alarms/*/alarm.json"))
+        return [self.checkpoints / name for name in names if name]
+
+    def read_fork(self) -> dict[str, Any]:
+        return _read_record(self.fork)
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        rows = read_lines(self.metrics)
+        if not all(isinstance(row.get("step"), int) for row in rows):
+            raise UserError(f"{self.metrics} holds a line that is not a step's metrics")
+        return rows
+
+    def is_in_use(self) -> bool:
+        return is_held(self.path / ".lock")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -51,7 +97,7 @@ class RunFolder:
             raise
 
     def write_config(self, config: Config) -> None:
-        self.rewrite(self.path / "config.yaml", dump_config(config).encode())
+        self.rewrite(self.config, dump_config(config).encode())
 
     def rewrite(self, path: Path, content: bytes) -> None:
         """Replace a file atomically. What it held before is kept among the logs."""
@@ -63,6 +109,44 @@ class RunFolder:
         draft.write_bytes(content)
         flush_to_disk(draft)
         draft.replace(path)
+
+
+def step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step_"))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """None if there is no file. A line without its newline is being written, or was cut off."""
+    lines = []
+    for number, text in enumerate(path.read_bytes().splitlines(True) if path.exists() else (), 1):
+        if text.endswith(b"\n") and text.strip():
+            lines.append(_parse_object(text, f"{path}, line {number},"))
+    return lines
+
+
+def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    with (draft := path.with_suffix(".partial")).open("w") as file:
+        file.writelines(json.dumps(line, default=lambda array: array.tolist()) + "\n" for line in lines)
+    draft.replace(path)
+
+
+def abridged(text: str) -> str:
+    left_out = len(text) - 2 * _SHOWN_CHARACTERS
+    if left_out < 100:
+        return text
+    return f"{text[:_SHOWN_CHARACTERS]}\n[... {left_out:,} characters ...]\n{text[-_SHOWN_CHARACTERS:]}"
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    return _parse_object(path.read_bytes(), str(path)) if path.exists() else {}
+
+
+def _parse_object(text: bytes, place: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    raise UserError(f"{place} is damaged: it is not a JSON object")
 
 
 def flush_to_disk(path: Path) -> None:

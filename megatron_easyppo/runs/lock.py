@@ -20,6 +20,11 @@ BEAT_SECONDS = 2.0
 _BEATS_WATCHED = 5
 
 
+def is_held(path: Path) -> bool:
+    """By the heartbeat alone, with room for clocks that differ and a file system that caches."""
+    return path.exists() and bool(path.read_text()) and time.time() - path.stat().st_mtime < 30 * BEAT_SECONDS
+
+
 @contextmanager
 def hold(file: IO[str], refusal: str) -> Iterator[None]:
     path, host = Path(file.name), socket.gethostname()

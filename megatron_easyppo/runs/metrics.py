@@ -1,62 +1,52 @@
-"""metrics.jsonl and TensorBoard, kept in step with the checkpoints."""
+"""metrics.jsonl, kept in step with the checkpoints."""
 
 import json
 import os
-from contextlib import suppress
 
-from torch.utils.tensorboard import SummaryWriter
-
-from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.config import Config
+from megatron_easyppo.errors import writing
+from megatron_easyppo.runs.dashboards import Dashboards
 from megatron_easyppo.runs.folder import RunFolder
 
 
 class MetricsLog:
-    def __init__(self, run: RunFolder, resumed_step: int) -> None:
+    def __init__(self, run: RunFolder, config: Config, resumed_step: int) -> None:
         """Steps after `resumed_step` are about to run again, so their rows go; with no checkpoint, step 0's too."""
         first_new_step = resumed_step + 1 if resumed_step else 0
-        self._run, self._path = run, run.metrics
-        self._last_row: dict[str, float] = {}
-        if self._path.exists():
-            # Only a line that was cut off lacks its newline.
-            lines = [line for line in self._path.read_bytes().splitlines(True) if line.endswith(b"\n") and line.strip()]
-            try:
-                kept = [line for line in lines if json.loads(line)["step"] < first_new_step]
-            except (ValueError, KeyError, TypeError) as error:
-                raise UserError(f"{self._path} holds a line that is not a step's metrics: {error!r}") from None
-            run.rewrite(self._path, b"".join(kept))
-            self._last_row = json.loads(kept[-1]) if kept else {}
-        self._board = SummaryWriter(run.tensorboard, purge_step=first_new_step)
+        self._run, self.rows = run, [row for row in run.read_metrics() if row["step"] < first_new_step]
+        self._dashboards = Dashboards(run, config, first_new_step)
+        if run.metrics.exists():
+            self._rewrite()
 
     def has_evaluation(self, step: int) -> bool:
-        return self._last_row.get("step") == step and any(name.startswith("eval/") for name in self._last_row)
+        return any(name.startswith("eval/") for name in self._row_so_far(step))
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         """Reaches the disk before the step's checkpoint does, so a checkpoint never lacks its row.
 
         More metrics for the last step join its row.
         """
-        try:
-            self._write(step, metrics)
-        except OSError as error:
-            raise RunError(
-                f"cannot write the metrics in {self._run.path}: is the disk or your quota full? The error was: {error}"
-            ) from None
-
-    def _write(self, step: int, metrics: dict[str, float]) -> None:
-        earlier = self._last_row if self._last_row.get("step") == step else {}
-        self._last_row = {"step": step} | dict(sorted((earlier | metrics).items()))
-        line = json.dumps(self._last_row).encode() + b"\n"
-        if earlier:
-            self._run.rewrite(self._path, b"".join([*self._path.read_bytes().splitlines(True)[:-1], line]))
-        else:
-            with self._path.open("ab") as file:
-                file.write(line)
-                file.flush()
-                os.fsync(file.fileno())
-        for name, value in metrics.items():
-            self._board.add_scalar(name, value, step)
-        self._board.flush()
+        earlier = self._row_so_far(step)
+        row = {"step": step} | dict(sorted((earlier | metrics).items()))
+        with writing(f"the metrics in {self._run.path}"):
+            if earlier:
+                self.rows[-1] = row
+                self._rewrite()
+            else:
+                self.rows.append(row)
+                self._append(row)
+            self._dashboards.write(step, metrics)
 
     def close(self) -> None:
-        with suppress(OSError):  # `write` has flushed everything, or has reported why it could not
-            self._board.close()
+        self._dashboards.close()
+
+    def _row_so_far(self, step: int) -> dict[str, float]:
+        return self.rows[-1] if self.rows and self.rows[-1]["step"] == step else {}
+
+    def _append(self, row: dict[str, float]) -> None:
+        with self._run.metrics.open("a") as file:
+            print(json.dumps(row), file=file, flush=True)
+            os.fsync(file.fileno())
+
+    def _rewrite(self) -> None:
+        self._run.rewrite(self._run.metrics, "".join(json.dumps(row) + "\n" for row in self.rows).encode())

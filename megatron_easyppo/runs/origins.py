@@ -1,17 +1,20 @@
 """The models that a job starts from, checked before any GPU is taken."""
 
 from importlib.util import find_spec
-from pathlib import Path
 
+from megatron_easyppo.cluster.hardware import fp8_hardware
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.models import fp8
 from megatron_easyppo.models.folder import AnyModelFolder, ModelFolder
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
-from megatron_easyppo.runs.checkpoints import complete_checkpoints, find_model
-from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.checkpoints import find_model
+from megatron_easyppo.runs.fork import starting_checkpoint
 
 
 def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
+    if config.model.fp8 and on_gpus:
+        fp8.check_hardware(config.model.fp8, *fp8_hardware())
     model = ModelFolder.find(config.model.path)
     check_layout(model.architecture, config.parallel, config.model, "parallel")
     check_servers(model.architecture, config.rollout)
@@ -37,9 +40,9 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
     if not config.critic.loss:
         return None
     critic = None
-    if saved := complete_checkpoints(RunFolder(Path(config.run.dir)).checkpoints):
-        own = ModelFolder(saved[-1], critic=True)
-        _require_same_head(own, config, "change run.dir to begin a new run")
+    if saved := starting_checkpoint(config):
+        own = ModelFolder(saved, critic=True)
+        _require_same_head(own, config, f"begin a new run in another run.dir, perhaps from model.path={saved}")
         critic = own if own.is_separate_critic else None
     elif config.critic.path:
         critic = find_model(config.critic.path, critic=True)

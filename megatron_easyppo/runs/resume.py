@@ -9,8 +9,9 @@ from typing import Any
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.runs.checkpoints import Progress, complete_checkpoints
+from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.fork import is_inherited, starting_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,29 +38,30 @@ class ResumePoint:
         return Progress(self.manifest["step"], self.manifest["data_position"])
 
     @classmethod
-    def find(cls, run: RunFolder, config: Config, model: ModelFolder) -> "ResumePoint | None":
+    def find(cls, config: Config, model: ModelFolder) -> "ResumePoint | None":
         """A damaged checkpoint is an error, never a reason to start again."""
-        if not (existing := complete_checkpoints(run.checkpoints)):
+        if not (path := starting_checkpoint(config)):
             return None
-        saved = ModelFolder(existing[-1])
+        saved, inherited = ModelFolder(path), is_inherited(path, RunFolder(Path(config.run.dir)))
         if not (manifest := saved.manifest) or "step" not in manifest:
             raise UserError(f"the checkpoint {saved.path} is damaged: it does not record a step")
         before, files = {"critic.path": None} | manifest["config"], model.files_that_differ(saved)
         if manifest["base_model"] != model.fingerprint:
             raise UserError(
-                f"the run in {run.path} began from another model ({before['model.path']}) "
-                f"than model.path now holds ({config.model.path}); change run.dir to begin a new run"
+                f"the run of {path} began from another model ({before['model.path']}) "
+                f"than model.path now holds ({config.model.path}); {_way_out(config)}"
             )
-        if ("critic" in manifest) != bool(config.critic.loss):
+        # A fork may leave its critic behind, as its parent still has that.
+        if ("critic" in manifest) != bool(config.critic.loss) and (config.critic.loss or not inherited):
             then, now = ("a", "none") if "critic" in manifest else ("no", "one")
             raise UserError(
-                f"the run in {run.path} has {then} critic, but advantage.estimator={config.advantage.estimator} with "
+                f"the run of {path} has {then} critic, but advantage.estimator={config.advantage.estimator} with "
                 f"critic.loss={config.critic.loss or 'null'} has {now}: give the run's own method, "
-                f"or change run.dir to begin a new run, perhaps from model.path={saved.path}"
+                f"or {_way_out(config)}, perhaps from model.path={path}"
             )
         if files and model.tokenizer.get_vocab() != saved.tokenizer.get_vocab():
             raise UserError(
-                f"the run in {run.path} began with another vocabulary than model.path now holds; "
+                f"the run of {path} began with another vocabulary than model.path now holds; "
                 f"{saved.path} has its copies of {', '.join(files)}"
             )
         changes = {
@@ -67,6 +69,8 @@ class ResumePoint:
         }
         if _place_of(before["critic.path"]) == _place_of(config.critic.path):
             changes.pop("critic.path", None)
+        for key in ("run.dir", "run.fork") if inherited else ():
+            changes.pop(key, None)
         # The training files may move. It is their prompts that must stay. The other keys concern the critic.
         harmless = {"data.train"} | (set() if config.critic.loss else _HARM.keys() - {"run.seed"})
         _refuse_harm({key: change for key, change in changes.items() if key not in harmless}, config)
@@ -91,10 +95,14 @@ def _place_of(name: str | None) -> str | None:
     return name and os.path.normpath(Path(name).expanduser().absolute())
 
 
+def _way_out(config: Config) -> str:
+    return f"change run.dir{' and set run.fork=null' if config.run.fork else ''} to begin a new run"
+
+
 def _refuse_harm(changes: dict[str, str], config: Config) -> None:
     if harmful := [key for key in changes if key in _HARM and key not in config.run.accept_changes]:
         raise UserError(
-            f"cannot resume the run in {config.run.dir}:\n"
+            f"cannot {'fork' if config.run.fork else 'resume'} the run in {config.run.fork or config.run.dir}:\n"
             + "".join(f"  {changes[key]}: {_HARM[key]}\n" for key in harmful)
-            + f"Change run.dir to begin a new run, or go on regardless with 'run.accept_changes=[{', '.join(harmful)}]'"
+            + f"Either {_way_out(config)}, or go on regardless with 'run.accept_changes=[{', '.join(harmful)}]'"
         )

@@ -5,7 +5,7 @@ import logging
 import pkgutil
 from fnmatch import fnmatchcase
 
-from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import BuiltInTask, Task
 from megatron_easyppo.user_code import load_function

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron_easyppo.config.schema import TaskConfig
+    from megatron_easyppo.config.sections import TaskConfig
 
 type Chat = str | list[dict[str, Any]]  # text, or messages with a role and content
 

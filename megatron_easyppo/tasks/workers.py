@@ -14,7 +14,7 @@ from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
-from megatron_easyppo.config.schema import TaskConfig
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import BuiltInTask, Observation, Problem, Turn

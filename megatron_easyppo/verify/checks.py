@@ -8,15 +8,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.config.schema import ModelConfig
+from megatron_easyppo.config.sections import ModelConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.groups import Groups, create_groups
 from megatron_easyppo.models.heads import PolicyHead
 from megatron_easyppo.models.network import Network
 from megatron_easyppo.rollout.episodes import Episode, Segment, to_batch
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.tasks.workers import Score
 
 

@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_easyppo.cluster.hardware import fp8_hardware
-from megatron_easyppo.cluster.launcher import Launcher, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation, NodeLost
 from megatron_easyppo.commands import TRAIN
 from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.launcher import Launcher, open_launcher
 from megatron_easyppo.models import fp8
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.verify import toy

@@ -18,11 +18,11 @@ import torch.distributed as dist
 
 from megatron_easyppo.cluster.nodes import LOOPBACK, Node
 from megatron_easyppo.cluster.placement import place
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import load_config
 from megatron_easyppo.config.loading import SHIPPED
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.origins import open_actor, open_critic
 from support.tiny import overrides, read_jsonl
 

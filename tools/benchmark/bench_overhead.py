@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from measuring import given_options, hand_back, run_job, show
 
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.rollout.episodes import Episode, Segment
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.tasks.workers import Score
 from megatron_easyppo.verify import toy
 

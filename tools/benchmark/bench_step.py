@@ -16,12 +16,12 @@ from measuring import Figures, config_of, hand_back, matmul_rate, peak_host_byte
 from plain_copy import plain_copy_seconds
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.launcher import ALLOCATOR_VARIABLES
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
+from megatron_easyppo.launcher import ALLOCATOR_VARIABLES
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.planning.memory import count
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.tasks.prompts import Prompts
 
 STEP, MEMORY = "step, s", "peak memory of a node's processes, GB"

@@ -8,9 +8,9 @@ from measuring import given_options, hand_back, matmul_rate, profiling, ratios, 
 from random_model import create_model
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.runs.launch import Launch
 
 
 def main(options: argparse.Namespace) -> None:

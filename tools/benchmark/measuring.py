@@ -16,11 +16,11 @@ from typing import Any
 import psutil
 import torch
 
-from megatron_easyppo.cluster.launcher import open_launcher
 from megatron_easyppo.cluster.nodes import LOOPBACK, Allocation
-from megatron_easyppo.cluster.rank import Launch
 from megatron_easyppo.config import Config, load_config
+from megatron_easyppo.launcher import open_launcher
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.launch import Launch
 
 Figures = dict[str, list[float]]  # each figure's measurements, under its name and unit
 _OPTIONS = "BENCHMARK_OPTIONS"

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from megatron_easyppo.config.schema import DataConfig
+from megatron_easyppo.config.sections import DataConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.data.files import stem_of
 from megatron_easyppo.tasks.data.formats import RowReader, where

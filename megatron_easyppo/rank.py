@@ -10,55 +10,21 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from megatron_easyppo.cluster.mailbox import Mailbox
-from megatron_easyppo.cluster.nodes import Node
-from megatron_easyppo.cluster.placement import Placement
-from megatron_easyppo.config import Config
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.runs.folder import RunFolder
-
-if TYPE_CHECKING:
-    from megatron_easyppo.rollout.vllm_server import Server
+from megatron_easyppo.runs.launch import Launch
 
 # How the launcher ends a rank, which first writes to its log where each of its threads was.
 ENDING = signal.SIGUSR2
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What a launcher tells the ranks on its node."""
-
-    work: str  # "module:function", which each rank calls with this and its World
-    config: Config
-    model: Path
-    nodes: list[Node]
-    placement: Placement
-    servers: list["Server"]
-    store_port: int | None  # on the head; a job on one node meets in a file instead
-    deadline: float | None
-    scratch: Path  # private to this job and this node
-    critic: Path | None = None  # if it does not start from `model`
-
-    @property
-    def mailbox(self) -> Mailbox:
-        return Mailbox(self.scratch)
-
-    @property
-    def run(self) -> RunFolder:
-        return RunFolder(Path(self.config.run.dir))
-
-    def name_of(self, rank: int) -> str:
-        return f"trainer rank {rank} on {self.nodes[self.placement.ranks[rank].node].name}"
-
-    def command(self, rank: int, terminal: int) -> list[str]:
-        path = self.scratch / f"launch_{rank}"
-        path.write_bytes(pickle.dumps((self, rank, terminal)))
-        # -P: a file in the user's folder must not shadow a library.
-        return [sys.executable, "-P", "-m", __name__, str(path)]
+def rank_command(launch: Launch, rank: int, terminal: int) -> list[str]:
+    path = launch.scratch / f"launch_{rank}"
+    path.write_bytes(pickle.dumps((launch, rank, terminal)))
+    # -P: a file in the user's folder must not shadow a library.
+    return [sys.executable, "-P", "-m", __name__, str(path)]
 
 
 def main() -> None:

@@ -17,16 +17,17 @@ from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus
 from megatron_easyppo.cluster.nodes import Allocation, Peers, join
 from megatron_easyppo.cluster.placement import Placement, place
 from megatron_easyppo.cluster.processes import Child, Children
-from megatron_easyppo.cluster.rank import ENDING, Launch
 from megatron_easyppo.cluster.supervisor import Signals, Supervisor
 from megatron_easyppo.cluster.world import host_store
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.objectives import check_formulas
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.rank import ENDING, rank_command
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
 from megatron_easyppo.rollout.vllm_server import Server
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.origins import open_actor, open_critic
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.data.files import named_files
@@ -142,7 +143,7 @@ class Launcher:
         # Libraries print to the logs. Only the progress display is given the terminal.
         terminal, started = os.dup(sys.stdout.fileno()), {}
         for rank in own:
-            command, output = launch.command(rank, terminal), launch.run.rank_log(rank)
+            command, output = rank_command(launch, rank, terminal), launch.run.rank_log(rank)
             started[rank] = children.start(launch.name_of(rank), command, variables, output, ENDING, [terminal])
         os.close(terminal)
         return started
@@ -166,7 +167,8 @@ class Launcher:
 def _prepare_data(config: Config) -> bool:
     """Downloads and indexes are made, and a missing sandbox or judge is found, before anything takes a GPU."""
     named_files(config.data.train), named_files(config.data.eval)
-    Tasks(config.task).start()
+    if not config.run.replay:
+        Tasks(config.task).start()
     return True
 
 

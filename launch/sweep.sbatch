@@ -1,0 +1,28 @@
+#!/bin/bash
+# sbatch --array=0-5 [--nodes=N ...] launch/sweep.sbatch easyppo,ppo 0,1,2 runs/sweep CONFIG... key=value...
+#
+# Trains each method with each seed, in FOLDER/METHOD_seedSEED. A method is a shipped overlay or a YAML file, and
+# {seed} in a setting stands for the seed. Each task of the array is a job of train.sbatch, which must lie beside this.
+#SBATCH --job-name=easyppo-sweep --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32
+#SBATCH --requeue --open-mode=append --signal=B:USR1@60
+set -euo pipefail
+
+fail() { echo "error: $1" >&2 && exit 2; }
+[[ $# -ge 4 && $2 =~ ^[0-9]+(,[0-9]+)*$ ]] || fail "expected METHOD,METHOD... SEED,SEED... FOLDER CONFIG..."
+IFS=, read -ra methods <<<"$1"
+IFS=, read -ra seeds <<<"$2"
+folder=$3 runs=$((${#methods[@]} * ${#seeds[@]}))
+shift 3
+task=${SLURM_ARRAY_TASK_ID:-$runs}
+((task < runs)) || fail "there are $runs runs: submit with --array=0-$((runs - 1))"
+((SLURM_ARRAY_TASK_COUNT == runs)) || echo "warning: this array has $SLURM_ARRAY_TASK_COUNT of the $runs runs"
+
+method=${methods[task / ${#seeds[@]}]} seed=${seeds[task % ${#seeds[@]}]}
+name=$(basename "$method" .yaml)
+[[ -f $method ]] || method=algorithm/$name
+
+# Slurm runs a copy of this script, and alone knows where it came from.
+script=$(squeue --noheader --jobs="${SLURM_ARRAY_JOB_ID}_$task" --format=%o)
+train=${script%%sweep.sbatch*}train.sbatch
+[[ -f $train ]] || fail "there is no train.sbatch beside $script"
+exec bash "$train" "${@//\{seed\}/$seed}" "$method" "run.seed=$seed" "run.dir=$folder/${name}_seed$seed"

@@ -1,0 +1,1 @@
+"""The collapse guard: what it reads from the metrics, when it raises an alarm, and what it then keeps."""

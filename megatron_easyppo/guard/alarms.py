@@ -1,0 +1,98 @@
+"""From a run's metrics to its alarms. They follow from the metrics alone, so a resumed job and a report agree."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from megatron_easyppo.config import Config
+from megatron_easyppo.guard.signals import SIGNALS, History
+
+_MOVED = 0.5  # of the threshold: too little for an alarm, but enough to have been the start of one
+_MEMORY_WINDOWS = 3  # for how long a movement is taken to belong to what follows
+
+
+@dataclass(frozen=True)
+class Movement:
+    signal: str
+    onset: int
+    finding: str
+
+
+@dataclass
+class Alarm:
+    step: int
+    movements: list[Movement]  # the earliest first
+
+    @property
+    def last_healthy_step(self) -> int:
+        return _healthy_before(self.movements[0].onset)
+
+    @property
+    def suspect_steps(self) -> list[int]:
+        return [self.last_healthy_step + 1, self.last_healthy_step + 2]
+
+    def __str__(self) -> str:
+        first, *others = self.movements
+        lines = [f"First, from step {first.onset}, {first.finding}."]
+        for other in others:
+            when = "At the same time" if other.onset == first.onset else f"Then, from step {other.onset}"
+            lines.append(f"{when}, {other.finding}.")
+        return " ".join(lines)
+
+
+class Watch:
+    def __init__(self, config: Config, rows: Iterable[dict[str, float]] = ()) -> None:
+        self._config, self._history = config, History()
+        self._signals = {name: read for name, read in SIGNALS.items() if name in config.guard.signals}
+        self._moved: dict[str, tuple[Movement, int]] = {}  # with the step in which each was last seen
+        self._stirring: list[int] = []  # the onsets of what may yet grow into a movement
+        self.alarms: list[Alarm] = []
+        self.ongoing: set[str] = set()  # the signals that have raised an alarm, and have not come back since
+        for row in rows:
+            self.add(int(row["step"]), row)
+
+    def add(self, step: int, metrics: dict[str, float]) -> Alarm | None:
+        """The alarm that this step raises. A signal that crosses soon after another joins that one's alarm."""
+        self._history.add(step, metrics)
+        memory = _MEMORY_WINDOWS * self._config.guard.window_steps
+        crossed = self._read_signals(step)
+        self._moved = {name: entry for name, entry in self._moved.items() if step - entry[1] <= memory}
+        self.ongoing &= self._moved.keys()
+        new = [self._moved[name][0] for name in self._signals if name in self._moved.keys() - self.ongoing]
+        if not crossed - self.ongoing:
+            self._stirring += [movement.onset for movement in new]
+            return None
+
+        self.ongoing |= crossed
+        if self.alarms and step - self.alarms[-1].step <= memory:
+            known = {movement.signal for movement in self.alarms[-1].movements}
+            self.alarms[-1].movements += [movement for movement in new if movement.signal in crossed - known]
+            return None
+        self.alarms.append(Alarm(step, sorted(new, key=lambda movement: movement.onset)))
+        return self.alarms[-1]
+
+    @property
+    def last_calm_step(self) -> int | None:
+        """The last healthy step, if what is now astir turns into an alarm. None if nothing is."""
+        return _healthy_before(min(self._stirring)) if self._stirring else None
+
+    def _read_signals(self, step: int) -> set[str]:
+        """Returns those that are beyond their thresholds."""
+        self._stirring = []
+        crossed: set[str] = set()
+        for name, read in self._signals.items():
+            if not (reading := read(self._history, self._config)):
+                continue
+            reading = replace(reading, departures=reading.departures / self._config.guard.tolerance)
+            if not (onset := reading.onset()):
+                continue
+            self._stirring += [] if name in self.ongoing else [onset]
+            if reading.severity >= _MOVED:
+                self._moved[name] = Movement(name, onset, reading.finding), step
+            if reading.severity >= 1:
+                crossed.add(name)
+        return crossed
+
+
+def _healthy_before(onset: int) -> int:
+    """A step's batch is sampled from the weights that the step before it left."""
+    return onset - 2

@@ -1,0 +1,136 @@
+"""The signs of a collapse. Each compares the latest steps with the run's own earlier ones, and so fits any task."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_easyppo.config import Config
+
+_STANDARD_ERRORS = 4  # between two means, before a difference is more than the batches' luck
+# Of the threshold. A movement began where the steps came to lie further than this from normal, on average.
+_ONSET = 1 / 3
+
+
+class History:
+    def __init__(self) -> None:
+        self._values: dict[str, dict[int, float]] = defaultdict(dict)
+
+    def add(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._values[name][step] = value
+
+    def series(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps that have the metric, and its values."""
+        return np.fromiter(self._values[name], int), np.fromiter(self._values[name].values(), float)
+
+
+@dataclass(frozen=True)
+class Reading:
+    steps: np.ndarray  # since the signal was last at its best
+    departures: np.ndarray  # in each, from normal; 1 is the threshold
+    finding: str
+    window: int
+
+    @property
+    def severity(self) -> float:
+        return float(self.departures[-self.window :].mean())
+
+    def onset(self) -> int | None:
+        """Page's estimate of a change point. None if the latest steps are normal."""
+        excess = (self.departures - _ONSET)[::-1].cumsum()
+        return int(self.steps[-1 - excess.argmax()]) if excess.max() > 0 else None
+
+
+def reward(history: History, config: Config) -> Reading | None:
+    (steps, rewards), window = history.series("reward/mean"), config.guard.window_steps
+    if len(rewards) < 2 * window:
+        return None
+    levels, (lowest, highest) = _earlier_levels(rewards, window), config.task.reward_range
+    since, best = levels.argmax(), levels.max()
+    threshold = max((best - min(lowest, rewards.min())) / 4, _noise(rewards, window), (highest - lowest) / 50)
+    finding = f"reward fell from {best:.3g} to {rewards[-window:].mean():.3g}"
+    return Reading(steps[since:], (best - rewards[since:]) / threshold, finding, window)
+
+
+def truncation(history: History, config: Config) -> Reading | None:
+    """Responses grow in healthy runs too, so only what has bought no reward counts."""
+    (steps, shares), window = history.series("response/truncated_fraction"), config.guard.window_steps
+    if len(shares) < 2 * window or not (as_good := _as_good_as_now(history, steps, window)).any():
+        return None
+    levels = np.where(as_good, _earlier_levels(shares, window), np.inf)
+    since, least = levels.argmin(), levels.min()
+    finding = f"truncation rose from {least:.0%} to {shares[-window:].mean():.0%}"
+
+    finished_steps, finished = history.series("reward/finished_mean")
+    then, now = finished[finished_steps >= steps[since]][:window], finished[finished_steps >= steps[-window]]
+    if len(now):
+        holds = now.mean() >= then.mean() - _noise(finished, window)
+        change = f"held ({then.mean():.3g} to {now.mean():.3g})" if holds else f"fell to {now.mean():.3g}"
+        finding += f", while the reward of finished responses {change}"
+    # Over two windows: lengths often overshoot for a few steps, until the critic has learnt what the limit costs.
+    threshold = max(0.3, _noise(shares, window))
+    return Reading(steps[since:], (shares[since:] - least) / threshold, finding, 2 * window)
+
+
+def critic_gradient(history: History, config: Config) -> Reading | None:
+    (steps, norms), window = history.series("critic/grad_norm"), config.guard.window_steps
+    if len(norms) < 2 * window:
+        return None
+    usual, recent = float(np.median(norms[:-window])), slice(-min(4 * window, len(norms) - window), None)
+    # On a task that is solved the norm nears 0, and any failed response would be a spike.
+    scale = max(usual, min(config.critic.max_grad_norm, 1) / 4)
+    finding = f"the critic's gradient norm spiked to {norms[-window:].max():.3g}, from a usual {usual:.3g}"
+    return Reading(steps[recent], (norms[recent] - usual) / (4 * scale), finding, window)
+
+
+def entropy(history: History, config: Config) -> Reading | None:
+    """Learning spends entropy too, so only what has bought no reward counts, and only if much was left."""
+    (steps, entropies), window = history.series("actor/entropy"), config.guard.window_steps
+    if len(entropies) <= window or not (as_good := _as_good_as_now(history, steps, window)).any():
+        return None
+    levels, (lowest, highest) = _earlier_levels(entropies, window), config.task.reward_range
+    since = np.where(as_good, levels, -1).argmax()
+    is_solved = history.series("reward/mean")[1][-window:].mean() > highest - (highest - lowest) / 10
+    if is_solved or levels[since] <= levels.max() / 4:
+        return None
+    finding = f"entropy fell from {levels[since]:.3g} to {entropies[-window:].mean():.3g} with no gain in reward"
+    departures = np.log(levels[since] / entropies[since:].clip(1e-6)) / math.log(5)
+    return Reading(steps[since:], departures, finding, window)
+
+
+def sampler_gap(history: History, config: Config) -> Reading | None:
+    name = "rollout/fresh_logprob_gap" if config.rollout.max_staleness_steps else "rollout/logprob_gap"
+    (steps, gaps), window = history.series(name), config.guard.window_steps
+    if len(gaps) < 2 * window or config.run.replay:
+        return None
+    usual = float(np.median(gaps[:-window][: 4 * window]))
+    finding = f"the gap between the sampler's log-probs and the trainer's grew from {usual:.2g} to {gaps[-1]:.2g}"
+    return Reading(steps, (gaps - usual) / max(2 * usual, config.max_logprob_gap / 10), finding, window)
+
+
+SIGNALS: dict[str, Callable[[History, Config], Reading | None]] = {
+    signal.__name__: signal for signal in (critic_gradient, sampler_gap, entropy, truncation, reward)
+}  # causes before effects, which settles a tie
+
+
+def _earlier_levels(values: np.ndarray, window: int) -> np.ndarray:
+    """The means of all stretches of two windows before the latest window, by where each begins."""
+    width = min(2 * window, len(values) - window)
+    return np.convolve(values[:-window], np.ones(width) / width, "valid")
+
+
+def _as_good_as_now(history: History, steps: np.ndarray, window: int) -> np.ndarray:
+    """For each of the earlier levels of `steps`, whether reward has gained under two standard errors since."""
+    reward_steps, rewards = history.series("reward/mean")
+    rewards = rewards[np.isin(reward_steps, steps)]
+    return _earlier_levels(rewards, window) >= rewards[-window:].mean() - _noise(rewards, window) / 2 - 1e-9
+
+
+def _noise(values: np.ndarray, window: int) -> float:
+    """How far a window's mean may be from such a level by chance. Differences of neighbours leave a trend out."""
+    differences = np.diff(values[:-window])
+    spread = math.sqrt(np.square(differences).mean() / 2) if len(differences) else 0
+    return _STANDARD_ERRORS * spread * math.sqrt(1.5 / window)

@@ -1,0 +1,1 @@
+"""`report`: one page about runs, live or finished, that opens with no network."""

@@ -1,0 +1,137 @@
+"""Batches in the run folder: a few responses of every step, all of the latest steps, and on request all of all."""
+
+import json
+import pickle
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from megatron_easyppo.config import Config
+from megatron_easyppo.errors import UserError, writing
+from megatron_easyppo.rollout.episodes import Episode, Segment
+from megatron_easyppo.runs.folder import RunFolder, abridged, step_of, write_lines
+from megatron_easyppo.tasks.workers import Score
+
+RECENT_STEPS = 30
+
+Line = dict[str, Any]
+
+
+class Archive:
+    def __init__(self, config: Config, run: RunFolder, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._config, self._run, self._tokenizer = config, run, tokenizer
+        self.prompt_ids: list[str] = []  # of the latest batch, by group
+
+    def keep(self, step: int, episodes: list[Episode]) -> None:
+        self.prompt_ids = list({episode.group: episode.prompt_id for episode in episodes}.values())
+        with writing(f"the responses of step {step} in {self._run.path}"):
+            write_lines(self._run.samples(step), self._samples(episodes))
+            if self._config.run.save_rollouts:
+                write_lines(self._run.rollouts(step), map(_as_line, episodes))
+            if self._config.guard.action != "ignore":
+                self._keep_for_now(step, episodes)
+
+    def forget_recent(self) -> None:
+        shutil.rmtree(self._run.recent_batch(0).parent, ignore_errors=True)
+
+    def _keep_for_now(self, step: int, episodes: list[Episode]) -> None:
+        """Pickled arrays, as writing millions of numbers as text would take seconds."""
+        path = self._run.recent_batch(step)
+        path.parent.mkdir(exist_ok=True)
+        for other in path.parent.glob("step_*.pickle"):
+            if not step - RECENT_STEPS < step_of(other) < step:
+                other.unlink()
+        path.with_suffix(".partial").write_bytes(pickle.dumps(list(map(_as_line, episodes))))
+        path.with_suffix(".partial").replace(path)
+
+    def _samples(self, episodes: list[Episode]) -> Iterable[Line]:
+        """The best and the worst that finished, and one that did not."""
+        finished = sorted((episode for episode in episodes if not episode.truncated), key=lambda e: -e.reward)
+        truncated = [episode for episode in episodes if episode.truncated]
+        for episode in [*finished[:1], *finished[1:][-1:], *truncated[:1]]:
+            first = episode.segments[0]
+            prompt = str(self._tokenizer.decode(first.tokens[: first.action_mask.argmax()].tolist()))
+            texts = {"prompt": abridged(prompt), "text": abridged(episode.text)}
+            yield {"prompt_id": episode.prompt_id, "reward": episode.reward, "truncated": episode.truncated} | texts
+
+
+def saved_batch(run: RunFolder, step: int) -> Path | None:
+    return next((path for path in (run.recent_batch(step), run.rollouts(step)) if path.exists()), None)
+
+
+def copy_batches(source: RunFolder, destination: RunFolder, steps: range) -> list[int]:
+    """Returns the steps that were there to copy."""
+    found = {step: path for step in steps[-RECENT_STEPS:] if (path := saved_batch(source, step))}
+    for step, path in found.items():
+        write_lines(destination.rollouts(step), (line for _, line in _read_lines(path)))
+    return list(found)
+
+
+def read_batch(path: Path, samples_per_prompt: int, vocab_size: int) -> list[Episode]:
+    episodes: list[Episode] = []
+    for number, line in _read_lines(path):
+        try:
+            episodes.append(_as_episode(line, len(episodes) // samples_per_prompt, vocab_size))
+        except (KeyError, TypeError, ValueError) as error:
+            reason = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise UserError(f"{path}, line {number}, is not a saved response: {reason}") from None
+    groups = {(episode.group, episode.prompt_id) for episode in episodes}
+    if not episodes or len(groups) * samples_per_prompt != len(episodes):
+        raise UserError(f"{path} does not hold rollout.samples_per_prompt ({samples_per_prompt}) lines for each prompt")
+    return episodes
+
+
+def _read_lines(path: Path) -> Iterable[tuple[int, Line]]:
+    if path.suffix == ".pickle":
+        yield from enumerate(pickle.loads(path.read_bytes()), 1)
+        return
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                yield from [(number, json.loads(text))] if text.strip() else []
+            except ValueError as error:
+                raise UserError(f"{path}, line {number}, is not JSON: {error}") from None
+
+
+def _as_line(episode: Episode) -> Line:
+    def lists(segment: Segment) -> Line:
+        start = segment.action_mask.argmax()
+        return {
+            "prompt_tokens": segment.tokens[:start],
+            "response_tokens": segment.tokens[start:],
+            "action_mask": segment.action_mask[start:].astype(np.int8),
+            "logprobs": segment.logprobs,
+            "rewards": segment.rewards,
+            "weight_versions": segment.weight_versions,
+        }
+
+    first, *later = map(lists, episode.segments)
+    outcome = {"reward": episode.reward, "truncated": episode.truncated, "text": episode.text, "later_segments": later}
+    course = {"turns": episode.turns, "calls": episode.calls, "extras": episode.score.extras}
+    return {"prompt_id": episode.prompt_id} | first | outcome | course | {"error": episode.score.error}
+
+
+def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
+    """A line needs only the keys that the earliest runs wrote."""
+
+    def segment(lists: Line) -> Segment:
+        tokens = np.concatenate([lists["prompt_tokens"], lists["response_tokens"]]).astype(np.int32)
+        mask = np.concatenate([np.zeros(len(lists["prompt_tokens"])), lists["action_mask"]]).astype(bool)
+        logprobs, zeros = np.array(lists["logprobs"], float), np.zeros(mask.sum())
+        rewards = np.array(lists.get("rewards", zeros), float)
+        if not (len(tokens) == len(mask) and len(logprobs) == len(rewards) == mask.sum() > 0) or mask[0]:
+            raise ValueError("the lengths of its lists do not agree")
+        if not 0 <= tokens.min() <= tokens.max() < vocab_size:
+            raise ValueError(f"it has a token that is not among the model's {vocab_size}")
+        return Segment(tokens, mask, rewards, logprobs, np.array(lists.get("weight_versions", zeros), np.int32))
+
+    segments = [segment(lists) for lists in (line, *line.get("later_segments", ()))]
+    # `reward` has the last word, so that it can be edited.
+    segments[-1].rewards[-1] += line["reward"] - sum(segment.rewards.sum() for segment in segments)
+    score = Score(line["reward"], line.get("extras", {}), line.get("error"))
+    course = line.get("turns", 1), tuple(line.get("calls", ()))
+    return Episode(line["prompt_id"], group, segments, bool(line["truncated"]), line["text"], score, *course)

@@ -1,0 +1,59 @@
+"""A new run that begins at another's checkpoint. It takes a copy, and from then on is resumed like any other."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+from megatron_easyppo.config import Config
+from megatron_easyppo.errors import UserError, writing
+from megatron_easyppo.runs.folder import RunFolder, step_of, write_lines
+
+
+def starting_checkpoint(config: Config) -> Path | None:
+    """The run's own latest, or else the one that it is to be forked from."""
+    run, fork = RunFolder(Path(config.run.dir)), config.run.fork
+    if own := run.complete_checkpoints():
+        if fork and run.read_fork().get("fork") != fork:
+            raise UserError(f"{run.path} already holds a run that was not forked from {fork}: change run.dir")
+        return own[-1]
+    if not fork:
+        return None
+    source = Path(fork)
+    if (source / "checkpoint.json").exists():
+        return source
+    if latest := RunFolder(source).complete_checkpoints():
+        return latest[-1]
+    others = ", ".join(path.name for path in RunFolder(source.parent.parent).complete_checkpoints())
+    raise UserError(
+        f"run.fork: {source} is neither a checkpoint nor a run folder that has one"
+        + (f"; that run has {others}" if others else "")
+    )
+
+
+def is_inherited(checkpoint: Path, run: RunFolder) -> bool:
+    """Whether another run has written it."""
+    return checkpoint.parent != run.checkpoints or step_of(checkpoint) == run.read_fork().get("step")
+
+
+def inherit(checkpoint: Path, step: int, config: Config) -> None:
+    """The checkpoint, since its own run may delete it, and the metrics that led to it."""
+    run, parent = RunFolder(Path(config.run.dir)), RunFolder(checkpoint.parent.parent)
+    rows = parent.read_metrics() if checkpoint.parent == parent.checkpoints else []
+    draft = run.checkpoint(step).with_suffix(".partial")
+    with writing(f"the copy of {checkpoint} in {run.path}"):
+        shutil.rmtree(draft, ignore_errors=True)
+        shutil.copytree(checkpoint, draft, copy_function=_link_or_copy)
+        run.rewrite(run.metrics, b"")
+        write_lines(run.metrics, (row for row in rows if row["step"] <= step))
+        origin = {"fork": config.run.fork, "checkpoint": str(checkpoint), "step": step}
+        run.rewrite(run.fork, json.dumps(origin, indent=2).encode() + b"\n")
+        draft.rename(run.checkpoint(step))
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    """A checkpoint's files never change, so two runs can share them."""
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)

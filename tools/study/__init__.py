@@ -1,0 +1,1 @@
+"""The papers' claims, tried on a tiny model."""
