@@ -50,6 +50,12 @@ def check_servers(architecture: Architecture, rollout: RolloutConfig) -> None:
     experts = {"moe_intermediate_size": hf.moe_intermediate_size} if expert_count(hf) else {}
     for width in rollout.widths:
         _check_tensor_size(architecture, "rollout.tensor_parallel", width, experts)
+        if experts and rollout.fp8 == "per_block" and (share := hf.moe_intermediate_size // width) % 128:
+            # vLLM would pad the experts, never count a layer as whole, and so hold all that it is sent until the end.
+            raise UserError(
+                f"rollout.fp8=per_block needs widths that 128 divides, but with rollout.tensor_parallel={width} "
+                f"a GPU's part of an expert is {share} wide: use a smaller size, or rollout.fp8=per_channel"
+            )
 
 
 def _check_tensor_size(architecture: Architecture, key: str, size: int, more: dict[str, int]) -> None:

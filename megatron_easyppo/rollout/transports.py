@@ -6,6 +6,7 @@ On CPUs, files and gloo take their places.
 
 import base64
 import pickle
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,15 @@ class Files(Transport):
 class CudaIpc(Transport):
     """Each rank lends its copy of the bucket to the vLLM worker on its GPU."""
 
+    def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
+        """To open an expandable segment, a worker must be allowed to trace this process, which many kernels forbid."""
+        settings = torch._C._accelerator_getAllocatorSettings()
+        torch._C._accelerator_setAllocatorSettings(re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", settings))
+        try:
+            super().send(weights, before, after)
+        finally:
+            torch._C._accelerator_setAllocatorSettings(settings)
+
     def _send(self, bucket: Bucket) -> None:
         ranks, servers = self._placement.ranks, self._placement.servers
         handles: list[dict[str, Any]] = []
@@ -141,6 +151,14 @@ class Nccl(Broadcast):
             self._group = uid_init_process_group(unique_id, 0, size, self._world.device)
 
         return {"nccl_unique_id_b64": base64.b64encode(unique_id).decode()}, join
+
+    def _send(self, bucket: Bucket) -> None:
+        try:
+            super()._send(bucket)
+        except ServerFailed:
+            if self._world.is_leader:
+                self._group.destroy()  # a broadcast that nobody receives would block this GPU, and so the save
+            raise
 
     def _broadcast(self, bucket: Bucket) -> None:
         self._world.claim_device()

@@ -71,6 +71,8 @@ class Server:
     def environment(gpus: list[str], transport: str) -> dict[str, str]:
         return {
             "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM takes an empty list for GPUs still to come
+            # FlashInfer builds its kernels with the ninja that is installed beside this Python.
+            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
             "VLLM_SERVER_DEV_MODE": "1",  # opens the token and weight routes
             "VLLM_API_KEY": "",  # the user's own would lock us out
             "VLLM_HOST_IP": LOOPBACK,  # for its own processes, which share a node
