@@ -1,7 +1,7 @@
 """From a run's metrics to its alarms. They follow from the metrics alone, so a resumed job and a report agree."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.guard.signals import SIGNALS, History
@@ -16,19 +16,25 @@ class Movement:
     onset: int
     finding: str
 
+    @property
+    def last_healthy_step(self) -> int:
+        """A step's batch comes from the weights that the step before it left. A gradient shows before it is applied."""
+        return self.onset - (1 if self.signal == "critic_gradient" else 2)
+
 
 @dataclass
 class Alarm:
     step: int
     movements: list[Movement]  # the earliest first
+    sequels: list[tuple[int, Movement]] = field(default_factory=list)  # with the steps in which they crossed
 
     @property
     def last_healthy_step(self) -> int:
-        return _healthy_before(self.movements[0].onset)
+        return min(movement.last_healthy_step for movement in self.movements)
 
     @property
     def suspect_steps(self) -> list[int]:
-        return [self.last_healthy_step + 1, self.last_healthy_step + 2]
+        return list(range(self.last_healthy_step + 1, self.movements[0].onset + 1))
 
     def __str__(self) -> str:
         first, *others = self.movements
@@ -36,7 +42,7 @@ class Alarm:
         for other in others:
             when = "At the same time" if other.onset == first.onset else f"Then, from step {other.onset}"
             lines.append(f"{when}, {other.finding}.")
-        return " ".join(lines)
+        return " ".join(lines + [f"By step {step}, {sequel.finding}." for step, sequel in self.sequels])
 
 
 class Watch:
@@ -44,14 +50,14 @@ class Watch:
         self._config, self._history = config, History()
         self._signals = {name: read for name, read in SIGNALS.items() if name in config.guard.signals}
         self._moved: dict[str, tuple[Movement, int]] = {}  # with the step in which each was last seen
-        self._stirring: list[int] = []  # the onsets of what may yet grow into a movement
+        self._stirring: list[Movement] = []  # what may yet grow into an alarm
         self.alarms: list[Alarm] = []
         self.ongoing: set[str] = set()  # the signals that have raised an alarm, and have not come back since
         for row in rows:
             self.add(int(row["step"]), row)
 
     def add(self, step: int, metrics: dict[str, float]) -> Alarm | None:
-        """The alarm that this step raises. A signal that crosses soon after another joins that one's alarm."""
+        """The alarm that this step raises. What crosses soon after an alarm, or once reward is down, joins that."""
         self._history.add(step, metrics)
         memory = _MEMORY_WINDOWS * self._config.guard.window_steps
         crossed = self._read_signals(step)
@@ -59,13 +65,12 @@ class Watch:
         self.ongoing &= self._moved.keys()
         new = [self._moved[name][0] for name in self._signals if name in self._moved.keys() - self.ongoing]
         if not crossed - self.ongoing:
-            self._stirring += [movement.onset for movement in new]
+            self._stirring += new
             return None
 
-        self.ongoing |= crossed
-        if self.alarms and step - self.alarms[-1].step <= memory:
-            known = {movement.signal for movement in self.alarms[-1].movements}
-            self.alarms[-1].movements += [movement for movement in new if movement.signal in crossed - known]
+        has_collapsed, self.ongoing = "reward" in self.ongoing, self.ongoing | crossed
+        if self.alarms and (has_collapsed or step - self.alarms[-1].step <= memory):
+            self.alarms[-1].sequels += [(step, movement) for movement in new if movement.signal in crossed]
             return None
         self.alarms.append(Alarm(step, sorted(new, key=lambda movement: movement.onset)))
         return self.alarms[-1]
@@ -73,7 +78,7 @@ class Watch:
     @property
     def last_calm_step(self) -> int | None:
         """The last healthy step, if what is now astir turns into an alarm. None if nothing is."""
-        return _healthy_before(min(self._stirring)) if self._stirring else None
+        return min((movement.last_healthy_step for movement in self._stirring), default=None)
 
     def _read_signals(self, step: int) -> set[str]:
         """Returns those that are beyond their thresholds."""
@@ -85,14 +90,10 @@ class Watch:
             reading = replace(reading, departures=reading.departures / self._config.guard.tolerance)
             if not (onset := reading.onset()):
                 continue
-            self._stirring += [] if name in self.ongoing else [onset]
+            movement = Movement(name, onset, reading.finding)
+            self._stirring += [] if name in self.ongoing else [movement]
             if reading.severity >= _MOVED:
-                self._moved[name] = Movement(name, onset, reading.finding), step
+                self._moved[name] = movement, step
             if reading.severity >= 1:
                 crossed.add(name)
         return crossed
-
-
-def _healthy_before(onset: int) -> int:
-    """A step's batch is sampled from the weights that the step before it left."""
-    return onset - 2

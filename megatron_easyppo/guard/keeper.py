@@ -48,7 +48,9 @@ def _keep_evidence(run: RunFolder, alarm: Alarm) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     first = step_of(checkpoint) + 1 if checkpoint else 1
     batches = copy_batches(run, RunFolder(folder), range(first, alarm.step + 1))
-    record = asdict(alarm) | {
+    record = {
+        "step": alarm.step,
+        "movements": list(map(asdict, alarm.movements)),
         "checkpoint": checkpoint and checkpoint.name,
         "suspect_steps": alarm.suspect_steps,
         "batches": batches,
@@ -58,7 +60,7 @@ def _keep_evidence(run: RunFolder, alarm: Alarm) -> str:
     lines = [f"step {alarm.step}: the run may be collapsing. {alarm}"]
     if batches:
         suspects = " and ".join(map(str, alarm.suspect_steps))
-        lines.append(f"The suspect steps are {suspects}; the batches of {batches[0]} to {batches[-1]} are in {folder}")
+        lines.append(f"Look first at step {suspects}. The batches from step {batches[0]} on are in {folder}")
     if not checkpoint:
         return "\n".join([*lines, "No checkpoint is from before that; a lower run.save_every would have left one"])
     fork = ["megatron-easyppo", "train", str(run.config), f"run.fork={checkpoint}", f"run.dir={run.path}_fork"]

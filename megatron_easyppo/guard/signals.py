@@ -51,20 +51,23 @@ def reward(history: History, config: Config) -> Reading | None:
     levels, (lowest, highest) = _earlier_levels(rewards, window), config.task.reward_range
     since, best = levels.argmax(), levels.max()
     threshold = max((best - min(lowest, rewards.min())) / 4, _noise(rewards, window), (highest - lowest) / 50)
-    finding = f"reward fell from {best:.3g} to {rewards[-window:].mean():.3g}"
+    finding = f"reward fell from {best:.3g} to {_latest(rewards):.3g}"
     return Reading(steps[since:], (best - rewards[since:]) / threshold, finding, window)
 
 
 def truncation(history: History, config: Config) -> Reading | None:
     """Responses grow in healthy runs too, so only what has bought no reward counts."""
     (steps, shares), window = history.series("response/truncated_fraction"), config.guard.window_steps
-    if len(shares) < 2 * window or not (as_good := _as_good_as_now(history, steps, window)).any():
+    finished_steps, finished = history.series("reward/finished_mean")
+    # By finished responses alone: a reward that pays for running into the limit is no gain.
+    earned = np.zeros(len(steps))
+    earned[np.isin(steps, finished_steps)] = finished - config.task.reward_range[0]
+    if len(shares) < 2 * window or not (as_good := _no_gain_since(earned * (1 - shares), window)).any():
         return None
     levels = np.where(as_good, _earlier_levels(shares, window), np.inf)
     since, least = levels.argmin(), levels.min()
-    finding = f"truncation rose from {least:.0%} to {shares[-window:].mean():.0%}"
+    finding = f"truncation rose from {least:.0%} to {_latest(shares):.0%}"
 
-    finished_steps, finished = history.series("reward/finished_mean")
     then, now = finished[finished_steps >= steps[since]][:window], finished[finished_steps >= steps[-window]]
     if len(now):
         holds = now.mean() >= then.mean() - _noise(finished, window)
@@ -89,14 +92,16 @@ def critic_gradient(history: History, config: Config) -> Reading | None:
 def entropy(history: History, config: Config) -> Reading | None:
     """Learning spends entropy too, so only what has bought no reward counts, and only if much was left."""
     (steps, entropies), window = history.series("actor/entropy"), config.guard.window_steps
-    if len(entropies) <= window or not (as_good := _as_good_as_now(history, steps, window)).any():
+    reward_steps, rewards = history.series("reward/mean")
+    rewards = rewards[np.isin(reward_steps, steps)]
+    if len(entropies) <= window or not (as_good := _no_gain_since(rewards, window)).any():
         return None
     levels, (lowest, highest) = _earlier_levels(entropies, window), config.task.reward_range
     since = np.where(as_good, levels, -1).argmax()
-    is_solved = history.series("reward/mean")[1][-window:].mean() > highest - (highest - lowest) / 10
+    is_solved = rewards[-window:].mean() > highest - (highest - lowest) / 10
     if is_solved or levels[since] <= levels.max() / 4:
         return None
-    finding = f"entropy fell from {levels[since]:.3g} to {entropies[-window:].mean():.3g} with no gain in reward"
+    finding = f"entropy fell from {levels[since]:.3g} to {_latest(entropies):.3g} with no gain in reward"
     departures = np.log(levels[since] / entropies[since:].clip(1e-6)) / math.log(5)
     return Reading(steps[since:], departures, finding, window)
 
@@ -107,7 +112,7 @@ def sampler_gap(history: History, config: Config) -> Reading | None:
     if len(gaps) < 2 * window or config.run.replay:
         return None
     usual = float(np.median(gaps[:-window][: 4 * window]))
-    finding = f"the gap between the sampler's log-probs and the trainer's grew from {usual:.2g} to {gaps[-1]:.2g}"
+    finding = f"the gap between the sampler's log-probs and the trainer's grew from {usual:.2g} to {_latest(gaps):.2g}"
     return Reading(steps, (gaps - usual) / max(2 * usual, config.max_logprob_gap / 10), finding, window)
 
 
@@ -116,17 +121,22 @@ SIGNALS: dict[str, Callable[[History, Config], Reading | None]] = {
 }  # causes before effects, which settles a tie
 
 
+def _latest(values: np.ndarray) -> float:
+    """For a message. After a sudden change, a window's mean would understate it."""
+    return float(np.median(values[-3:]))
+
+
 def _earlier_levels(values: np.ndarray, window: int) -> np.ndarray:
     """The means of all stretches of two windows before the latest window, by where each begins."""
     width = min(2 * window, len(values) - window)
     return np.convolve(values[:-window], np.ones(width) / width, "valid")
 
 
-def _as_good_as_now(history: History, steps: np.ndarray, window: int) -> np.ndarray:
-    """For each of the earlier levels of `steps`, whether reward has gained under two standard errors since."""
-    reward_steps, rewards = history.series("reward/mean")
-    rewards = rewards[np.isin(reward_steps, steps)]
-    return _earlier_levels(rewards, window) >= rewards[-window:].mean() - _noise(rewards, window) / 2 - 1e-9
+def _no_gain_since(rewards: np.ndarray, window: int) -> np.ndarray:
+    """For each earlier level, whether reward has stayed under two standard errors above it."""
+    levels = _earlier_levels(rewards, window)
+    best_since = np.maximum.accumulate(np.append(levels, rewards[-window:].mean())[::-1])[:0:-1]
+    return best_since - levels <= _noise(rewards, window) / 2 + 1e-9
 
 
 def _noise(values: np.ndarray, window: int) -> float:

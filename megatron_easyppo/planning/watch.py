@@ -33,7 +33,7 @@ class MemoryWatch:
 
     @contextmanager
     def measuring(self, phase: str) -> Iterator[None]:
-        """Logs a phase's first peak, and each that is a quarter above the last one logged."""
+        """Logs a phase's first peak, and each that is a quarter above both the prediction and the last one logged."""
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
@@ -42,7 +42,7 @@ class MemoryWatch:
         yield
         self.highest = max(self.highest, self._peak())
         if phase in self._predicted and (peak := max(self._world.on_all(self._peak))) > 1.25 * self._logged[phase]:
-            self._logged[phase] = peak
+            self._logged[phase] = max(peak, self._predicted[phase])
             log.info(
                 "%s memory: measured %.3g GiB %s, predicted %.3g GiB for an update on responses at the length limit",
                 *(phase, peak / 2**30, "of tensors" if self._on_gpu else "of growth", self._predicted[phase] / 2**30),

@@ -24,10 +24,9 @@ class Verdict:
 def judge(run: Run) -> Verdict:
     trend, alarms = _trend(run), run.watch.alarms
     details = [*(_account(alarm, run) for alarm in alarms), *trend.details, *_cautions(run), _state(run)]
-    ongoing = [(alarm, m.signal) for alarm in alarms for m in alarm.movements if m.signal in run.watch.ongoing]
-    if ongoing:
+    if run.watch.ongoing:
         kind = "Collapsed" if "reward" in run.watch.ongoing else "In danger"
-        return Verdict("bad", f"{kind}, from step {ongoing[0][0].movements[0].onset}", details)
+        return Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", details)
     if alarms:
         return Verdict("unsure", f"{trend.headline}, after an alarm in step {alarms[-1].step} that has passed", details)
     return Verdict(trend.tone, trend.headline, details)

@@ -31,6 +31,7 @@ def create(folder: Path) -> None:
 
 def _pretrained() -> LlamaForCausalLM:
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(_WORDS), bos_token_id=None, eos_token_id=_END, **sizes))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
