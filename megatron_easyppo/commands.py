@@ -66,7 +66,7 @@ def evaluate(config: Config, allocation: Allocation) -> None:
         plan = launcher.plan(config, open_for_sampling)
         log.info(
             "%s in %s; %s; logs are in %s",
-            config.model.path,
+            plan.model.root,
             plan.config.model.dtype,
             _describe_sampler(plan),
             run.logs,

@@ -11,6 +11,8 @@ from support import tiny
 from support.ranks import layout, processes_of
 from support.tiny import overrides, read_jsonl
 
+from megatron_easyppo.config import load_config
+
 pytestmark = pytest.mark.slurm
 
 # Holds up the third batch until the job has been requeued.
@@ -104,6 +106,19 @@ def test_a_mistake_fails_the_job_for_good(slurm, folder, cpu_environment):
     )
     assert (job.outcome(), job["RestartCnt"]) == ("FAILED", "0")
     assert "did you mean run.steps" in job.log
+
+
+def test_a_sweep_gives_each_task_its_method_seed_and_folder(slurm, folder, model, cpu_environment):
+    settings = tiny.run_settings(folder, model) | {"run.steps": 1, "task.summary_request": "seed {seed}"}
+    del settings["run.dir"]
+    arguments = ["sweep.sbatch", "easyppo,grpo", "5,6,7", "my sweep", *overrides(settings)]
+    options = {"cwd": folder, "env": without_the_command(cpu_environment)}
+    array = slurm.submit(["--array=3,6", "--mem=10G"], *arguments, **options)
+    inside, beyond = (slurm_support.Job(slurm, f"{array.number}_{task}", folder) for task in (3, 6))
+    assert (inside.outcome(), beyond.outcome()) == ("COMPLETED", "FAILED"), inside.log
+    assert "2 of the 6 runs" in inside.log and "--array=0-5" in beyond.log
+    config = load_config([str(folder / "my sweep/grpo_seed5/config.yaml")])
+    assert (config.advantage.estimator, config.run.seed, config.task.summary_request) == ("grpo", 5, "seed 5")
 
 
 def test_conversion_and_evaluation(slurm, folder, model, cpu_environment):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from megatron_easyppo.config import Config
 from megatron_easyppo.guard.signals import SIGNALS, History
 
-_MOVED = 0.5  # of the threshold: too little for an alarm, but enough to have been the start of one
+_MOVED = 2 / 3  # of the threshold: too little for an alarm, but enough to have been the start of one
 _MEMORY_WINDOWS = 3  # for how long a movement is taken to belong to what follows
 
 
@@ -34,7 +34,7 @@ class Alarm:
 
     @property
     def suspect_steps(self) -> list[int]:
-        return list(range(self.last_healthy_step + 1, self.movements[0].onset + 1))
+        return sorted({self.last_healthy_step + 1, self.movements[0].onset})
 
     def __str__(self) -> str:
         first, *others = self.movements

@@ -49,10 +49,11 @@ def reward(history: History, config: Config) -> Reading | None:
     if len(rewards) < 2 * window:
         return None
     levels, (lowest, highest) = _earlier_levels(rewards, window), config.task.reward_range
-    since, best = levels.argmax(), levels.max()
-    threshold = max((best - min(lowest, rewards.min())) / 4, _noise(rewards, window), (highest - lowest) / 50)
+    since, best, noise = levels.argmax(), levels.max(), _noise(rewards, window)
+    threshold = max((best - min(lowest, rewards.min())) / 4, noise, (highest - lowest) / 50)
+    normal = best - noise / 6  # the best of many levels has had luck
     finding = f"reward fell from {best:.3g} to {_latest(rewards):.3g}"
-    return Reading(steps[since:], (best - rewards[since:]) / threshold, finding, window)
+    return Reading(steps[since:], (normal - rewards[since:]) / threshold, finding, window)
 
 
 def truncation(history: History, config: Config) -> Reading | None:

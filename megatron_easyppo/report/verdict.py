@@ -28,7 +28,8 @@ def judge(run: Run) -> Verdict:
         kind = "Collapsed" if "reward" in run.watch.ongoing else "In danger"
         return Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", details)
     if alarms:
-        return Verdict("unsure", f"{trend.headline}, after an alarm in step {alarms[-1].step} that has passed", details)
+        state = "Learning" if trend.tone == "good" else "Calm again"
+        return Verdict("unsure", f"{state}, after an alarm in step {alarms[-1].step}", details)
     return Verdict(trend.tone, trend.headline, details)
 
 

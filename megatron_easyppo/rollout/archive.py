@@ -45,8 +45,9 @@ class Archive:
         for other in path.parent.glob("step_*.pickle"):
             if not step - RECENT_STEPS < step_of(other) < step:
                 other.unlink()
-        path.with_suffix(".partial").write_bytes(pickle.dumps(list(map(_as_line, episodes))))
-        path.with_suffix(".partial").replace(path)
+        with (draft := path.with_suffix(".partial")).open("wb") as file:
+            pickle.dump(list(map(_as_line, episodes)), file, protocol=5)  # which writes arrays without a copy
+        draft.replace(path)
 
     def _samples(self, episodes: list[Episode]) -> Iterable[Line]:
         """The best and the worst that finished, and one that did not."""
@@ -132,6 +133,8 @@ def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
     segments = [segment(lists) for lists in (line, *line.get("later_segments", ()))]
     # `reward` has the last word, so that it can be edited.
     segments[-1].rewards[-1] += line["reward"] - sum(segment.rewards.sum() for segment in segments)
+    if not all(np.isfinite(numbers).all() for segment in segments for numbers in (segment.rewards, segment.logprobs)):
+        raise ValueError("a reward or a log-prob is not finite")
     score = Score(line["reward"], line.get("extras", {}), line.get("error"))
     course = line.get("turns", 1), tuple(line.get("calls", ()))
     return Episode(line["prompt_id"], group, segments, bool(line["truncated"]), line["text"], score, *course)

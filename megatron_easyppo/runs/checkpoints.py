@@ -43,14 +43,18 @@ class Progress:
     data_position: int = 0
 
 
-def find_model(name: str, critic: bool = False) -> ModelFolder:
-    """As ModelFolder.find, and a run folder stands for its latest checkpoint."""
+def model_in(name: str) -> str:
+    """A run folder's latest checkpoint. Any other name stands for itself."""
     run = RunFolder(Path(name))
     if checkpoints := run.complete_checkpoints():
-        return ModelFolder(checkpoints[-1], critic)
+        return str(checkpoints[-1])
     if run.logs.is_dir() and not (run.path / "config.json").exists():
         raise UserError(f"the run in {run.path} has no checkpoint yet")
-    return ModelFolder.find(name, critic)
+    return name
+
+
+def find_model(name: str, critic: bool = False) -> ModelFolder:
+    return ModelFolder.find(model_in(name), critic)
 
 
 class Checkpoints:

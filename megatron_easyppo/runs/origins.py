@@ -1,6 +1,7 @@
 """The models that a job starts from, checked before any GPU is taken."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
 from megatron_easyppo.cluster.hardware import fp8_hardware
 from megatron_easyppo.config import Config
@@ -8,13 +9,16 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import fp8
 from megatron_easyppo.models.folder import AnyModelFolder, ModelFolder
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
-from megatron_easyppo.runs.checkpoints import find_model
+from megatron_easyppo.runs.checkpoints import find_model, model_in
 from megatron_easyppo.runs.fork import starting_checkpoint
 
 
 def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
     if config.model.fp8 and on_gpus:
         fp8.check_hardware(config.model.fp8, *fp8_hardware())
+    is_run = not Path(config.model.path, "config.json").exists()
+    if is_run and (latest := model_in(config.model.path)) != config.model.path:  # it would change under a resumed run
+        raise UserError(f"model.path is a run folder: name a checkpoint, such as {latest}, or go on with run.fork")
     model = ModelFolder.find(config.model.path)
     check_layout(model.architecture, config.parallel, config.model, "parallel")
     check_servers(model.architecture, config.rollout)
@@ -24,7 +28,8 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
 
 
 def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
-    model = AnyModelFolder.find(config.model.path)
+    """A run folder stands for its latest checkpoint."""
+    model = AnyModelFolder.find(model_in(config.model.path))
     if not model.architecture.is_foreign:
         check_servers(model.architecture, config.rollout)
         _ = model.weights
