@@ -23,6 +23,7 @@ from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.packing import MicroBatches, Split
 from megatron_easyppo.rollout import transports
 from megatron_easyppo.rollout.vllm_server import Server
+from megatron_easyppo.runs import origins
 
 AMPERE, ADA, HOPPER, BLACKWELL, DESKTOP_BLACKWELL = (8, 0), (8, 9), (9, 0), (10, 0), (12, 0)
 BF16 = {"model.dtype": "bfloat16"}
@@ -51,7 +52,6 @@ def test_a_recipe_is_refused_on_a_gpu_that_lacks_it(gpu, cuda, usable):
 
 def chosen(monkeypatch, gpus, installed, settings):
     monkeypatch.setattr(hardware, "find_spec", lambda name: installed or name == "vllm" or None)
-    monkeypatch.setattr(hardware, "fp8_hardware", lambda: (HOPPER, (13, 0)))
     config = config_from({"model.dtype": "null"} | settings)
     hardware.choose_for_hardware(config, gpus)
     return config
@@ -78,7 +78,6 @@ def test_what_the_hardware_chooses(monkeypatch, gpus, installed, settings, trans
         (8, False, {"model.fp8": "delayed"}, "model.fp8 needs Transformer Engine, but it is not installed"),
         (8, True, {"model.fp8": "delayed", "model.transformer_engine": False}, "model.transformer_engine is false"),
         (8, True, {"model.fp8": "delayed", "model.dtype": "float32"}, "needs model.dtype=bfloat16"),
-        (8, True, {"model.fp8": "mxfp8"}, "needs a data-centre Blackwell"),
         (0, True, {"model.transformer_engine": True}, "there is no GPU"),
         (0, True, {"rollout.fp8": "per_block", "rollout.engine": "vllm"}, "rollout.fp8 needs a GPU"),
     ],
@@ -86,6 +85,19 @@ def test_what_the_hardware_chooses(monkeypatch, gpus, installed, settings, trans
 def test_what_the_hardware_refuses(monkeypatch, gpus, installed, settings, message):
     with pytest.raises(UserError, match=message):
         chosen(monkeypatch, gpus, installed, settings)
+
+
+def test_a_recipe_that_the_gpu_lacks_is_refused_before_the_model_is_read(monkeypatch):
+    monkeypatch.setattr(origins, "fp8_hardware", lambda: (HOPPER, (13, 0)))
+    with pytest.raises(UserError, match="needs a data-centre Blackwell"):
+        origins.open_actor(config_from({"model.fp8": "mxfp8"}), on_gpus=True)
+
+
+def test_experts_that_vllm_would_pad_to_whole_blocks_are_refused(tmp_path):
+    model = tiny.make_model(tmp_path, "qwen3_moe", moe_intermediate_size=128)
+    check_model(model, {"rollout.fp8": "per_block"})
+    with pytest.raises(UserError, match="part of an expert is 64 wide"):
+        check_model(model, {"rollout.fp8": "per_block", "rollout.tensor_parallel": 2})
 
 
 def test_widths_that_a_recipe_cannot_multiply_are_refused(model):

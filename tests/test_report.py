@@ -9,7 +9,7 @@ from conftest import unavailable
 from playwright.sync_api import sync_playwright
 from support.curves import after, climbing
 from support.ranks import cli, config_from
-from support.tiny import read_jsonl, write_jsonl
+from support.tiny import overrides, read_jsonl, write_jsonl
 
 from megatron_easyppo.config import dump_config
 from megatron_easyppo.errors import UserError
@@ -140,3 +140,15 @@ def test_mistakes_are_named(tmp_path):
     (run / "metrics.jsonl").write_text('{"step": 1}\n[\n')
     with pytest.raises(UserError, match="line 2, is damaged"):
         report([run], None)
+
+
+@pytest.mark.slow
+def test_wandb_gets_every_step_of_every_job_under_one_id(settings, cpu_environment):
+    offline = cpu_environment | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    settings |= {"run.wandb_project": "trial", "run.steps": 1, "eval.every": 0}
+    cli("train", *overrides(settings), env=offline)
+    cli("train", *overrides(settings | {"run.steps": 2}), env=offline)
+    logs = sorted(settings["run.dir"].glob("wandb/offline-run-*/*.wandb"))
+    assert [path.stem for path in logs] == [f"run-{(settings['run.dir'] / 'wandb_id').read_text()}"] * 2
+    for path, row in zip(logs, read_jsonl(settings["run.dir"] / "metrics.jsonl"), strict=True):
+        assert b"trial" in path.read_bytes() and json.dumps(row["critic/loss"]).encode() in path.read_bytes()

@@ -52,7 +52,7 @@ def reward(history: History, config: Config) -> Reading | None:
     since, best, noise = levels.argmax(), levels.max(), _noise(rewards, window)
     threshold = max((best - min(lowest, rewards.min())) / 4, noise, (highest - lowest) / 50)
     normal = best - noise / 6  # the best of many levels has had luck
-    finding = f"reward fell from {best:.3g} to {_latest(rewards):.3g}"
+    finding = f"reward fell from {best:.3g} to {rewards[-1]:.3g}"
     return Reading(steps[since:], (normal - rewards[since:]) / threshold, finding, window)
 
 
@@ -67,7 +67,7 @@ def truncation(history: History, config: Config) -> Reading | None:
         return None
     levels = np.where(as_good, _earlier_levels(shares, window), np.inf)
     since, least = levels.argmin(), levels.min()
-    finding = f"truncation rose from {least:.0%} to {_latest(shares):.0%}"
+    finding = f"truncation rose from {least:.0%} to {shares[-1]:.0%}"
 
     then, now = finished[finished_steps >= steps[since]][:window], finished[finished_steps >= steps[-window]]
     if len(now):
@@ -102,7 +102,7 @@ def entropy(history: History, config: Config) -> Reading | None:
     is_solved = rewards[-window:].mean() > highest - (highest - lowest) / 10
     if is_solved or levels[since] <= levels.max() / 4:
         return None
-    finding = f"entropy fell from {levels[since]:.3g} to {_latest(entropies):.3g} with no gain in reward"
+    finding = f"entropy fell from {levels[since]:.3g} to {entropies[-1]:.3g} with no gain in reward"
     departures = np.log(levels[since] / entropies[since:].clip(1e-6)) / math.log(5)
     return Reading(steps[since:], departures, finding, window)
 
@@ -113,18 +113,13 @@ def sampler_gap(history: History, config: Config) -> Reading | None:
     if len(gaps) < 2 * window or config.run.replay:
         return None
     usual = float(np.median(gaps[:-window][: 4 * window]))
-    finding = f"the gap between the sampler's log-probs and the trainer's grew from {usual:.2g} to {_latest(gaps):.2g}"
+    finding = f"the gap between the sampler's log-probs and the trainer's grew from {usual:.2g} to {gaps[-1]:.2g}"
     return Reading(steps, (gaps - usual) / max(2 * usual, config.max_logprob_gap / 10), finding, window)
 
 
 SIGNALS: dict[str, Callable[[History, Config], Reading | None]] = {
     signal.__name__: signal for signal in (critic_gradient, sampler_gap, entropy, truncation, reward)
 }  # causes before effects, which settles a tie
-
-
-def _latest(values: np.ndarray) -> float:
-    """For a message. After a sudden change, a window's mean would understate it."""
-    return float(np.median(values[-3:]))
 
 
 def _earlier_levels(values: np.ndarray, window: int) -> np.ndarray:
