@@ -11,8 +11,9 @@ INSTALL := $(UV) pip install --python .venv --compile-bytecode --constraint requ
 quickstart: install
 	$(BIN)/megatron-easyppo train quickstart
 
+# Most of a test's time is one process starting, so two files run at once. With GPUs they would share them.
 test: .venv/with-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile -n $(if $(wildcard /dev/nvidia0),0,2)
 
 test-slow: vllm-cpu
 	$(BIN)/pytest -m slow -s

@@ -14,6 +14,8 @@ import megatron_easyppo
 from megatron_easyppo import cli
 from megatron_easyppo.config import flatten, load_config
 from megatron_easyppo.config.loading import SHIPPED
+from megatron_easyppo.models.convert import convert
+from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.report.page import report
 
 NODES = "--nodes=2 --node-rank=1 --head=a"
@@ -69,7 +71,7 @@ def test_it_resumes_and_keeps_its_pin(stored):
 
 
 def test_its_export_is_the_model_that_sampled_the_next_batch(stored, tmp_path):
-    cli.main(["convert", str(stored / "checkpoints/step_000004"), str(tmp_path / "export")])
+    convert(ModelFolder(stored / "checkpoints/step_000004"), tmp_path / "export")
     model = reference.load_policy(tmp_path / "export")
     for response in reference.saved_responses(read_jsonl(stored / "rollouts/step_000005.jsonl"), 4):
         logprobs, _ = reference.logprobs_and_entropy(model, response, 8)

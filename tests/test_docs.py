@@ -43,9 +43,9 @@ def test_the_first_run_works_as_written(tmp_path, model, cpu_environment):
 def documented_commands():
     for block in (block for text in PAGES.values() for block in shell_blocks(text)):
         for line in block.replace("\\\n", " ").splitlines():
-            if found := re.search(r"megatron-easyppo (.*)|launch/(train|eval|convert)\.sbatch(.*)", line):
-                if not line.startswith(("docker", "cp ")):
-                    yield shlex.split(found[1] or found[2] + found[3], comments=True)
+            found = re.search(r"megatron-easyppo (.*)|launch/(train|eval|convert)\.sbatch(.*)", line)
+            if found and not line.startswith(("docker", "enroot")):
+                yield shlex.split(found[1] or found[2] + found[3], comments=True)
 
 
 @pytest.mark.parametrize("words", documented_commands(), ids=" ".join)

@@ -76,7 +76,7 @@ def trainer_outputs(world, folder, config, checkpoint=None):
     if checkpoint:
         for name, part in {"actor": actor, "critic": critic}.items():
             part.optimizer.restore(checkpoint / name, ModelFolder(checkpoint).manifest[name])
-    return actor.network.forward(batch, batch.episodes())[:, 0], critic.values(batch)
+    return actor.network.forward(batch, batch.episodes())[:, 0], critic.forecast(batch)[0]
 
 
 @torch.no_grad()

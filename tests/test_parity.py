@@ -144,7 +144,7 @@ def values_as_each_token_changes(world, folder, config):
     _, critic = build_models(world, folder, config)
     batch = to_batch([make_response(random.Random(0), 0, 0.0, False, [1, 17])])
     changed = [replace(batch, tokens=batch.tokens + (torch.arange(18) == t)) for t in range(1, 18)]
-    return critic.values(batch), [critic.values(other) for other in changed]
+    return critic.forecast(batch)[0], [critic.forecast(other)[0] for other in changed]
 
 
 @pytest.mark.parametrize("context", [1, 2, 4])

@@ -28,7 +28,7 @@ def passes_of_two_steps(world, folder, config):
     actor, critic = build_models(world, folder, config)
     batch, passes, steps = to_batch(uneven_responses()), count_passes(actor, critic), []
     for _ in range(2):
-        targets = compute_targets(batch, critic.values(batch), config, actor.kl_penalties(batch)[0])
+        targets = compute_targets(batch, critic.forecast(batch)[0], config, actor.kl_penalties(batch)[0])
         actor.update(batch, batch.episodes(without_truncated=True), targets.advantages)
         steps.append([passes.pop((name, "forward"), 0) for name in ("actor", "reference")])
     return steps, passes["actor", "update"]
@@ -51,18 +51,18 @@ def look_ahead(world, folder, config):
     actor, critic = build_models(world, folder, config)
     responses = uneven_responses()
     batch, passes = to_batch(responses), count_passes(actor, critic)
-    plain = critic.values(batch)
+    plain = critic.forecast(batch)[0]
     passes.clear()
     for part in (responses[5:7], responses[1:4]):
         critic.look_ahead(to_batch(part))
         actor.look_ahead(to_batch(part), will_train=True)
-    torch.testing.assert_close(critic.values(batch), plain)
+    torch.testing.assert_close(critic.forecast(batch)[0], plain)
     actor.update(batch, batch.episodes(without_truncated=True), torch.ones_like(plain))
     assert (passes["critic", "forward"], passes["reference", "forward"]) == (8, 6)
 
     critic.look_ahead(batch)
     critic.update(batch, batch.episodes(), compute_targets(batch, plain, config))
-    assert (critic.values(batch) != plain).all()
+    assert (critic.forecast(batch)[0] != plain).all()
 
 
 def test_results_that_were_computed_early_are_used_once_and_die_with_their_weights(model):

@@ -205,7 +205,7 @@ def test_with_offloading_only_what_is_at_work_is_on_the_device(settings):
 def gpu_bytes_between_turns(world, folder, config):
     actor, critic = build_models(world, folder, config)
     batch = to_batch(uneven_responses())
-    targets = compute_targets(batch, critic.values(batch), config)
+    targets = compute_targets(batch, critic.forecast(batch)[0], config)
     actor.update(batch, batch.episodes(), targets.advantages)
     critic.update(batch, batch.episodes(), targets)
     return torch.cuda.memory_allocated()

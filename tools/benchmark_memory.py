@@ -121,7 +121,7 @@ def measure(launch: Launch, world: World) -> None:
     with nullcontext() if on_gpu else counter:
         actor, critic = build_models({"actor": folder}, config, world.device)
         assert critic
-        targets = compute_targets(batch, critic.values(batch), config)
+        targets = compute_targets(batch, critic.forecast(batch)[0], config)
         for _ in range(2):  # the first update creates Adam's moments
             peaks = {
                 "actor": during(actor.update, batch, batch.episodes(), targets.advantages),

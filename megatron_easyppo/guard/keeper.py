@@ -59,10 +59,8 @@ def _keep_evidence(run: RunFolder, alarm: Alarm) -> str:
 
     lines = [f"step {alarm.step}: the run may be collapsing. {alarm}"]
     if batches:
-        suspects = " and ".join(map(str, alarm.suspect_steps))
-        lines.append(
-            f"Look first at step{'s' * (' ' in suspects)} {suspects}. The batches from step {batches[0]} on are in {folder}"
-        )
+        suspects = " and ".join(f"step {step}" for step in alarm.suspect_steps)
+        lines.append(f"Look first at {suspects}. The batches from step {batches[0]} on are in {folder}")
     if not checkpoint:
         return "\n".join([*lines, "No checkpoint is from before that; a lower run.save_every would have left one"])
     fork = ["megatron-easyppo", "train", str(run.config), f"run.fork={checkpoint}", f"run.dir={run.path}_fork"]

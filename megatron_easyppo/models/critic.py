@@ -32,9 +32,6 @@ class Critic:
     def look_ahead(self, part: Batch) -> None:
         self.network.forward(part, part.episodes(), keep=True)
 
-    def values(self, batch: Batch) -> Tensor:
-        return self.forecast(batch)[0]
-
     def forecast(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Each action's value and, from a categorical head, each episode's spread of returns at its prompt."""
         outputs, counts = self.network.forward(batch, batch.episodes()), batch.episode_action_counts

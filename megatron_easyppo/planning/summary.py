@@ -63,7 +63,8 @@ def summarise(planner: Planner) -> dict[str, Any]:
         "gpu_bytes": estimate.gpu_bytes,
         "host_bytes": estimate.host_bytes,
         "checkpoint_bytes": checkpoint,
-        "disk_bytes": checkpoint * (config.run.keep_last + 1),  # a save is complete before an old one goes
+        # A save is complete before an old one goes, and the guard may hold one back.
+        "disk_bytes": checkpoint * (config.run.keep_last + 1 + (config.guard.action != "ignore")),
         "layouts": layouts,
     }
 
@@ -89,7 +90,7 @@ def as_text(summary: dict[str, Any]) -> str:
         "",
         f"GPU      {_phases(summary)}",
         f"host     {_gib(summary['host_bytes'])} on the fullest node",
-        f"disk     {_gib(summary['checkpoint_bytes'])} a checkpoint, {_gib(summary['disk_bytes'])} at most",
+        f"disk     {_gib(summary['checkpoint_bytes'])} a checkpoint, {_gib(summary['disk_bytes'])} for the run",
         "",
         "The job fits." if summary["fits"] else f"The job does not fit: {'; '.join(summary['problems'])}.",
         "",
