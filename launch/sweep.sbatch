@@ -19,7 +19,8 @@ task=${SLURM_ARRAY_TASK_ID:-$runs}
 
 method=${methods[task / ${#seeds[@]}]} seed=${seeds[task % ${#seeds[@]}]}
 name=$(basename "$method" .yaml)
-[[ -f $method ]] || method=algorithm/$name
+[[ $method == */* || $method == *.yaml ]] || method=algorithm/$method
+[[ $(basename --suffix=.yaml "${methods[@]}" | sort | uniq -d) == "" ]] || fail "two methods have the same name"
 
 # Slurm runs a copy of this script, and alone knows where it came from.
 script=$(squeue --noheader --jobs="${SLURM_ARRAY_JOB_ID}_$task" --format=%o)

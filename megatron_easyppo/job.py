@@ -194,7 +194,7 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
             metrics = stack.enter_context(closing(MetricsLog(run, config, latest.step)))
             run.write_config(config)
             launch.mailbox.announce_training()
-        guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, pace)
+        guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive, pace)
         world.wait_for_all()
         yield Job(config, actor, critic, rollouts, checkpoints, world, pace, memory, guard, metrics, archive)
         if archive:

@@ -22,8 +22,12 @@ def fork(settings, unbroken):
 
 def test_a_fork_with_nothing_changed_repeats_its_parent_and_outlives_it(fork, unbroken, tmp_path):
     parent = shutil.copytree(unbroken, tmp_path / "parent")
-    fork["run.fork"] = parent / "checkpoints/step_000002"
+    fork["run.fork"] = tmp_path / "best"
+    fork["run.fork"].symlink_to(parent / "checkpoints/step_000002")
+    fork["run.fork"].chmod(0o555)
     train(fork | {"run.steps": 3, "run.keep_last": 5})
+    assert (fork["run.dir"] / "checkpoints/step_000002").stat().st_mode & 0o200
+    fork["run.fork"].chmod(0o755)
     shutil.rmtree(parent)
     shutil.rmtree(fork["run.dir"] / "checkpoints/step_000003")
     train(fork)

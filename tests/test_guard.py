@@ -11,7 +11,10 @@ from support.ranks import RankFailed, cli, config_from, layout, train
 from support.runs import saved_steps, without_times
 from support.tiny import overrides, read_jsonl
 
+from megatron_easyppo.errors import Collapsed, Stopped
 from megatron_easyppo.guard.alarms import Watch
+from megatron_easyppo.rollout import archive
+from megatron_easyppo.runs.pace import Pace
 
 FALL = {"reward": after(80, lambda value, _: value / 4)}
 STALL = after(40, lambda value, since: value - 0.4 * 0.98**40 * (1 - 0.98**since))
@@ -68,6 +71,21 @@ def test_what_a_collapse_drags_along_is_not_taken_for_its_cause():
 def test_a_lasting_alarm_does_not_hide_a_later_collapse():
     first, second = alarms(climbing(**FALL, sampler_gap=after(30, lambda *_: 5e-4)))
     assert (first.movements[0].signal, second.movements[0].signal) == ("sampler_gap", "reward")
+
+
+def test_a_critic_that_a_fork_has_dropped_is_not_blamed():
+    rows = climbing(**FALL, critic_gradient=lambda value, step: 90 if step == 30 else value)
+    for row in rows[30:]:
+        del row["critic/grad_norm"]
+    assert [move.signal for move in alarms(rows)[-1].movements] == ["reward"]
+
+
+def test_a_stop_by_the_guard_overrules_one_that_would_requeue():
+    pace = Pace(None, lambda: True)
+    for reason in (Stopped(), Collapsed()):
+        pace.halt(reason)
+    with pytest.raises(Collapsed):
+        pace.check_before_step(evaluates=False)
 
 
 def test_the_settings_make_it_less_eager():
@@ -130,6 +148,16 @@ def test_a_restart_loses_neither_the_watch_nor_the_batches(doomed):
     batches = doomed["run.dir"] / "alarms/step_000013/rollouts"
     assert [read_jsonl(batches / f"step_{step:06}.jsonl")[0]["reward"] for step in (9, 13)] == [0.8, 0]
     assert saved_steps(doomed["run.dir"])[0] == "step_000007"
+
+
+def remember_two_batches(_):
+    archive.RECENT_STEPS = 2
+
+
+def test_the_suspect_batches_outlast_the_recent_ones(doomed):
+    train(doomed | {"run.steps": 13}, remember_two_batches)
+    record = json.loads((doomed["run.dir"] / "alarms/step_000013/alarm.json").read_text())
+    assert (record["suspect_steps"], record["batches"]) == ([8, 9], [8, 9, 12, 13])
 
 
 def test_an_ignored_collapse_costs_no_disk(doomed):

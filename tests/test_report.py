@@ -107,8 +107,8 @@ def test_runs_overlay_by_their_settings_with_the_range_of_their_seeds(browser, t
         ([], "Too early to tell"),
         (climbing(20), "Only the critic has trained so far"),
         (climbing(), "Learning, with no sign of collapse"),
-        (climbing(reward=lambda _, step: 0.3 + step % 2 / 10), "No sign of collapse, and no gain beyond noise"),
-        (climbing(reward=lambda _, step: 0.9 - step / 1000), "No collapse, but reward has fallen"),
+        (climbing(reward=lambda _, step: 0.3 + step % 2 / 10), "No gain beyond noise, and no sign of collapse"),
+        (climbing(reward=lambda _, step: 0.9 - step / 1000), "Reward has fallen, though too little for an alarm"),
         (climbing(sampler_gap=after(100, lambda *_: 5e-4)), "In danger, from step 100"),
         (
             climbing(critic_gradient=lambda norm, step: 500 if step == 50 else norm),
@@ -118,6 +118,11 @@ def test_runs_overlay_by_their_settings_with_the_range_of_their_seeds(browser, t
 )
 def test_the_verdict(tmp_path, rows, headline):
     assert judge(read_runs([made_up_run(tmp_path, rows)])[0]).headline == headline
+
+
+def test_a_run_too_short_for_the_guard_is_not_called_sound(tmp_path):
+    run = made_up_run(tmp_path, climbing(6, reward=lambda _, step: 0.9 * (step < 6)), overlay="grpo")
+    assert judge(read_runs([run])[0]).headline == "Too early to tell"
 
 
 def test_a_live_run_is_read_while_it_is_written(tmp_path, capsys):

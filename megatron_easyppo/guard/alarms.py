@@ -49,6 +49,7 @@ class Watch:
     def __init__(self, config: Config, rows: Iterable[dict[str, float]] = ()) -> None:
         self._config, self._history = config, History()
         self._signals = {name: read for name, read in SIGNALS.items() if name in config.guard.signals}
+        self._memory = _MEMORY_WINDOWS * config.guard.window_steps
         self._moved: dict[str, tuple[Movement, int]] = {}  # with the step in which each was last seen
         self._stirring: list[Movement] = []  # what may yet grow into an alarm
         self.alarms: list[Alarm] = []
@@ -59,9 +60,8 @@ class Watch:
     def add(self, step: int, metrics: dict[str, float]) -> Alarm | None:
         """The alarm that this step raises. What crosses soon after an alarm, or once reward is down, joins that."""
         self._history.add(step, metrics)
-        memory = _MEMORY_WINDOWS * self._config.guard.window_steps
         crossed = self._read_signals(step)
-        self._moved = {name: entry for name, entry in self._moved.items() if step - entry[1] <= memory}
+        self._moved = {name: entry for name, entry in self._moved.items() if step - entry[1] <= self._memory}
         self.ongoing &= self._moved.keys()
         new = [self._moved[name][0] for name in self._signals if name in self._moved.keys() - self.ongoing]
         if not crossed - self.ongoing:
@@ -69,7 +69,7 @@ class Watch:
             return None
 
         has_collapsed, self.ongoing = "reward" in self.ongoing, self.ongoing | crossed
-        if self.alarms and (has_collapsed or step - self.alarms[-1].step <= memory):
+        if self.alarms and (has_collapsed or step - self.alarms[-1].step <= self._memory):
             self.alarms[-1].sequels += [(step, movement) for movement in new if movement.signal in crossed]
             return None
         self.alarms.append(Alarm(step, sorted(new, key=lambda movement: movement.onset)))
@@ -85,7 +85,8 @@ class Watch:
         self._stirring = []
         crossed: set[str] = set()
         for name, read in self._signals.items():
-            if not (reading := read(self._history, self._config)):
+            reading = read(self._history, self._config)
+            if not reading or step - reading.steps[-1] > self._memory:  # as when a fork has dropped the critic
                 continue
             reading = replace(reading, departures=reading.departures / self._config.guard.tolerance)
             if not (onset := reading.onset()):

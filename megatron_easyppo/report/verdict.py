@@ -9,6 +9,7 @@ from typing import Literal
 
 from megatron_easyppo.guard.alarms import Alarm
 from megatron_easyppo.report.runs import Run
+from megatron_easyppo.runs.folder import RunFolder
 
 Tone = Literal["good", "unsure", "bad"]
 _LEAST_STEPS = 4
@@ -45,11 +46,15 @@ def _trend(run: Run) -> Verdict:
     changes = [after - before for before, after in pairwise(rewards)]
     drift = fmean(changes)
     error = math.sqrt(fmean((change - drift) ** 2 for change in changes) / span)  # of last - first
-    if abs(last - first) <= 2 * error:
-        return Verdict("unsure", "No sign of collapse, and no gain beyond noise", details)
-    if last < first:
-        return Verdict("unsure", "No collapse, but reward has fallen", details)
-    return Verdict("good", "Learning, with no sign of collapse", details)
+    guard = run.config.guard
+    is_watched = "reward" in guard.signals and len(rewards) >= 2 * guard.window_steps
+    if last - first > 2 * error:
+        return Verdict("good", "Learning" + ", with no sign of collapse" * is_watched, details)
+    if first - last > 2 * error:
+        return Verdict("unsure", "Reward has fallen" + ", though too little for an alarm" * is_watched, details)
+    if len(rewards) < 2 * guard.window_steps:
+        return Verdict("unsure", "Too early to tell", details)
+    return Verdict("unsure", "No gain beyond noise" + ", and no sign of collapse" * is_watched, details)
 
 
 def _evaluations(run: Run) -> list[str]:
@@ -74,7 +79,8 @@ def _account(alarm: Alarm, run: Run) -> str:
         text += f" The last healthy checkpoint is {checkpoint.name} ({pin})."
     else:
         text += " No checkpoint is left from before that."
-    if (folder := run.folder.alarm(alarm.step)).exists():
+    folder = run.folder.alarm(alarm.step)
+    if all(RunFolder(folder).rollouts(step).exists() for step in alarm.suspect_steps):
         text += f" The suspect batches are in alarms/{folder.name}."
     return text
 

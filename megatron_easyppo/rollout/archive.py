@@ -25,14 +25,17 @@ class Archive:
     def __init__(self, config: Config, run: RunFolder, tokenizer: PreTrainedTokenizerBase) -> None:
         self._config, self._run, self._tokenizer = config, run, tokenizer
         self.prompt_ids: list[str] = []  # of the latest batch, by group
+        self.spared = range(0)  # earlier steps, whose batches stay beside the recent ones
 
     def keep(self, step: int, episodes: list[Episode]) -> None:
         self.prompt_ids = list({episode.group: episode.prompt_id for episode in episodes}.values())
         with writing(f"the responses of step {step} in {self._run.path}"):
             write_lines(self._run.samples(step), self._samples(episodes))
+            for superseded in (self._run.rollouts(step), self._run.recent_batch(step)):  # a resumed run repeats steps
+                superseded.unlink(missing_ok=True)
             if self._config.run.save_rollouts:
                 write_lines(self._run.rollouts(step), map(_as_line, episodes))
-            if self._config.guard.action != "ignore":
+            elif self._config.guard.action != "ignore":
                 self._keep_for_now(step, episodes)
 
     def forget_recent(self) -> None:
@@ -43,7 +46,7 @@ class Archive:
         path = self._run.recent_batch(step)
         path.parent.mkdir(exist_ok=True)
         for other in path.parent.glob("step_*.pickle"):
-            if not step - RECENT_STEPS < step_of(other) < step:
+            if step_of(other) not in [*range(step - RECENT_STEPS + 1, step), *self.spared]:
                 other.unlink()
         with (draft := path.with_suffix(".partial")).open("wb") as file:
             pickle.dump(list(map(_as_line, episodes)), file, protocol=5)  # which writes arrays without a copy
@@ -61,12 +64,12 @@ class Archive:
 
 
 def saved_batch(run: RunFolder, step: int) -> Path | None:
-    return next((path for path in (run.recent_batch(step), run.rollouts(step)) if path.exists()), None)
+    return next((path for path in (run.rollouts(step), run.recent_batch(step)) if path.exists()), None)
 
 
-def copy_batches(source: RunFolder, destination: RunFolder, steps: range) -> list[int]:
+def copy_batches(source: RunFolder, destination: RunFolder, steps: Iterable[int]) -> list[int]:
     """Returns the steps that were there to copy."""
-    found = {step: path for step in steps[-RECENT_STEPS:] if (path := saved_batch(source, step))}
+    found = {step: path for step in steps if (path := saved_batch(source, step))}
     for step, path in found.items():
         write_lines(destination.rollouts(step), (line for _, line in _read_lines(path)))
     return list(found)

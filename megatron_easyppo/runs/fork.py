@@ -1,21 +1,29 @@
 """A new run that begins at another's checkpoint. It takes a copy, and from then on is resumed like any other."""
 
 import json
+import logging
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError, writing
 from megatron_easyppo.runs.folder import RunFolder, step_of, write_lines
 
+log = logging.getLogger(__name__)
+
 
 def starting_checkpoint(config: Config) -> Path | None:
     """The run's own latest, or else the one that it is to be forked from."""
     run, fork = RunFolder(Path(config.run.dir)), config.run.fork
     if own := run.complete_checkpoints():
-        if fork and run.read_fork().get("fork") != fork:
-            raise UserError(f"{run.path} already holds a run that was not forked from {fork}: change run.dir")
+        if fork and (origin := run.read_fork().get("fork")) != fork:
+            instead = f" but from {origin}" if origin else ""
+            raise UserError(
+                f"{run.path} already holds a run that was not forked from {fork}{instead}: "
+                "change run.dir for a new fork, or set run.fork=null to resume that run"
+            )
         return own[-1]
     if not fork:
         return None
@@ -38,12 +46,17 @@ def is_inherited(checkpoint: Path, run: RunFolder) -> bool:
 
 def inherit(checkpoint: Path, step: int, config: Config) -> None:
     """The checkpoint, since its own run may delete it, and the metrics that led to it."""
-    run, parent = RunFolder(Path(config.run.dir)), RunFolder(checkpoint.parent.parent)
-    rows = parent.read_metrics() if checkpoint.parent == parent.checkpoints else []
+    run = RunFolder(Path(config.run.dir))
+    # The checkpoint may be a link, and so may the folder that holds it.
+    homes = (path.parents[1] for path in (checkpoint, checkpoint.resolve()) if path.parent.name == run.checkpoints.name)
+    if not (rows := next((RunFolder(home).read_metrics() for home in homes), [])):
+        log.warning("%s has no run's metrics beside it, so the plots and the guard begin at step %d", checkpoint, step)
     draft = run.checkpoint(step).with_suffix(".partial")
     with writing(f"the copy of {checkpoint} in {run.path}"):
         shutil.rmtree(draft, ignore_errors=True)
         shutil.copytree(checkpoint, draft, copy_function=_link_or_copy)
+        for folder, _, _ in draft.walk():  # a parent that is write-protected must not keep us from deleting our copy
+            folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
         run.rewrite(run.metrics, b"")
         write_lines(run.metrics, (row for row in rows if row["step"] <= step))
         origin = {"fork": config.run.fork, "checkpoint": str(checkpoint), "step": step}

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.errors import Collapsed, RunError, Stopped
 
 # A step may take longer than any before it, as responses grow.
 _MARGIN = 1.25
@@ -28,8 +28,9 @@ class Pace:
         self._evaluating = max(self._evaluating, evaluating)
 
     def halt(self, reason: RunError) -> None:
-        """The first reason stands."""
-        self._ending = self._ending or reason
+        """The first reason stands, but for the guard's: after any other, a requeued job would train on."""
+        if not self._ending or isinstance(reason, Collapsed):
+            self._ending = reason
 
     def check_before_step(self, evaluates: bool) -> None:
         self._require(self._sampling + self._updating + evaluates * self._evaluating)
