@@ -10,6 +10,7 @@ from pathlib import Path
 
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
+from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM
 from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.runs.progress import show_on
 
@@ -34,11 +35,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _parser()
+    if not arguments:
+        parser.exit(2, parser.format_help())
     options, others = parser.parse_known_args(arguments)
     if hasattr(options, "settings") and not any(word.startswith("-") for word in others):
         options.settings += others  # argparse takes only those before the next flag
     elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+        is_setting = any(word.lstrip("-").partition("=")[0] in KEYS for word in others)
+        parser.error(f"unrecognized arguments: {' '.join(others)}" + (f"; {OVERRIDE_FORM}" if is_setting else ""))
     if hasattr(options, "nodes"):
         if options.node_rank is None:
             options.node_rank = 0 if options.nodes == 1 else int(os.environ.get("SLURM_NODEID", -1))

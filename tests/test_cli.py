@@ -71,6 +71,8 @@ def test_eval_scores_a_checkpoint_as_training_did(settings, unbroken, cpu_enviro
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ([], "resume the run in run.dir"),
+        (["train", "quickstart", "--run.steps=3"], "as in run.steps=10"),
         (["eval", "model.path=m"], "data.eval is required"),
         (["train", "quickstart", "--nodes=2", "--node-rank=1"], "need --head"),
         (["train", "quickstart", "--nodes=2", "--head=a"], "its own --node-rank"),

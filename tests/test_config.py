@@ -12,6 +12,7 @@ from megatron_easyppo.config import dump_config, flatten, load_config
 from megatron_easyppo.config.loading import KEYS, SHIPPED
 from megatron_easyppo.errors import UserError
 
+STORED = Path(__file__).parent / "fixtures/format_1"
 REQUIRED = ["model.path=m", "data.train=d"]
 
 
@@ -79,6 +80,14 @@ def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path,
         (["algorithm/flash_reinforce", "rollout.dynamic_sampling=true"], "dynamic_sampling needs a spread"),
         (["algorithm/flash_reinforce", "rollout.prompts_per_step=1"], "needs several responses"),
         (["quikstart"], "quickstart"),
+        (["grpo"], "did you mean algorithm/grpo?"),
+        (["algorithm=grpo"], "such as algorithm/grpo"),
+        (["trainer.total_epochs=1"], "docs/verl.md"),
+        (["+run.steps=3"], "as in run.steps=10"),
+        (["run.steps", "=", "3"], "as in run.steps=10"),
+        ([str(STORED / "run")], "run/config.yaml"),
+        ([str(STORED / "prompts.jsonl")], "did you mean data.train="),
+        ([str(STORED / "reward.py")], "did you mean task.reward="),
     ],
 )
 def test_mistakes_on_the_command_line(arguments, message):

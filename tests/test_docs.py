@@ -60,7 +60,10 @@ def test_every_other_command_is_understood(words, tmp_path, monkeypatch):
 
 
 def test_every_key_that_the_manual_names_exists():
-    sections, known = "|".join(Config.model_fields), {*KEYS, *(f"critic.{key}" for key in KEYS if key.startswith("parallel."))}
+    sections, known = (
+        "|".join(Config.model_fields),
+        {*KEYS, *(f"critic.{key}" for key in KEYS if key.startswith("parallel."))},
+    )
     known.add("actor.parameters")  # of plan's JSON
     for path, text in PAGES.items():
         if path.name == "verl.md":

@@ -24,6 +24,7 @@ KEYS = [
     for section, model in Config.model_fields.items()
     for name, field in model.annotation.model_fields.items()  # type: ignore[union-attr]
 ]
+OVERRIDE_FORM = "a setting is one word with nothing in front, as in run.steps=10"
 # The one key that has keys of its own. They merge one by one, like a section's.
 _CRITIC_LAYOUT = "critic.parallel"
 _LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fields]
@@ -43,6 +44,8 @@ _TUNING_KEYS = {
     *(f"actor.{name}" for name in ("mini_batches", "clip_low", "clip_high", "dual_clip", "kl_coef")),
     "critic.value_clip",
 }
+# Keys of these would get a suggestion that sounds right, such as actor.epochs for trainer.total_epochs.
+_VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "trainer.")
 
 
 class _Loader(yaml.SafeLoader):
@@ -145,8 +148,17 @@ def _read_files(names: list[str]) -> list[tuple[str, dict[str, Any]]]:
 def _find_file(name: str) -> Path:
     for path in (user_path(name), SHIPPED / f"{name.removesuffix('.yaml')}.yaml"):
         if path.is_file():
+            if path.suffix in (".jsonl", ".parquet", ".csv", ".py"):
+                key = "task.reward" if path.suffix == ".py" else "data.train"
+                raise UserError(f"{name} is not a YAML config; did you mean {key}={name}?")
             return path
+    if (saved := user_path(name) / "config.yaml").is_file():
+        raise UserError(f"{name} is a run folder; its settings are in {saved}")
+    if name in KEYS or name.startswith("+"):
+        raise UserError(f"{name}: {OVERRIDE_FORM}")
     shipped = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
+    if f"algorithm/{name}" in shipped:
+        raise UserError(f"{name} is not a file; did you mean algorithm/{name}?")
     raise UserError(f"{name} is not a file, a key=value override or a shipped config ({', '.join(shipped)})")
 
 
@@ -173,11 +185,19 @@ def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str
             pairs += [(f"{_CRITIC_LAYOUT}.{name}", size) for name, size in layout.items()]
         for key, value in pairs:
             if key not in KEYS + _LAYOUT_KEYS:
-                raise UserError(f"{origin}: unknown key {key}; did you mean {_nearest(key)}?")
+                raise UserError(f"{origin}: unknown key {key}; {_advice(key)}")
             if key in settings:
                 raise UserError(f"{origin}: the key {key} is repeated")
             settings[key] = value
     return settings
+
+
+def _advice(key: str) -> str:
+    if key.startswith(_VERL_SECTIONS):
+        return "docs/verl.md translates verl's settings"
+    if key == "algorithm":
+        return "a method is a config of its own, which you name after yours, such as algorithm/grpo"
+    return f"did you mean {_nearest(key)}?"
 
 
 def _nearest(key: str) -> str:
