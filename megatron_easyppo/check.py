@@ -25,6 +25,8 @@ def check(config: Config, rows: int) -> None:
     config.eval.every = 1
     for name, finding in Tasks(config.task).start().items():
         print(f"task {name}: {finding or 'ready'}")
+    if config.task.reward:
+        print(f"responses are scored by {config.task.reward} instead")
     model = ModelFolder.find(config.model.path, with_weights=False)
     prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
     training = {} if config.data.train == config.data.eval else prompts.train

@@ -4,10 +4,13 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 from support.ranks import cli, layout, processes_of
 from support.tiny import overrides, read_jsonl
 
@@ -93,3 +96,11 @@ def test_the_wheel_runs_the_quick_start_in_an_empty_folder(tmp_path, model, cpu_
     assert subprocess.check_output([sys.executable, "-c", code], text=True, **options).startswith(str(tmp_path))
     cli("train", "quickstart", f"model.path={model}", "run.steps=1", **options)
     assert [row["step"] for row in read_jsonl(empty / "runs/quickstart/metrics.jsonl")] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["megatron-core", "torch", "transformers"])
+def test_pip_takes_no_later_release_than_the_one_that_is_tested(name):
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    (allowed,) = (requirement.specifier for requirement in declared if requirement.name == name)
+    locked = Version(re.search(rf"^{name}==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1])
+    assert locked in allowed and f"{locked.major}.{locked.minor + 1}" not in allowed
