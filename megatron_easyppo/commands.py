@@ -64,6 +64,8 @@ def evaluate(config: Config, allocation: Allocation) -> None:
     run = RunFolder(Path(config.run.dir))
     with open_launcher(allocation, run) as launcher:
         plan = launcher.plan(config, open_for_sampling)
+        if run.complete_checkpoints() and not plan.model.manifest:
+            log.warning("this scores model.path; for what the run in run.dir has learnt, add model.path=%s", run.path)
         log.info(
             "%s in %s; %s; logs are in %s",
             plan.model.root,

@@ -1,21 +1,26 @@
 """What a release offered still works, and what it stored still opens. The fixture is never regenerated."""
 
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from support import reference
+from support.ranks import cli as command
 from support.ranks import layout, train
 from support.runs import saved_steps, without_times
 from support.tiny import read_jsonl
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 import megatron_easyppo
 from megatron_easyppo import cli
 from megatron_easyppo.config import flatten, load_config
 from megatron_easyppo.config.loading import SHIPPED
 from megatron_easyppo.models.convert import convert
+from megatron_easyppo.models.families.table import EMBEDDING
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.storage import MegatronWeights
 from megatron_easyppo.report.page import report
 
 NODES = "--nodes=2 --node-rank=1 --head=a"
@@ -76,6 +81,20 @@ def test_its_export_is_the_model_that_sampled_the_next_batch(stored, tmp_path):
     for response in reference.saved_responses(read_jsonl(stored / "rollouts/step_000005.jsonl"), 4):
         logprobs, _ = reference.logprobs_and_entropy(model, response, 8)
         torch.testing.assert_close(logprobs.detach(), torch.tensor(response.sampler_logprobs), atol=1e-5, rtol=0)
+
+
+def test_an_index_that_a_later_torch_wrote_is_read(stored, monkeypatch):
+    """As torch 2.16 writes it, with strides."""
+    checkpoint = stored / "checkpoints/step_000004"
+    before = MegatronWeights(checkpoint / "actor").read(EMBEDDING)
+    index, own = pickle.loads((checkpoint / "actor/.metadata").read_bytes()), TensorProperties.__getstate__
+    monkeypatch.setattr(TensorProperties, "__getstate__", lambda properties: (*own(properties), (1,)))
+    (checkpoint / "actor/.metadata").write_bytes(pickle.dumps(index))
+    assert torch.equal(MegatronWeights(checkpoint / "actor").read(EMBEDDING), before)
+
+
+def test_eval_with_its_config_says_that_this_is_the_untrained_model(stored, cpu_environment):
+    assert f"add model.path={stored}" in command("eval", stored / "config.yaml", env=cpu_environment).stdout
 
 
 @pytest.mark.parametrize("absent", [[], ["samples", "probes", "alarms"]])

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
+from unittest.mock import patch
 
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.families.experts import unstacked
@@ -132,7 +134,10 @@ class MegatronWeights:
 class _IndexCachingReader(dcp.FileSystemReader):
     @cached_property
     def _index(self) -> dcp.Metadata:
-        return super().read_metadata()
+        """torch 2.16 stores strides as a sixth property, which earlier releases cannot unpack. None is needed."""
+        restore = TensorProperties.__setstate__
+        with patch.object(TensorProperties, "__setstate__", lambda own, state: restore(own, state[:5])):
+            return super().read_metadata()
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self._index

@@ -12,7 +12,7 @@ from megatron_easyppo.report.runs import Run
 from megatron_easyppo.runs.folder import RunFolder
 
 Tone = Literal["good", "unsure", "bad"]
-_LEAST_STEPS = 4
+_LEAST_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ def _trend(run: Run) -> Verdict:
     rewards, scores = list(run.series("reward/mean").values()), _evaluations(run)
     if len(rewards) < _LEAST_STEPS:
         return Verdict("unsure", "Too early to tell", scores)
-    span = max(1, min(10, len(rewards) // 3))
+    span = min(10, len(rewards) // 3)
     first, last = fmean(rewards[:span]), fmean(rewards[-span:])
-    details = [f"Reward went from {first:.3g} to {last:.3g} (means of {span} step{'s' * (span > 1)}).", *scores]
+    details = [f"Reward went from {first:.3g} to {last:.3g} (means of {span} steps).", *scores]
     if run.last_step <= run.config.critic_only_steps:
         return Verdict("unsure", "Only the critic has trained so far", details)
     changes = [after - before for before, after in pairwise(rewards)]
