@@ -55,7 +55,7 @@ def test_each_signal_is_named_with_its_onset(signal, onsets, changes):
 
 
 def test_a_cause_too_small_for_an_alarm_is_still_named_first():
-    spike = {"critic_gradient": lambda value, step: 85 if step == 72 else value}
+    spike = {"critic_gradient": lambda value, step: 145 if step == 72 else value}
     assert not alarms(climbing(**spike))
     (alarm,) = alarms(climbing(**spike, **FALL))
     assert [(move.signal, move.onset) for move in alarm.movements] == [("critic_gradient", 72), ("reward", 80)]
@@ -74,7 +74,7 @@ def test_a_lasting_alarm_does_not_hide_a_later_collapse():
 
 
 def test_a_critic_that_a_fork_has_dropped_is_not_blamed():
-    rows = climbing(**FALL, critic_gradient=lambda value, step: 90 if step == 30 else value)
+    rows = climbing(**FALL, critic_gradient=lambda value, step: 155 if step == 30 else value)
     for row in rows[30:]:
         del row["critic/grad_norm"]
     assert [move.signal for move in alarms(rows)[-1].movements] == ["reward"]

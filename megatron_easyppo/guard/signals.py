@@ -87,7 +87,7 @@ def critic_gradient(history: History, config: Config) -> Reading | None:
     # On a task that is solved the norm nears 0, and any failed response would be a spike.
     scale = max(usual, min(config.critic.max_grad_norm, 1) / 4)
     finding = f"the critic's gradient norm spiked to {norms[-window:].max():.3g}, from a usual {usual:.3g}"
-    return Reading(steps[recent], (norms[recent] - usual) / (4 * scale), finding, window)
+    return Reading(steps[recent], (norms[recent] - usual) / (7 * scale), finding, window)
 
 
 def entropy(history: History, config: Config) -> Reading | None:

@@ -116,6 +116,7 @@ def _figures(arms: dict[str, Experiment]) -> dict[str, Figure]:
         low, high = ([end(own) for own in passes.values()] for end in (min, max))
         axes.fill_between(list(passes), low, high, color=plots.colour(index), alpha=0.15, linewidth=0)
     axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("k")
     axes.set_title("pass@k, held out", fontsize=9)
     return {
