@@ -1,17 +1,20 @@
 """The commands as a user types them: exit statuses, messages, and the processes that they leave behind."""
 
 import json
+import os
+import pty
 import re
 import subprocess
 import sys
 import tomllib
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
-from support.ranks import cli, layout, processes_of
+from support.ranks import cli, layout, processes_of, started
 from support.tiny import overrides, read_jsonl
 
 from megatron_easyppo.config import load_config
@@ -34,6 +37,23 @@ def test_train_resume_from_the_saved_config_and_export(settings, cpu_environment
     assert "parallel.pipeline was 1 and is now 2" in resumed.stdout
     assert [row["step"] for row in read_jsonl(run / "metrics.jsonl")] == [0, 1, 2, 3, 4]
     assert "step_000004" in cli("convert", run, tmp_path / "critic", "--critic").stdout
+
+
+def test_a_terminal_shows_the_phase_and_nothing_that_libraries_print(settings, cpu_environment):
+    screen, terminal = pty.openpty()
+    environment, shown = cpu_environment | {"TERM": "xterm"}, b""
+    with started("train", *overrides(settings), stdout=terminal, env=environment) as launcher:
+        os.close(terminal)
+        with os.fdopen(screen, "rb", 0) as reader, suppress(OSError):  # raised once no process has the terminal
+            while chunk := reader.read(4096):
+                shown += chunk
+        assert launcher.wait(60) == 0
+    text = re.sub(r"\x1b\[[?\d;]*\w", "", shown.decode())
+    lines = [line for line in text.splitlines() if line]
+    phases = {line[2:] for line in lines if line[0] in "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"}
+    assert {"rollout", "critic", "actor"} <= phases
+    assert [line for line in lines if line[2:] not in phases and not re.match(r"\d\d:\d\d:\d\d ", line)] == []
+    assert "UserWarning" in (settings["run.dir"] / "logs/rank_0.log").read_text()
 
 
 def test_a_mistake_that_a_rank_finds_exits_with_2_and_one_line(settings, cpu_environment):

@@ -7,8 +7,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import IO
 
 from rich.console import Console
+from rich.control import Control
+from rich.live import Live
+from rich.segment import ControlType
+from rich.spinner import Spinner
 
 _console = Console(quiet=True, force_terminal=False)
+# The launcher shares the terminal with a rank, whose spinner may be on the line.
+_CLEAR_LINE = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
 
 _COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -26,6 +32,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         line = f"{time.strftime('%H:%M:%S')} {'warning: ' if warning else ''}{record.getMessage()}"
+        _console.control(_CLEAR_LINE)
         _console.print(line, style="yellow" if warning else None, markup=False, highlight=False, soft_wrap=True)
 
 
@@ -48,7 +55,9 @@ def step_line(step: int, steps: int, metrics: dict[str, float]) -> str:
 @contextmanager
 def showing(activity: str) -> Iterator[None]:
     if _console.is_terminal:
-        with _console.status(activity):
+        # Rich would otherwise bring what libraries print out of the logs and onto the terminal.
+        spinner = Spinner("dots", activity, style="status.spinner")
+        with Live(spinner, console=_console, transient=True, redirect_stdout=False, redirect_stderr=False):
             yield
     else:
         yield
