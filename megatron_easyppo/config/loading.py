@@ -156,6 +156,8 @@ def _find_file(name: str) -> Path:
         raise UserError(f"{name} is a run folder; its settings are in {saved}")
     if name in KEYS or name.startswith("+"):
         raise UserError(f"{name}: {OVERRIDE_FORM}")
+    if name.endswith((".yaml", ".yml")):
+        raise UserError(f"the config {user_path(name).absolute()} does not exist")
     shipped = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
     if f"algorithm/{name}" in shipped:
         raise UserError(f"{name} is not a file; did you mean algorithm/{name}?")
