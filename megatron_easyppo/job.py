@@ -161,7 +161,8 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
                 prompts = Prompts(
                     config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings
                 )
-                data, archive = prompts.training_summary(), Archive(config, run, model.tokenizer)
+                data = prompts.training_summary()
+                archive = stack.enter_context(closing(Archive(config, run, model.tokenizer)))
                 if resumed := ResumePoint.find(config, model):
                     resumed.review(config, data)
             rollouts: Rollouts | Replay

@@ -5,16 +5,21 @@ import shlex
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 from support.curves import after, climbing
 from support.ranks import RankFailed, cli, config_from, layout, train
 from support.runs import saved_steps, without_times
 from support.tiny import overrides, read_jsonl
+from transformers import AutoTokenizer
 
-from megatron_easyppo.errors import Collapsed, Stopped
+from megatron_easyppo.errors import Collapsed, RunError, Stopped
 from megatron_easyppo.guard.alarms import Watch
 from megatron_easyppo.rollout import archive
+from megatron_easyppo.rollout.episodes import Episode, Segment
+from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.pace import Pace
+from megatron_easyppo.tasks.workers import Score
 
 FALL = {"reward": after(80, lambda value, _: value / 4)}
 STALL = after(40, lambda value, since: value - 0.4 * 0.98**40 * (1 - 0.98**since))
@@ -158,6 +163,41 @@ def test_the_suspect_batches_outlast_the_recent_ones(doomed):
     train(doomed | {"run.steps": 13}, remember_two_batches)
     record = json.loads((doomed["run.dir"] / "alarms/step_000013/alarm.json").read_text())
     assert (record["suspect_steps"], record["batches"]) == ([8, 9], [8, 9, 12, 13])
+
+
+def episode_of_two_segments():
+    def segment(rewards, versions):
+        mask = np.array([False, True, True, False, True, True])
+        return Segment(np.arange(6, dtype=np.int32), mask, np.array(rewards), -np.arange(4) / 7, np.array(versions))
+
+    segments = [segment([0, 0.5, 0, 0], [3, 3, 4, 4]), segment([0.25, 0.25, 0, -1], [4, 4, 4, 4])]
+    return Episode("p", 0, segments, False, "text", Score(-1))
+
+
+def archive_in(folder, model, **settings):
+    folder.mkdir(exist_ok=True)
+    config = config_from({f"run.{key}": value for key, value in settings.items()})
+    return archive.Archive(config, RunFolder(folder), AutoTokenizer.from_pretrained(model))
+
+
+def test_a_recent_batch_holds_what_a_saved_one_does(tmp_path, model):
+    for name in ("recent", "saved"):
+        kept = archive_in(tmp_path / name, model, save_rollouts=name == "saved")
+        kept.keep(1, [episode_of_two_segments()])
+        kept.finish()
+    (tmp_path / "copy").mkdir()
+    archive.copy_batches(RunFolder(tmp_path / "recent"), RunFolder(tmp_path / "copy"), [1])
+    copy, saved = (read_jsonl(RunFolder(tmp_path / name).rollouts(1)) for name in ("copy", "saved"))
+    assert copy == saved and (copy[0]["rewards"], copy[0]["weight_versions"]) == ([0, 0.5, 0, 0], [3, 3, 4, 4])
+
+
+def test_a_batch_that_could_not_be_written_ends_the_next_step(tmp_path, model):
+    (tmp_path / "recent").mkdir()
+    (tmp_path / "recent/step_000001.partial").symlink_to("/dev/full")
+    kept = archive_in(tmp_path, model)
+    kept.keep(1, [episode_of_two_segments()])
+    with pytest.raises(RunError, match="cannot write the latest batch"):
+        kept.keep(2, [episode_of_two_segments()])
 
 
 def test_an_ignored_collapse_costs_no_disk(doomed):

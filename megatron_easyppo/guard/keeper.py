@@ -57,6 +57,8 @@ class Guard:
         folder, checkpoint = self._run.alarm(alarm.step), self._run.checkpoint_up_to(alarm.last_healthy_step)
         early = self._steps_to_the_onset(alarm.last_healthy_step)
         late = range(early.start, alarm.step + 1)[-RECENT_STEPS:]
+        assert self._archive
+        self._archive.finish()
         with writing(str(folder)):
             folder.mkdir(parents=True, exist_ok=True)
             record = {

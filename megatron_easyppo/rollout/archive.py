@@ -3,7 +3,8 @@
 import json
 import pickle
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,11 @@ class Archive:
         self._config, self._run, self._tokenizer = config, run, tokenizer
         self.prompt_ids: list[str] = []  # of the latest batch, by group
         self.spared = range(0)  # earlier steps, whose batches stay beside the recent ones
+        self._writer = ThreadPoolExecutor(1)
+        self._write: Future[None] | None = None
 
     def keep(self, step: int, episodes: list[Episode]) -> None:
+        self.finish()
         self.prompt_ids = list({episode.group: episode.prompt_id for episode in episodes}.values())
         with writing(f"the responses of step {step} in {self._run.path}"):
             write_lines(self._run.samples(step), self._samples(episodes))
@@ -36,20 +40,33 @@ class Archive:
             if self._config.run.save_rollouts:
                 write_lines(self._run.rollouts(step), map(_as_line, episodes))
             elif self._config.guard.action != "ignore":
-                self._keep_for_now(step, episodes)
+                # A large batch takes seconds to write, for which the GPUs need not wait.
+                self._write = self._writer.submit(self._keep_for_now, step, episodes, self.spared)
+
+    def finish(self) -> None:
+        """Wait for the batch that is being written."""
+        if self._write:
+            with writing(f"the latest batch in {self._run.path}"):
+                self._write.result()
+
+    def close(self) -> None:
+        """A job that fails leaves its last batch for a replay."""
+        self._writer.shutdown()
 
     def forget_recent(self) -> None:
+        self.close()
         shutil.rmtree(self._run.recent_batch(0).parent, ignore_errors=True)
 
-    def _keep_for_now(self, step: int, episodes: list[Episode]) -> None:
+    def _keep_for_now(self, step: int, episodes: list[Episode], spared: range) -> None:
         """Pickled arrays, as writing millions of numbers as text would take seconds."""
         path = self._run.recent_batch(step)
         path.parent.mkdir(exist_ok=True)
         for other in path.parent.glob("step_*.pickle"):
-            if step_of(other) not in [*range(step - RECENT_STEPS + 1, step), *self.spared]:
+            if step_of(other) not in [*range(step - RECENT_STEPS + 1, step), *spared]:
                 other.unlink()
         with (draft := path.with_suffix(".partial")).open("wb") as file:
-            pickle.dump(list(map(_as_line, episodes)), file, protocol=5)  # which writes arrays without a copy
+            lines = [_as_line(episode, _Runs) for episode in episodes]
+            pickle.dump(lines, file, protocol=5)  # which writes arrays without a copy
         draft.replace(path)
 
     def _samples(self, episodes: list[Episode]) -> Iterable[Line]:
@@ -61,6 +78,18 @@ class Archive:
             prompt = str(self._tokenizer.decode(first.tokens[: first.action_mask.argmax()].tolist()))
             texts = {"prompt": abridged(prompt), "text": abridged(episode.text)}
             yield {"prompt_id": episode.prompt_id, "reward": episode.reward, "truncated": episode.truncated} | texts
+
+
+class _Runs:
+    """Pickles an array as its runs of equal numbers, and unpickles as the array."""
+
+    def __init__(self, numbers: np.ndarray) -> None:
+        self._numbers = numbers
+
+    def __reduce__(self) -> tuple[Callable, tuple[np.ndarray, np.ndarray]]:
+        numbers = self._numbers
+        starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
+        return np.repeat, (numbers[starts], np.diff(starts, append=len(numbers)))
 
 
 def saved_batch(run: RunFolder, step: int) -> Path | None:
@@ -101,16 +130,18 @@ def _read_lines(path: Path) -> Iterable[tuple[int, Line]]:
                 raise UserError(f"{path}, line {number}, is not JSON: {error}") from None
 
 
-def _as_line(episode: Episode) -> Line:
+def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray) -> Line:
+    """`pack` is for the lists whose numbers seldom change."""
+
     def lists(segment: Segment) -> Line:
         start = segment.action_mask.argmax()
         return {
             "prompt_tokens": segment.tokens[:start],
             "response_tokens": segment.tokens[start:],
-            "action_mask": segment.action_mask[start:].astype(np.int8),
+            "action_mask": pack(segment.action_mask[start:].astype(np.int8)),
             "logprobs": segment.logprobs,
-            "rewards": segment.rewards,
-            "weight_versions": segment.weight_versions,
+            "rewards": pack(segment.rewards),
+            "weight_versions": pack(segment.weight_versions),
         }
 
     first, *later = map(lists, episode.segments)
