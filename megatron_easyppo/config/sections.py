@@ -177,6 +177,9 @@ class TaskConfig(Section):
     """Other tasks for some data sources, as in `{nq: search}`."""
     reward: Text | None = None
     """`FILE.py:FUNCTION`, used instead of the tasks' own rewards."""
+    math_rule: Literal["equivalent", "dapo"] = "equivalent"
+    """How [the math tasks](tasks.md#math) judge an answer: `equivalent` compares it with the reference by value, and
+    `dapo` compares the text after the last "Answer:", as the EasyPPO paper's runs do."""
     reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
     """The lowest and highest reward: the built-in tasks' scale, and the basis of `critic.std_floor`, a critic's bins
     and what counts as a success."""
