@@ -8,8 +8,41 @@ import torch.distributed as dist
 
 from megatron_easyppo.losses.advantages import compute_targets
 from support import reference, tiny
-from support.batches import to_batch
-from support.ranks import build_models
+from support.batches import to_batch, uneven_responses
+from support.ranks import build_models, config_from, layout, on_ranks, rank_count
+
+# Every loss term is large enough to show, and the rates are high enough that later mini-batches are clipped.
+ALGORITHM = {
+    "rollout.temperature": 0.7,
+    "advantage.gamma": 0.97,
+    "advantage.lambda": 0.9,
+    "actor.lr": 5e-4,
+    "actor.lr_warmup_steps": 0,
+    "actor.mini_batches": 2,
+    "actor.kl_coef": 0.3,
+    "actor.entropy_coef": 0.1,
+    "critic.lr": 5e-4,
+    "critic.lr_warmup_steps": 0,
+    "critic.mini_batches": 3,
+    "critic.value_clip": 0.05,
+}
+MODELS = {
+    "llama": {"family": "llama", "tied": False, "rope_parameters": tiny.LLAMA3_ROPE},
+    "qwen2": {"family": "qwen2", "tied": True, "rope_parameters": tiny.YARN_ROPE},
+    "qwen3": {"family": "qwen3", "tied": True, "pad_token_id": uneven_responses()[0].segments[0][0][1]},
+    "mistral": {"family": "mistral", "tied": False, "sliding_window": None},
+    "qwen3_5": {"family": "qwen3_5", "tied": True},
+    "qwen3_moe": {"family": "qwen3_moe", "tied": False, "norm_topk_prob": True},
+    "qwen3_5_moe": {"family": "qwen3_5_moe", "tied": False},
+}
+LAYOUTS = {
+    "one": layout(),
+    "tp2": layout(tensor=2),
+    "pp2": layout(pipeline=2),
+    "dp2": layout(data=2),
+    "cp2": layout(context=2),
+    "tp2-pp2": layout(tensor=2, pipeline=2),
+}
 
 
 def whole_gradient(optimizer):
@@ -66,3 +99,22 @@ def assert_matches_reference(result, folder, config, batches, tolerance=1e-4):
         expected = trainer.step(responses)
         assert {name: report[name] for name in expected} == pytest.approx(expected, abs=tolerance, rel=tolerance)
     torch.testing.assert_close(gradients, trainer.gradients, atol=tolerance, rtol=0)
+
+
+def assert_parity(folder, settings, batches=None, tolerance=1e-4, gpus=False):
+    config = config_from(ALGORITHM | settings)
+    batches = batches or [uneven_responses(0), uneven_responses(1)]
+    result = on_ranks(rank_count(config), run_steps, folder, config, batches, gpus=gpus)
+    assert_matches_reference(result, folder, config, batches, tolerance)
+
+
+def assert_bfloat16_is_close(folder, settings, gpus=False):
+    config = config_from(ALGORITHM | settings | {"model.dtype": "bfloat16"})
+    responses = uneven_responses()
+    outputs, _, gradients = on_ranks(rank_count(config), run_steps, folder, config, [responses], gpus=gpus)
+    trainer = reference.Trainer(folder, config, tiny.TOKENS)
+    torch.testing.assert_close(outputs[0], trainer.outputs(responses), atol=0.08, rtol=0)
+    trainer.step(responses)
+    for name in ("actor", "critic"):
+        for key, expected in trainer.gradients[name][0].items():
+            assert (gradients[name][0][key] - expected).norm() < 0.1 * expected.norm(), key
