@@ -43,7 +43,9 @@ def unbroken(tmp_path_factory, model):
 
 @pytest.fixture(scope="session")
 def cpu_environment():
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parent / "support/startup")}
+    """The caller's PYTHONPATH is kept, because it may hold the package or its dependencies."""
+    folders = [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,10 @@ import pytest
 import torch
 from support import reference, tiny
 from support.ranks import RankFailed, config_from, layout, train
-from support.runs import assert_same_run
+from support.runs import assert_same_rollouts
 from support.tasks import CHATTER
 from support.tiny import read_jsonl
+from support.updates import load_updates, save_updates
 from test_training import swap_gate_and_up, tamper_with_the_sync
 
 from megatron_easyppo.errors import UserError
@@ -51,8 +52,9 @@ def batch_of(run, step):
 
 
 def assert_trained_as_the_reference_does(settings, rows, on_policy=True):
+    """Every job of the run must have called `save_updates`."""
     config = config_from(settings)
-    trainer = reference.Trainer(settings["model.path"], config, tiny.TOKENS)
+    trainer = reference.Trainer(settings["model.path"], config, tiny.TOKENS, load_updates(settings["run.dir"]))
     for row in rows:
         responses = reference.saved_responses(
             batch_of(settings["run.dir"], row["step"]), config.rollout.samples_per_prompt
@@ -62,12 +64,13 @@ def assert_trained_as_the_reference_does(settings, rows, on_policy=True):
             torch.testing.assert_close(sampled, trainer.outputs(responses)["logprobs"], atol=1e-4, rtol=0)
         expected = trainer.step(responses, train_actor=row["step"] > config.critic_only_steps)
         assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
+    trainer.assert_same_updates()
 
 
 @pytest.mark.parametrize(("compaction", "window"), [("drop_turns", 64), ("summary", 100)])
 def test_an_episode_goes_on_in_segments_that_each_fit_the_window(long_settings, compaction, window):
     settings = long_settings | {"task.compaction": compaction, "task.max_context_tokens": window}
-    rows, decode = train(settings), tiny.make_tokenizer().decode
+    rows, decode = train(settings, save_updates), tiny.make_tokenizer().decode
     assert_trained_as_the_reference_does(settings, rows)
 
     lines = batch_of(settings["run.dir"], 2)
@@ -106,10 +109,10 @@ def test_compacted_single_samples_resume_in_another_layout(long_settings, tmp_pa
     settings |= {"task.compaction": "summary", "task.max_context_tokens": 100}
     tiny.write_jsonl(settings["data.train"], [{"prompt": p, "answer": "user"} for p in ("Go", "Run")])
     unbroken = settings | {"run.dir": tmp_path / "unbroken"}
-    assert_trained_as_the_reference_does(unbroken, train(unbroken))
-    train(settings | {"run.steps": 1})
-    train(settings | layout(pipeline=2, data=2))
-    assert_same_run(settings["run.dir"], tmp_path / "unbroken", tolerance=1e-4)
+    assert_trained_as_the_reference_does(unbroken, train(unbroken, save_updates))
+    train(settings | {"run.steps": 1}, save_updates)
+    assert_trained_as_the_reference_does(settings, train(settings | layout(pipeline=2, data=2), save_updates))
+    assert_same_rollouts(settings["run.dir"], tmp_path / "unbroken")
 
 
 def test_the_length_limit_counts_every_segment_and_takes_back_the_turns_rewards(long_settings):
@@ -165,8 +168,8 @@ def prompts_of(run, steps):
 def test_stale_batches_are_corrected_and_a_resume_loses_no_prompt(settings, unbroken, method, bound, parallel):
     settings |= AHEAD | method | parallel | {"rollout.max_staleness_steps": bound, "critic.only_steps": 0}
     settings |= {"actor.lr": 3e-4, "critic.lr": 1e-4, "eval.every": 0}
-    train(settings | {"run.steps": 3})
-    rows = train(settings | {"run.steps": 5})
+    train(settings | {"run.steps": 3}, save_updates)
+    rows = train(settings | {"run.steps": 5}, save_updates)
     assert_trained_as_the_reference_does(settings, rows, on_policy=False)
     assert prompts_of(settings["run.dir"], 5) == prompts_of(unbroken, 5)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-import torch
 from support import formulas, reference, tiny
 from support.batches import uneven_responses
 from support.parity import assert_matches_reference, run_steps
 from support.ranks import OVERLAYS, RankFailed, check_model, cli, config_from, layout, on_ranks, rank_count, train
 from support.runs import assert_same_run
 from support.tiny import read_jsonl
+from support.updates import load_updates, save_updates
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.convert import convert
@@ -20,13 +20,11 @@ from megatron_easyppo.runs.checkpoints import find_model
 
 METHODS = {name: {"overlay": name} for name in OVERLAYS} | {
     "one_hot": {"critic.loss": "one_hot", "critic.filter_truncated": True},
-    # The actor's rate is lower: its rounding reaches the returns through the KL term, and narrow bins magnify it.
-    "two_hot": {"critic.loss": "two_hot", "actor.kl_in_reward": True, "actor.kl_coef": 0.3, "actor.lr": 5e-5},
+    "two_hot": {"critic.loss": "two_hot", "actor.kl_in_reward": True, "actor.kl_coef": 0.3},
     "bernoulli": {"critic.loss": "bernoulli", "actor.epochs": 2, "actor.importance_cap": 1.1},
 }
-# Later mini-batches of the actor are clipped, and the limit is low enough for DAPO's penalty. The critic's rate is
-# lower, as Adam turns the rounding of a gradient near zero into a step of the whole rate.
-FAST = {"actor.lr": 5e-4, "critic.lr": 5e-5, "actor.lr_warmup_steps": 0, "critic.lr_warmup_steps": 0}
+# Later mini-batches of the actor are clipped, and the limit is low enough for DAPO's penalty.
+FAST = {"actor.lr": 5e-4, "critic.lr": 5e-4, "actor.lr_warmup_steps": 0, "critic.lr_warmup_steps": 0}
 SMALL = FAST | {"rollout.max_response_tokens": 12, "model.micro_batch_tokens": 24, "advantage.vapo_alpha": 0.5}
 LAYOUTS = {"one": layout(), "dp2": layout(data=2), "tp2-pp2": layout(tensor=2, pipeline=2)}
 
@@ -52,18 +50,16 @@ def run_in(parallel, methods, model, batches):
     return on_ranks(rank_count(config_from(parallel)), run_each, model, configs, batches, timeout=600)
 
 
-@pytest.fixture(scope="module")
-def results(model, batches):
-    return {name: run_in(parallel, METHODS, model, batches) for name, parallel in LAYOUTS.items()}
+@pytest.fixture(scope="module", params=LAYOUTS)
+def results(request, model, batches):
+    return run_in(LAYOUTS[request.param], METHODS, model, batches)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_has_its_formulas_gradients_in_every_layout(results, model, batches, method):
-    outputs, metrics, gradients = alone = results["one"][method]
-    assert_matches_reference(alone, model, config_from(SMALL | METHODS[method]), batches)
+    assert_matches_reference(results[method], model, config_from(SMALL | METHODS[method]), batches)
+    _, metrics, _ = results[method]
     assert all(report["actor/grad_norm"] > 0.1 for report in metrics)
-    for parallel in ("dp2", "tp2-pp2"):
-        torch.testing.assert_close(results[parallel][method], (outputs, metrics, gradients), atol=1e-4, rtol=1e-4)
 
 
 def test_whole_responses_and_bins_survive_context_parallelism(model, batches):
@@ -115,17 +111,19 @@ def test_a_users_function_is_checked_before_any_rank_starts(settings, tmp_path, 
 
 def require_only_an_actor(job):
     assert job.critic is None and job.actor.reference is None
+    save_updates(job)
 
 
 def test_a_run_without_critic_or_kl_builds_and_saves_neither(settings, model, tmp_path):
     settings |= {"overlay": "dr_grpo", "critic.only_steps": 30, "critic.path": "nowhere"}
     _, *rows = train(settings | {"run.dir": tmp_path / "unbroken"}, require_only_an_actor)
-    trainer = reference.Trainer(model, config_from(settings), tiny.TOKENS)
+    trainer = reference.Trainer(model, config_from(settings), tiny.TOKENS, load_updates(tmp_path / "unbroken"))
     for row in rows:
         lines = read_jsonl(tmp_path / f"unbroken/rollouts/step_{row['step']:06}.jsonl")
         expected = trainer.step(reference.saved_responses(lines, 4))
         assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-4)
         assert not [name for name in row if "critic" in name or name == "actor/kl"]
+    trainer.assert_same_updates()
 
     for steps in (2, 3):
         train(settings | {"run.steps": steps})

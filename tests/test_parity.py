@@ -52,9 +52,7 @@ def test_tied_embeddings_skip_the_middle_stage(tmp_path):
 def test_pipeline_stages_may_be_uneven(tmp_path):
     types = ["linear_attention", "linear_attention", "full_attention"]
     folder = tiny.make_model(tmp_path, "qwen3_5", False, num_hidden_layers=3, layer_types=types)
-    # Adam magnifies the rounding of gradients near 0, in proportion to the rate, and two recurrent layers do so again:
-    # at the usual rate, changing the weights' last bit moves the reference's own second gradient by 2.5e-4.
-    assert_parity(folder, layout(pipeline=2) | {"actor.lr": 2e-5})
+    assert_parity(folder, layout(pipeline=2))
 
 
 @pytest.mark.parametrize(
@@ -162,6 +160,12 @@ def test_a_rank_with_nothing_to_train_on_takes_part(models):
 )
 def test_each_fix_has_its_own_switch(models, switches):
     assert_parity(models["qwen3"], switches)
+
+
+def test_the_optimizer_follows_each_models_settings(models):
+    actor = {"actor.adam_beta1": 0.5, "actor.adam_beta2": 0.9, "actor.weight_decay": 0.3, "actor.max_grad_norm": 8}
+    critic = {"critic.lr": 2e-4, "critic.adam_beta1": 0.7, "critic.weight_decay": 0, "critic.max_grad_norm": 0.01}
+    assert_parity(models["qwen3"], actor | critic)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

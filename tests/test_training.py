@@ -12,6 +12,7 @@ from support.batches import to_batch, uneven_responses
 from support.ranks import RankFailed, build_models, config_from, layout, on_ranks, train
 from support.runs import SCHEDULE, STEPS, assert_same_run
 from support.tiny import read_jsonl
+from support.updates import load_updates, save_updates
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_easyppo.errors import RunError
@@ -30,12 +31,12 @@ def rollouts(settings, step):
 def test_a_run_is_the_reference_algorithm_on_its_own_rollouts(settings, model, placement):
     """Each step must train on that step's batch alone, sampled from that step's weights."""
     settings |= {"run.steps": 4, "critic.only_steps": 2, "rollout.temperature": 0.8, "rollout.placement": placement}
-    before, *rows = train(settings)
+    before, *rows = train(settings, save_updates)
     assert before.keys() == {"step", "eval/heldout/reward", "eval/heldout/errors", "eval/heldout/truncated_fraction"}
     assert [row["step"] for row in rows] == [1, 2, 3, 4] and rows[-1].keys() >= set(FIXED_METRICS)
     assert [("actor/loss" in row, "time/sync" in row) for row in rows] == [(False, False)] * 2 + [(True, True)] * 2
 
-    trainer = reference.Trainer(model, config_from(settings), tiny.TOKENS)
+    trainer = reference.Trainer(model, config_from(settings), tiny.TOKENS, load_updates(settings["run.dir"]))
     for row in rows:
         lines = rollouts(settings, row["step"])
         responses = reference.saved_responses(lines, samples_per_prompt=4)
@@ -48,6 +49,7 @@ def test_a_run_is_the_reference_algorithm_on_its_own_rollouts(settings, model, p
             "response/truncated_fraction": fmean(line["response_tokens"][-1] not in tiny.STOP_TOKENS for line in lines),
         }
         assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-4, rel=1e-4)
+    trainer.assert_same_updates()
 
     board = EventAccumulator(str(settings["run.dir"] / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("critic/loss")] == pytest.approx([r["critic/loss"] for r in rows])

@@ -12,6 +12,7 @@ from support.ranks import config_from, train
 from support.runs import assert_same_run
 from support.tasks import CHATTER, TEMPLATES, released_tokenizer
 from support.tiny import read_jsonl
+from support.updates import load_updates, save_updates
 
 from megatron_easyppo import Observation, Problem, Turn
 from megatron_easyppo.config.sections import TaskConfig
@@ -82,7 +83,8 @@ def parts(line):
 
 
 def test_mixed_tasks_train_as_the_reference_does_on_actions_alone(settings, model):
-    rows, trainer = train(settings), reference.Trainer(model, config_from(settings), tiny.TOKENS)
+    rows = train(settings, save_updates)
+    trainer = reference.Trainer(model, config_from(settings), tiny.TOKENS, load_updates(settings["run.dir"]))
     tokenizer, seen = tiny.make_tokenizer(), set()
     for row in rows:
         lines = read_jsonl(settings["run.dir"] / f"rollouts/step_{row['step']:06}.jsonl")
@@ -101,6 +103,7 @@ def test_mixed_tasks_train_as_the_reference_does_on_actions_alone(settings, mode
             beginnings = tokenizer.batch_decode([turn[:-1] for turn in turns], skip_special_tokens=True)
             assert kind == 5 or not re.search("[aeiou]", "".join(beginnings))
             seen.add((kind, len(turns), line["truncated"]))
+    trainer.assert_same_updates()
     # The second's two replies do not fit, and the last is the math task.
     assert {(kind, turns) for kind, turns, _ in seen} == {(1, 3), (2, 2), (3, 1), (4, 1), (5, 1)}
     assert {(1, 3, False), (1, 3, True), (2, 2, True)} <= seen and (2, 2, False) not in seen

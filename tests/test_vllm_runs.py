@@ -50,14 +50,32 @@ def test_a_tp2_pp2_trainer_keeps_a_colocated_server_in_step(settings, vllm_envir
     )
 
 
-def test_a_separate_server_samples_ahead_while_the_trainer_looks_ahead(settings, vllm_environment):
+SAVE_UPDATES = """
+import sys
+
+if "megatron_easyppo.rank" in sys.orig_argv:
+    import support.preload
+    from megatron_easyppo import train
+    from support.updates import save_updates
+
+    def train_and_save_updates(job, loop=train.train):
+        save_updates(job)
+        loop(job)
+
+    train.train = train_and_save_updates
+"""
+
+
+def test_a_separate_server_samples_ahead_while_the_trainer_looks_ahead(settings, vllm_environment, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SAVE_UPDATES)
+    search_path = f"{tmp_path}:{Path(__file__).parent}:{vllm_environment['PYTHONPATH']}"
     settings |= {"rollout.engine": "vllm", "rollout.placement": "separate", "rollout.max_staleness_steps": 1}
     settings |= layout(data=2) | {"model.micro_batch_tokens": 16, "run.steps": 4, "actor.importance_cap": 2}
     settings |= {"task.name": CHATTER, "task.max_turns": 3, "rollout.max_response_tokens": 40, "actor.lr": 3e-4}
     tiny.write_jsonl(settings["data.train"], [{"prompt": f"Go {n}", "answer": "slow"} for n in range(3)])
-    cli("train", *overrides(settings | {"critic.lr": 1e-4}), env=vllm_environment)
+    cli("train", *overrides(settings), env=vllm_environment | {"PYTHONPATH": search_path})
     rows = read_jsonl(settings["run.dir"] / "metrics.jsonl")[1:]
-    assert_trained_as_the_reference_does(settings | {"critic.lr": 1e-4}, rows, on_policy=False)
+    assert_trained_as_the_reference_does(settings, rows, on_policy=False)
     assert max(row["rollout/max_staleness"] for row in rows) == 1 and not processes_of(settings["run.dir"])
 
 

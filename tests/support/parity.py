@@ -1,15 +1,15 @@
-"""A few updates on real ranks, with their gradients before clipping, against the one-process reference."""
+"""A few updates on real ranks, whose gradients and optimizer steps are checked against the reference."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from megatron_easyppo.losses.advantages import compute_targets
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
 from support.ranks import build_models, config_from, layout, on_ranks, rank_count
+from support.updates import watch_updates
 
 # Every loss term is large enough to show, and the rates are high enough that later mini-batches are clipped.
 ALGORITHM = {
@@ -45,37 +45,11 @@ LAYOUTS = {
 }
 
 
-def whole_gradient(optimizer):
-    """Under HF names. Each data-parallel rank holds the reduced gradient of its own span only."""
-    network, saved = optimizer.network, []
-    for shard in network.shards:
-        gradient = torch.zeros_like(shard.parameter.main_grad)
-        if share := optimizer.shares.get(shard.parameter):
-            gradient.view(-1)[share.span] = shard.parameter.main_grad.view(-1)[share.span]
-        dist.all_reduce(gradient, group=optimizer.replicas(shard))
-        saved.append(shard.parameter.detach().clone())
-        shard.parameter.detach().copy_(gradient)
-    whole = {name: tensor.float().cpu() for name, tensor in network.weights()}
-    for shard, weights in zip(network.shards, saved, strict=True):
-        shard.parameter.detach().copy_(weights)
-    return whole
-
-
-def record_gradients(optimizer):
-    gradients, step = [], optimizer.step
-
-    def record_and_step(loss):
-        gradients.append(whole_gradient(optimizer))
-        return step(loss)
-
-    optimizer.step = record_and_step
-    return gradients
-
-
 def run_steps(world, folder, config, batches):
     actor, critic = build_models(world, folder, config)
-    gradients = {model.optimizer.name: record_gradients(model.optimizer) for model in (actor, critic) if model}
-    outputs, metrics = [], []
+    outputs, metrics, updates = [], [], {"actor": [], "critic": []}
+    for model in filter(None, (actor, critic)):
+        watch_updates(model.optimizer, updates[model.optimizer.name].append)
     for batch in map(to_batch, batches):
         logprobs, entropy = actor.network.forward(batch, batch.episodes()).unbind(-1)
         values, spreads = critic.forecast(batch) if critic else (None, None)
@@ -89,16 +63,17 @@ def run_steps(world, folder, config, batches):
         if critic:
             returns = targets.returns.masked_fill(~batch.for_each_action(for_critic), torch.nan)
             metrics[-1] |= critic.update(batch, for_critic, replace(targets, returns=returns))
-    return outputs, metrics, gradients
+    return outputs, metrics, updates
 
 
 def assert_matches_reference(result, folder, config, batches, tolerance=1e-4):
-    (outputs, metrics, gradients), trainer = result, reference.Trainer(folder, config, tiny.TOKENS)
+    outputs, metrics, updates = result
+    trainer = reference.Trainer(folder, config, tiny.TOKENS, updates)
     for responses, output, report in zip(batches, outputs, metrics, strict=True):
         torch.testing.assert_close(output, trainer.outputs(responses), atol=tolerance, rtol=0)
         expected = trainer.step(responses)
         assert {name: report[name] for name in expected} == pytest.approx(expected, abs=tolerance, rel=tolerance)
-    torch.testing.assert_close(gradients, trainer.gradients, atol=tolerance, rtol=0)
+    trainer.assert_same_updates(tolerance)
 
 
 def assert_parity(folder, settings, batches=None, tolerance=1e-4, gpus=False):
@@ -111,10 +86,10 @@ def assert_parity(folder, settings, batches=None, tolerance=1e-4, gpus=False):
 def assert_bfloat16_is_close(folder, settings, gpus=False):
     config = config_from(ALGORITHM | settings | {"model.dtype": "bfloat16"})
     responses = uneven_responses()
-    outputs, _, gradients = on_ranks(rank_count(config), run_steps, folder, config, [responses], gpus=gpus)
-    trainer = reference.Trainer(folder, config, tiny.TOKENS)
+    outputs, _, updates = on_ranks(rank_count(config), run_steps, folder, config, [responses], gpus=gpus)
+    trainer = reference.Trainer(folder, config, tiny.TOKENS, updates)
     torch.testing.assert_close(outputs[0], trainer.outputs(responses), atol=0.08, rtol=0)
     trainer.step(responses)
     for name in ("actor", "critic"):
         for key, expected in trainer.gradients[name][0].items():
-            assert (gradients[name][0][key] - expected).norm() < 0.1 * expected.norm(), key
+            assert (updates[name][0].gradient[key] - expected).norm() < 0.1 * expected.norm(), key

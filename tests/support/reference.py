@@ -1,6 +1,7 @@
 """Training in one process on transformers, one sequence at a time. It shares no code with the package."""
 
 import statistics
+from copy import deepcopy
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import transformers
 
 from support import formulas
 from support.tiny import TOKENS
+from support.updates import assert_adamw_steps
 
 
 @dataclass
@@ -130,18 +132,36 @@ def values_of(model, response):
     return outputs_before_actions(model, response)[0][:, 0]
 
 
+def trained_parameters(model):
+    return {key: parameter for key, parameter in model.named_parameters() if ".visual." not in key}
+
+
+def weights_of(model):
+    """Return views of the model's trained weights, under the names that a recorded update has."""
+    return by_expert({key: parameter.detach() for key, parameter in trained_parameters(model).items()})
+
+
 class Trainer:
-    def __init__(self, folder, config, vocab_size):
-        self.config, self.vocab_size = config, vocab_size
+    """Retraces the recorded `updates`, which are a list for each model.
+
+    It computes each mini-batch's loss and gradient itself, and then takes the recorded weights instead of a step.
+    """
+
+    def __init__(self, folder, config, vocab_size, updates):
+        self.config, self.vocab_size, self.updates = config, vocab_size, updates
         self.reference, self.models = load_policy(folder), {"actor": load_policy(folder)}
         if (critic := config.critic).loss:
             width = len(formulas.centers(config) or [0])
             self.models["critic"] = load_critic(critic.path or folder, critic.head_init_std, config.run.seed, width)
-        self.optimizers = {
-            name: torch.optim.AdamW(model.parameters(), getattr(config, name).lr, weight_decay=0.01)
-            for name, model in self.models.items()
-        }
+        self.initial_weights = {name: deepcopy(weights_of(model)) for name, model in self.models.items()}
         self.gradients = {name: [] for name in self.models}  # of each mini-batch, before clipping
+
+    def assert_same_updates(self, tolerance=1e-4):
+        """After the last step: the recorded gradients must be ours, and the recorded weights AdamW's."""
+        recorded = {name: [update.gradient for update in self.updates[name]] for name in self.models}
+        torch.testing.assert_close(recorded, self.gradients, atol=tolerance, rtol=0)
+        for name, weights in self.initial_weights.items():
+            assert_adamw_steps(name, weights, self.updates[name], getattr(self.config, name))
 
     def policy(self, response, model=None):
         model = model or self.models["actor"]
@@ -174,16 +194,18 @@ class Trainer:
         return metrics
 
     def _update(self, name, rows, outputs_of, terms_of, epochs):
-        model, optimizer, options = self.models[name], self.optimizers[name], getattr(self.config, name)
+        model, options = self.models[name], getattr(self.config, name)
         rows, count, reports = formulas.kept(rows, options.filter_truncated), options.mini_batches, []
         for mini_batch in filter(None, [rows[start::count] for start in range(count)] * epochs):
             means = terms_of(self.config, mini_batch, [outputs_of(row.response) for row in mini_batch])
-            optimizer.zero_grad()
+            model.zero_grad()
             means["loss"] += 0 * sum(map(torch.sum, model.parameters()))  # with every action clipped, a plain number
             means["loss"].backward()
-            trained = {key: parameter for key, parameter in model.named_parameters() if ".visual." not in key}
-            self.gradients[name].append(by_expert({key: parameter.grad.clone() for key, parameter in trained.items()}))
-            reports.append(means | {"grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)})
-            optimizer.step()
+            gradient = by_expert({key: parameter.grad for key, parameter in trained_parameters(model).items()})
+            reports.append(means | {"grad_norm": torch.nn.utils.get_total_norm(gradient.values())})
+            update = self.updates[name][len(self.gradients[name])]
+            self.gradients[name].append(gradient)
+            for key, weight in weights_of(model).items():
+                weight.copy_(update.weights[key])
         keys = reports[0] if reports else ()
         return {f"{name}/{key}": statistics.fmean(report[key].item() for report in reports) for key in keys}

@@ -31,11 +31,15 @@ def final_state(run):
     return state
 
 
-def assert_same_run(run, unbroken, tolerance=0):
-    ours, theirs = (without_times(read_jsonl(folder / "metrics.jsonl")) for folder in (run, unbroken))
-    assert ours == [pytest.approx(row, abs=tolerance, rel=tolerance) for row in theirs]
+def assert_same_rollouts(run, unbroken):
     for path in (unbroken / "rollouts").iterdir():
         ours, theirs = (read_jsonl(folder / "rollouts" / path.name) for folder in (run, unbroken))
         for key in ("prompt_id", "response_tokens"):
             assert [line[key] for line in ours] == [line[key] for line in theirs]
+
+
+def assert_same_run(run, unbroken, tolerance=0):
+    ours, theirs = (without_times(read_jsonl(folder / "metrics.jsonl")) for folder in (run, unbroken))
+    assert ours == [pytest.approx(row, abs=tolerance, rel=tolerance) for row in theirs]
+    assert_same_rollouts(run, unbroken)
     torch.testing.assert_close(final_state(run), final_state(unbroken), atol=tolerance, rtol=0)
