@@ -1,11 +1,17 @@
 """What tasks share outside their processes: servers, and a cache on disk."""
 
+import fcntl
+import hashlib
 import json
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
+from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 from megatron_easyppo.errors import UserError
@@ -30,6 +36,22 @@ def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
         return json.loads(reply)
     except ValueError:
         raise UserError(f"{url} did not answer with JSON, but {reply[:100]!r}") from None
+
+
+@contextmanager
+def server_lock(url: str) -> Iterator[None]:
+    """Wait until no other thread or process of this user on this node holds the lock of the server at `url`.
+
+    It is a lock on a file because the kernel releases that when its holder is killed, as a worker may be.
+    """
+    server = hashlib.sha256(urlsplit(url).netloc.encode()).hexdigest()[:16]
+    path = Path(tempfile.gettempdir()) / f"megatron-easyppo-{os.getuid()}-{server}.lock"
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        except OSError as error:
+            raise UserError(f"cannot lock {path}: {error.strerror}; set TMPDIR to a folder on a local disk") from None
+        yield
 
 
 def cache_folder(kind: str) -> Path:

@@ -6,10 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.services import request_json
+from megatron_easyppo.tasks.services import request_json, server_lock
 
 _REQUEST_SECONDS = 20
 _PATIENCE_SECONDS = 300
+_LOCK_WAIT_SECONDS = 300  # allowed for the submissions of other workers, each of which takes milliseconds
 _LONGEST_POLL_SECONDS = 2
 # Where a program fails, the server takes its score from the first "Ratio: " on the program's own stderr.
 # This prints one first, before any constructor, and then closes the stream.
@@ -41,15 +42,20 @@ class HttpJudge:
             raise ValueError(f"the judge at {self._url} has no problem {name!r}")
 
     def longest_seconds(self, name: str) -> float:
-        return _PATIENCE_SECONDS + 2 * _REQUEST_SECONDS
+        return _LOCK_WAIT_SECONDS + _PATIENCE_SECONDS + 2 * _REQUEST_SECONDS
 
     def judge(self, name: str, code: str) -> dict[str, float]:
-        result = self._result(self._ask("/submit", {"pid": name, "lang": "cpp", "code": _PRELUDE + code})["sid"])
+        result = self._result(self._submit(name, code))
         if result["status"] == "done":
             return {"score": fmean(map(_case_score, result["cases"])), "compiled": True}
         if str(result.get("error")).removeprefix("Error: ").startswith("compile failed"):
             return {"score": 0, "compiled": False}
         raise ConnectionError(f"the judge at {self._url} failed on problem {name}: {result.get('error')!s:.300}")
+
+    def _submit(self, name: str, code: str) -> int:
+        """The server can give two simultaneous submissions one number, and with it one result."""
+        with server_lock(self._url):
+            return self._ask("/submit", {"pid": name, "lang": "cpp", "code": _PRELUDE + code})["sid"]
 
     def _result(self, submission: int) -> dict[str, Any]:
         """The first final answer is the only one: the server then forgets it."""
