@@ -126,7 +126,8 @@ async def _try_rewards(sample: list[Prompt], tasks: Tasks, workers: Workers, con
         faults.append(f"{len(short)} references do not earn the highest reward ({highest:g}): {', '.join(short[:5])}")
     worked = [prompt.id for prompt in sample if _is_unmarked_solution(prompt, tasks)]
     if worked:
-        print(f"  warning: answers that are sentences with no \\boxed{{}} or ####: {len(worked)}, such as {worked[0]}")
+        unmarked = "" if config.task.math_rule == "dapo" else " with no \\boxed{} or ####"
+        print(f"  warning: answers that are sentences{unmarked}: {len(worked)}, such as {worked[0]}")
     rewarded = [name for name, score in wrong if score.reward >= highest]
     example = f", such as {rewarded[0]}" if rewarded else ""
     print(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(wrong)}{example}")
@@ -137,4 +138,6 @@ def _is_unmarked_solution(prompt: Prompt, tasks: Tasks) -> bool:
     """It would equal itself, and no response."""
     task, answer = tasks.of(prompt.problem.data_source), str(prompt.problem.answer)
     is_prose = len(re.findall(r"(?<!\S)[a-zA-Z]{3,}(?!\S)", answer)) > 2
-    return isinstance(task, Math) and task.needs_answer and is_prose and not re.search(r"\\boxed|####", answer)
+    if not (isinstance(task, Math) and task.needs_answer and is_prose):
+        return False
+    return task.uses_dapo_rule or not re.search(r"\\boxed|####", answer)

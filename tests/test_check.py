@@ -42,6 +42,14 @@ def test_it_reports_what_a_run_would_meet(check, tmp_path):
     assert [line for line in expected if line not in out] == [] and not error
 
 
+def test_under_the_dapo_rule_it_states_references_in_that_form_and_finds_worked_solutions(check, tmp_path):
+    answers = ["7", r"Add the two numbers to get \boxed{7}"]
+    tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "3+4? Answer:", "answer": answer} for answer in answers])
+    out, error = check("data.train=a.jsonl", "task.math_rule=dapo")
+    assert "references that earn full reward: 2 of 2" in out and not error
+    assert "warning: answers that are sentences: 1, such as a:2" in out
+
+
 def test_it_finds_a_reward_that_fails_or_is_free(check, tmp_path):
     tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x", "answer": answer} for answer in (0, 1, 2)])
     (tmp_path / "reward.py").write_text("def compute_score(ground_truth, **_): return 1 / ground_truth")

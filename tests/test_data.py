@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import huggingface_hub
@@ -15,12 +16,15 @@ import pyarrow.parquet
 import pytest
 import sentencepiece
 from support import tiny
+from support.problems import cpp, write_problems
 from support.ranks import config_from
-from support.tasks import TEMPLATES, released_tokenizer
+from support.tasks import TEMPLATES, released_tokenizer, scores
 
+from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.tasks.workers import Workers
 
 CHAT = [{"role": "user", "content": "1+1?"}]
 GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
@@ -300,3 +304,103 @@ def test_a_sentencepiece_only_tokenizer(tmp_path):
     (copy := tmp_path / "copy").mkdir()
     model.copy_description(copy)
     assert ModelFolder(copy).tokenizer.encode(text) == prompt.tokens
+
+
+DAPO_RULE = {"task.math_rule": "dapo"}
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    messages = []
+    monkeypatch.setattr(
+        "megatron_easyppo.tasks.prompts.log.warning", lambda text, *parts: messages.append(text % parts)
+    )
+    return messages
+
+
+def shown(prompts):
+    return [tiny.make_tokenizer().decode(prompt.tokens) for prompt in training(prompts)]
+
+
+@pytest.mark.parametrize("task", ["math", "math_python"])
+def test_under_the_dapo_rule_every_prompt_asks_for_an_answer_line(tmp_path, warnings, task):
+    rows = [{"prompt": text, "answer": 2} for text in ("1+1?", "1+1? Finish with Answer: N", "4/2?")]
+    texts = shown(load(tiny.write_jsonl(tmp_path / "a.jsonl", rows), **DAPO_RULE, **{"task.name": task}))
+    assert [text.count("Answer:") for text in texts] == [1, 1, 1] and "boxed" not in "".join(texts)
+    (warning,) = warnings
+    assert 'a.jsonl: 2 of 3 rows do not ask for "Answer:"' in warning
+
+
+def test_the_dapo_rule_warns_of_answers_with_extra_zeros(tmp_path, warnings):
+    rows = [{"prompt": "Answer:", "answer": answer} for answer in ("073", "73.0", 73.0, "730", "0", "0.50")]
+    load(tiny.write_jsonl(tmp_path / "a.jsonl", rows), **DAPO_RULE)
+    (warning,) = warnings
+    assert "2 of 6 rows have an answer with extra zeros" in warning
+
+
+@pytest.mark.parametrize("answer", ["1 + 1 = 2\n#### 2", "$2$\nor so", "x =", "9" * 300, "#N/A", [2]])
+def test_the_dapo_rule_refuses_an_answer_that_no_response_could_match(tmp_path, answer):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Answer:", "answer": answer}])
+    with pytest.raises(UserError, match=r"a\.jsonl, line 1: .*(the final answer alone|the answer is #N/A|or text)"):
+        load(path, **DAPO_RULE)
+
+
+def test_a_reward_of_the_users_own_turns_the_dapo_rule_off(tmp_path, warnings):
+    path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "1+1?", "answer": "1 + 1 = 2\n#### 2"}])
+    assert shown(load(path, **DAPO_RULE, **{"task.reward": "own.py"})) == ["<s>[user]1+1?[assistant]"] and not warnings
+
+
+@pytest.mark.parametrize(
+    ("recipe", "text", "columns", "right", "wrong"),
+    [
+        (
+            "aime",
+            "What is 1+1? Finish with Answer: N",
+            {
+                "data_source": "math_dapo",
+                "reward_model": {"ground_truth": "2", "style": "rule"},
+                "extra_info": {"index": "0b5e"},
+            },
+            "Answer: 2",
+            r"\boxed{2}",
+        ),
+        (
+            "search_r1",
+            "Use <search> if you must. Where does the Tagus end?\n",
+            {
+                "question": "where does the tagus end",
+                "golden_answers": ["Lisbon"],
+                "data_source": "nq",
+                "reward_model": {"ground_truth": {"target": ["Lisboa", "Lisbon"]}, "style": "rule"},
+                "extra_info": {"index": 0, "split": "test"},
+                "metadata": None,
+            },
+            "<answer> Lisboa </answer>",
+            "<answer> Porto </answer>",
+        ),
+        (
+            "frontiercs",
+            "Reply in a ```cpp block. Print at most twice the input.",
+            {"data_source": "frontiercs", "reward_model": {"ground_truth": "double"}},
+            cpp('scanf("%d", &n); printf("%d", 2 * n);'),
+            cpp(""),
+        ),
+    ],
+    ids=["aime", "search_r1", "frontiercs"],
+)
+def test_a_recipe_takes_a_file_in_the_authors_layout_unchanged(request, tmp_path, recipe, text, columns, right, wrong):
+    if recipe == "frontiercs":
+        request.getfixturevalue("compiler")
+    table = pyarrow.Table.from_pylist([columns | {"prompt": [{"role": "user", "content": text}]}])
+    pyarrow.parquet.write_table(table, path := tmp_path / "published.parquet", compression="zstd")
+    config = load_config([recipe, f"data.train={path}", f"task.problems_dir={write_problems(tmp_path / 'problems')}"])
+    tokenizer = tiny.make_tokenizer()
+    prompts = Prompts(config, tokenizer, len(tokenizer), context_tokens=2**16)
+    assert shown(prompts) == [f"<s>[user]{text}[assistant]"]
+
+    (prompt,) = training(prompts)
+    config.task.corpus = [str(tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"text": "A passage."}]))]
+    config.task.workers = 1
+    with closing(Workers(config.task)) as workers:
+        results = scores(workers, (prompt.problem, wrong), (prompt.problem, right))
+    assert [(score.reward, score.error) for score in results] == [(end, None) for end in config.task.reward_range]

@@ -1,6 +1,9 @@
 """Frontier-CS problems, judged here and over HTTP."""
 
 import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -15,7 +18,7 @@ from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.code.local_judge import _Checker, _Verdict
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
-from megatron_easyppo.tasks.workers import Workers
+from megatron_easyppo.tasks.workers import Score, Workers
 
 READ = 'scanf("%d", &n);'
 COUNT_UP = 'char reply[9] = ""; while (strcmp(reply, "yes")) printf("%d\\n", ++n), fflush(stdout), scanf("%s", reply);'
@@ -80,6 +83,11 @@ def test_the_answers_can_be_read_neither_by_the_program_nor_by_its_compiler(judg
 def test_the_program_is_the_longest_block_after_the_thinking(judge):
     draft, final = cpp('puts("9");' + " " * 200), cpp('puts("2");')
     assert judge("double", f"<think>{draft}</think>Run ```./a.out``` on {final}")["score"] == 0.75
+
+
+@pytest.mark.parametrize("response", ["```cpp\n{}", "<think>Hm.</think>\n\n```c++\n{}\n", "{}\n```\n"])
+def test_a_program_with_half_a_fence_is_judged(judge, response):
+    assert judge("double", response.format('#include <cstdio>\nint main() { puts("2"); }'))["score"] == 0.75
 
 
 def test_a_checkers_failures_are_counted_and_a_crash_on_every_case_is_an_error(judge):
@@ -160,6 +168,55 @@ def test_a_judge_server_is_retried_and_its_failures_are_no_wrong_answers():
             results = scores(workers, *((Problem("", 7), name) for name in JudgeServer.RESULTS))
     assert [score.reward for score in results] == [0.75, 0, 0, 0]
     assert [score.error for score in results[:3]] == [None] * 3 and "ECONNREFUSED" in results[3].error
+
+
+class RacyJudgeServer:
+    """It reads its counter, pauses and writes it back. A program's last word is its score."""
+
+    def __init__(self, hold_until_submitted):
+        self.hold_until_submitted = hold_until_submitted
+        self.counter, self.submitted, self.ratios = 0, 0, {}
+
+    def __call__(self, route, body):
+        if route == "/problems":
+            return 200, {"problems": ["7"]}
+        if route == "/submit":
+            number = self.counter + 1
+            time.sleep(0.05)
+            self.counter = number
+            self.ratios[number] = float(body["code"].split()[-1])
+            self.submitted += 1
+            return 200, {"sid": number}
+        if self.submitted < self.hold_until_submitted:
+            return 200, {"status": "queued"}
+        return 200, {"status": "done", "cases": [{"scoreRatio": self.ratios[int(route.removeprefix("/result/"))]}]}
+
+
+@pytest.mark.timeout(120)
+def test_programs_are_submitted_one_at_a_time_and_judged_side_by_side():
+    """No verdict comes before every worker has submitted, so a lock that was held while judging would hang."""
+    ratios = [number / 16 for number in range(16)]
+    with (
+        http_server(RacyJudgeServer(hold_until_submitted=4)) as url,
+        closing(Workers(TaskConfig(name="frontiercs", judge_url=url, workers=4))) as workers,
+    ):
+        results = scores(workers, *((Problem("", 7), f"// {ratio}") for ratio in ratios))
+    assert results == [Score(ratio, {"compiled": 1}) for ratio in ratios]
+
+
+@pytest.mark.timeout(60)
+def test_a_process_that_is_killed_while_it_submits_holds_up_no_other():
+    holder = "import sys\nfrom megatron_easyppo.tasks.services import server_lock\n"
+    holder += "with server_lock(sys.argv[1]): print(flush=True); input()"
+    with http_server(server := RacyJudgeServer(hold_until_submitted=1)) as url, ThreadPoolExecutor(1) as thread:
+        command = [sys.executable, "-c", holder, url]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            process.stdout.readline()
+            result = thread.submit(task_with(judge_url=url).score, Problem("", 7), [Turn("// 0.5")])
+            time.sleep(0.5)
+            assert server.submitted == 0
+            process.kill()
+        assert result.result()["score"] == 0.5
 
 
 def test_a_program_that_fails_on_a_judge_server_cannot_leave_a_score_on_stderr(compiler, tmp_path):

@@ -1,13 +1,21 @@
 """The search task, on its own index and on a retrieval server."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from threading import Event
+
 import pytest
 from support import tiny
-from support.tasks import http_server
+from support.tasks import http_server, observations
 
-from megatron_easyppo import Problem, Turn
+from megatron_easyppo import Observation, Problem, Turn
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.services import server_lock
+from megatron_easyppo.tasks.workers import Failure, Workers
 
 PASSAGES = [
     {"id": 0, "contents": '"Tagus"\nThe Tagus is a river that meets the sea at Lisbon.'},
@@ -96,6 +104,102 @@ def test_a_retrieval_server():
             found(task, "down")
         with pytest.raises(UserError, match="did not answer as a Search-R1 retriever does"):
             found(task, "odd")
+
+
+class EchoServer:
+    """Its one passage for a query is that query. It notes each request's queries, and whether two ever overlapped."""
+
+    def __init__(self, seconds):
+        self.seconds, self.outages = seconds, 0
+        self.batches, self.active, self.overlapped = [], [], False
+
+    def __call__(self, route, body):
+        self.active.append(body)
+        time.sleep(self.seconds)
+        self.overlapped |= len(self.active) > 1
+        self.active.pop()
+        self.batches.append(body["queries"])
+        if self.outages and body["queries"] != ["test"]:  # a worker that starts asks for "test"
+            self.outages -= 1
+            return 503, "busy"
+        return 200, {"result": [[{"document": {"contents": f"Echo\n{query}"}}] for query in body["queries"]]}
+
+
+def workers_for(url, **settings):
+    return closing(Workers(TaskConfig(name="search", retriever_url=url, **{"workers": 1, "retries": 0} | settings)))
+
+
+def searches(workers, queries):
+    return observations(workers, PROBLEM, [f"<search>{query}</search>" for query in queries])
+
+
+def echoes(queries):
+    return [Observation(f"\n\n<information>Doc 1(Title: Echo) {query}</information>\n\n") for query in queries]
+
+
+def test_a_server_gets_one_batch_at_a_time_and_each_episode_its_own_passages():
+    queries = [f"river {number // 2}" for number in range(1000)]
+    with http_server(server := EchoServer(0.3)) as url, workers_for(url, workers=3) as workers:
+        assert searches(workers, queries) == echoes(queries)
+    assert not server.overlapped and len(server.batches) < 12
+    assert all(len(set(batch)) == len(batch) <= 256 for batch in server.batches)
+
+
+def test_waiting_for_the_server_does_not_count_against_the_time_limit():
+    with (
+        http_server(EchoServer(0)) as url,
+        workers_for(url, timeout_seconds=1.0) as workers,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        with server_lock(url):  # as another job on this node would
+            waiting = thread.submit(searches, workers, "abc")
+            time.sleep(2.5)
+            assert not waiting.done()
+        assert waiting.result() == echoes("abc")
+
+
+def test_a_request_has_more_time_for_more_queries():
+    with http_server(EchoServer(0.6)) as url:
+        task = task_with(retriever_url=url, timeout_seconds=0.2)
+        assert task.observe_queries(list("abcd")) == echoes("abcd")
+        with pytest.raises(ConnectionError, match="timed out"):
+            task.observe_queries(["a"])
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_an_outage_is_retried_and_fails_no_turn_that_does_not_search(retries):
+    with http_server(server := EchoServer(0)) as url, workers_for(url, retries=retries) as workers:
+        server.outages = 1
+        search, answer = observations(workers, PROBLEM, ["<search>a</search>", "<answer>a</answer>"])
+        assert searches(workers, "b") == echoes("b")
+    assert answer is None
+    assert [search] == echoes("a") if retries else isinstance(search, Failure) and "503" in search.reason
+
+
+def test_a_reply_with_too_few_results_is_refused():
+    with (
+        http_server(lambda route, body: (200, {"result": [[]]})) as url,
+        pytest.raises(UserError, match="did not answer as a Search-R1 retriever does"),
+    ):
+        task_with(retriever_url=url).observe_queries(["a", "b"])
+
+
+def test_the_query_of_a_cancelled_episode_is_not_sent():
+    has_begun, may_end, batches = Event(), Event(), []
+
+    def shout(words):
+        has_begun.set()
+        may_end.wait()
+        batches.append(words)
+        return [word.upper() for word in words]
+
+    with closing(Batcher(shout, max_items=9)) as batcher:
+        batcher.submit("a")
+        has_begun.wait()
+        kept, cancelled = batcher.submit("b"), batcher.submit("c")
+        cancelled.cancel()
+        may_end.set()
+        assert kept.result(timeout=10) == "B" and batches == [["a"], ["b"]]
 
 
 @pytest.mark.parametrize(("rows", "message"), [([], "has no passages"), ([{"body": "x"}], "line 1: a passage needs")])

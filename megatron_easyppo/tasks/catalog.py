@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.interface import BuiltInTask, Task
+from megatron_easyppo.tasks.interface import BuiltInTask, Problem, Task
 from megatron_easyppo.user_code import load_function
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,10 @@ class Tasks:
     def needs_answer(self, data_source: str) -> bool:
         task = self.of(data_source)
         return isinstance(task, BuiltInTask) and task.needs_answer
+
+    def warnings(self, problem: Problem) -> list[str]:
+        task = self.of(problem.data_source)
+        return task.warnings(problem) if isinstance(task, BuiltInTask) else []
 
     def start(self) -> dict[str, str | None]:
         """What each task says of itself."""

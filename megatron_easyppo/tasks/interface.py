@@ -79,14 +79,31 @@ class BuiltInTask(Task):
         """How long a call may rightly wait for programs. Their own limits end them, as wrong answers."""
         return 0
 
+    def warnings(self, problem: Problem) -> list[str]:
+        """What the user should know about a row that `prompt` accepts. Each follows the words "3 of 10 rows"."""
+        return []
+
+    def server_query(self, turn: Turn) -> str | None:
+        """What the turn asks of a server that takes batches. Such a turn goes to `observe_queries`, not `observe`."""
+        return None
+
+    def observe_queries(self, queries: list[str]) -> list[Observation]:
+        """The replies to the queries of several episodes. It runs outside the workers, and limits its own time."""
+        raise NotImplementedError
+
     def _reward(self, share: float) -> float:
         lowest, highest = self._config.reward_range
         return highest if share >= 1 else lowest + max(share, 0) * (highest - lowest)
 
-    def _instructed(self, prompt: Chat, sign: str) -> Chat:
-        """With the instruction before the last message's text, unless `sign` shows that the prompt has its own."""
-        if isinstance(prompt, str):
-            return prompt if sign in prompt else self.instruction + prompt
-        if any(sign in message["content"] for message in prompt):
-            return prompt
-        return [*prompt[:-1], prompt[-1] | {"content": self.instruction + prompt[-1]["content"]}]
+
+def mentions(prompt: Chat, text: str) -> bool:
+    return text in prompt if isinstance(prompt, str) else any(text in message["content"] for message in prompt)
+
+
+def with_instruction(prompt: Chat, instruction: str, unless: str) -> Chat:
+    """Put the instruction before the last message's text. A prompt that mentions `unless` has its own."""
+    if mentions(prompt, unless):
+        return prompt
+    if isinstance(prompt, str):
+        return instruction + prompt
+    return [*prompt[:-1], prompt[-1] | {"content": instruction + prompt[-1]["content"]}]

@@ -2,32 +2,63 @@
 
 import re
 
+from megatron_easyppo.tasks import math_answers, math_dapo
 from megatron_easyppo.tasks.code.python import Python
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn
-from megatron_easyppo.tasks.math_answers import is_correct, reference_text
+from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, mentions, with_instruction
 
 _CALL = re.compile(r".*<python>(.*?)</python>", re.DOTALL)
 # One that is cut off must begin a line, since a sentence may mention the tag.
 _PROGRAMS = re.compile(r"<python>.*?</python>|^<python>.*", re.DOTALL | re.MULTILINE)
+_PADDED_NUMBER = re.compile(r"-?(0\d+|\d+\.0+)")
+_ANSWER_LABEL = "Answer:"
+_ASK_FOR_ANSWER_LINE = 'End with a line that holds only "Answer:" and your final answer.\n\n'
+_ASK_FOR_BOX = "End with your final answer in \\boxed{}.\n\n"
 
 
 class Math(BuiltInTask):
+    @property
+    def uses_dapo_rule(self) -> bool:
+        return self.needs_answer and self._config.math_rule == "dapo"
+
     def start(self) -> str | None:
-        if self.needs_answer:
-            is_correct("1", "1")
+        if self.needs_answer and not self.uses_dapo_rule:
+            math_answers.is_correct("1", "1")
         return None
 
     def prompt(self, problem: Problem) -> Chat:
+        if self.uses_dapo_rule:
+            math_dapo.reference_text(problem.answer)
+            return with_instruction(problem.prompt, _ASK_FOR_ANSWER_LINE, unless=_ANSWER_LABEL)
         if self.needs_answer:
-            reference_text(problem.answer)
+            math_answers.reference_text(problem.answer)
         return problem.prompt
 
+    def warnings(self, problem: Problem) -> list[str]:
+        if not self.uses_dapo_rule:
+            return []
+        found = []
+        if not mentions(problem.prompt, _ANSWER_LABEL):
+            found.append(
+                f'do not ask for "{_ANSWER_LABEL}", which task.math_rule=dapo needs, so an instruction is put before '
+                "their prompts; with task.math_rule=equivalent they stay as they are"
+            )
+        if _PADDED_NUMBER.fullmatch(math_dapo.reference_text(problem.answer).strip()):
+            found.append(
+                "have an answer with extra zeros, like 025 or 25.0, for which task.math_rule=dapo counts 25 as wrong; "
+                "remove the zeros, or set task.math_rule=equivalent"
+            )
+        return found
+
     def score(self, problem: Problem, turns: list[Turn]) -> float:
-        return self._reward(is_correct(turns[-1].text, problem.answer))
+        if self.uses_dapo_rule:
+            return self._reward(math_dapo.is_correct(turns[-1].text, math_dapo.reference_text(problem.answer)))
+        return self._reward(math_answers.is_correct(turns[-1].text, problem.answer))
 
     def reference(self, problem: Problem) -> str | None:
+        if self.uses_dapo_rule:
+            return f"{_ANSWER_LABEL} {math_dapo.reference_text(problem.answer)}"
         try:
-            return reference_text(problem.answer)
+            return math_answers.reference_text(problem.answer)
         except ValueError:  # a user's own reward takes any answer
             return None
 
@@ -36,7 +67,7 @@ class MathWithPython(Math):
     stop = ("</python>",)
     instruction = (
         "You may run Python: write a program between <python> and </python>, and what it prints comes back between "
-        "<output> and </output>. Each program starts afresh. End with your final answer in \\boxed{}.\n\n"
+        "<output> and </output>. Each program starts afresh."
     )
 
     def start(self) -> str:
@@ -44,7 +75,8 @@ class MathWithPython(Math):
         return Python(self._config).describe()
 
     def prompt(self, problem: Problem) -> Chat:
-        return self._instructed(super().prompt(problem), "<python>")
+        ending = "\n\n" if self.uses_dapo_rule else f" {_ASK_FOR_BOX}"
+        return with_instruction(super().prompt(problem), self.instruction + ending, unless="<python>")
 
     def program_seconds(self, problem: Problem) -> float:
         return Python(self._config).limits.wall_seconds

@@ -1,4 +1,4 @@
-"""The math task's verdict: does a response end in the reference answer?"""
+"""The verdict of `task.math_rule=equivalent`: does a response end in the value of the reference answer?"""
 
 import logging
 import math
@@ -16,17 +16,22 @@ _WORD = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}(?![^{]*})")  # neither a comma
 _NO_ANSWER = ("#n/a", "n/a", "nan", "#value!", "#ref!", "#div/0!")  # what spreadsheets and pandas leave
 
 
-def reference_text(answer: Any) -> str:
-    """A data file's answer as LaTeX for math-verify. It may be a worked solution, in GSM8K's or MATH's form."""
+def answer_text(answer: Any) -> str:
+    """A data file's answer as text, if it is an answer at all."""
     if isinstance(answer, bool) or not isinstance(answer, str | int | float | Decimal):
         raise ValueError(f"the math task needs a number or text as the answer, not {answer!r}")
     if isinstance(answer, float):
         if not math.isfinite(answer):
             raise ValueError(f"the answer is {answer}")
         answer = f"{Decimal(repr(answer)):f}"  # as LaTeX, 1e-07 would be a multiple of e
-    text = str(answer).rpartition("####")[2].strip().removesuffix(".")
-    if text.lower() in _NO_ANSWER:
-        raise ValueError(f"the answer is {text}")
+    if str(answer).strip().lower() in _NO_ANSWER:
+        raise ValueError(f"the answer is {answer}")
+    return str(answer)
+
+
+def reference_text(answer: Any) -> str:
+    """A data file's answer as LaTeX for math-verify. It may be a worked solution, in GSM8K's or MATH's form."""
+    text = answer_text(answer_text(answer).rpartition("####")[2].strip().removesuffix("."))
     if re.fullmatch(r"-?\d(\.\d+)?e[-+]\d\d", text):  # a float in a table
         text = f"{Decimal(text):f}"
     if re.fullmatch(r"-?\d{1,3}(\s\d{3})+", text):

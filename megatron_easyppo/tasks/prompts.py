@@ -51,6 +51,7 @@ class PromptFile:
         self._spans, self.lengths = array("q"), array("i")
         self.overlong = 0
         self.sources: Counter[str] = Counter()
+        self.warnings: Counter[str] = Counter()  # the number of rows that each of the tasks' warnings concerns
 
     def append(self, name: str, tokens: list[int], pickled_problem: bytes) -> None:
         start = self._spool.tell()
@@ -158,6 +159,8 @@ class Prompts:
             raise UserError(f"{path}: all {overlong} prompts are {too_long}" if overlong else f"{path} has no rows")
         if overlong:
             log.warning("%s: left out %d of %d prompts, %s", path, overlong, overlong + len(file), too_long)
+        for warning, count in file.warnings.items():
+            log.warning("%s: %d of %d rows %s", path, count, overlong + len(file), warning)
         return file
 
     def _rendered(self, file: PromptFile) -> Iterator[list[tuple[int, str, bytes]]]:
@@ -172,6 +175,7 @@ class Prompts:
                 reason = error if isinstance(error, ValueError | UserError) else f"{type(error).__name__}: {error}"
                 raise UserError(f"{where(file.path, number)}: {reason}") from None
             file.sources[str(problem.data_source)] += 1
+            file.warnings.update(self.tasks.warnings(problem))
             if len(text) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
                 file.overlong += 1
                 continue

@@ -13,9 +13,10 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.data.columns import has_column, value_of
 from megatron_easyppo.tasks.data.files import find_files
 from megatron_easyppo.tasks.data.formats import RowReader, where
-from megatron_easyppo.tasks.services import cache_folder, request_json
+from megatron_easyppo.tasks.services import cache_folder, request_json, server_lock
 
 _MAX_PASSAGE_MEGABYTES = 64
+_SECONDS_PER_FURTHER_QUERY = 1
 _TEXT_KEYS = ("contents", "text")
 _WORDS: dict[str, Any] = {"stopwords": "en", "token_pattern": r"\w+", "show_progress": False}
 
@@ -25,17 +26,20 @@ class RetrievalServer:
         self._url, self._timeout = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/retrieve", timeout
 
     def describe(self) -> str:
-        self.search("test", 1)
+        self.search(["test"], 1)
         return f"the retriever at {self._url} answers"
 
-    def search(self, query: str, count: int) -> list[str]:
-        # Search-R1's server fails unless it is asked for scores.
-        reply = request_json(
-            self._url, {"queries": [query], "topk": count, "return_scores": True}, timeout=self._timeout
-        )
+    def search(self, queries: list[str], count: int) -> list[list[str]]:
+        """Search-R1's server is not safe for simultaneous requests. The time limit begins once the lock is held."""
+        distinct = list(dict.fromkeys(queries))
+        body = {"queries": distinct, "topk": count, "return_scores": True}  # it fails unless it is asked for scores
+        timeout = self._timeout + _SECONDS_PER_FURTHER_QUERY * (len(distinct) - 1)
+        with server_lock(self._url):
+            reply = request_json(self._url, body, timeout=timeout)
         try:
-            return [hit["document"]["contents"] for hit in reply["result"][0]]
-        except (LookupError, TypeError):
+            hits = dict(zip(distinct, reply["result"], strict=True))
+            return [[hit["document"]["contents"] for hit in hits[query]] for query in queries]
+        except (LookupError, TypeError, ValueError):
             raise UserError(f"{self._url} did not answer as a Search-R1 retriever does, but {reply!r:.200}") from None
 
 
@@ -61,7 +65,10 @@ class Index:
     def describe(self) -> str:
         return f"{len(self._index.corpus):,} passages are indexed in {self._folder}"
 
-    def search(self, query: str, count: int) -> list[str]:
+    def search(self, queries: list[str], count: int) -> list[list[str]]:
+        return [self._best_passages(query, count) for query in queries]
+
+    def _best_passages(self, query: str, count: int) -> list[str]:
         import bm25s
 
         if not (words := self._index.get_tokens_ids(bm25s.tokenize(query, return_ids=False, **_WORDS)[0])):

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn
+from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, with_instruction
 from megatron_easyppo.tasks.retrievers import Index, RetrievalServer
 
 _ACTION = re.compile(r"<(search|answer)>((?:(?!<(?:search|answer)>).)*?)</\1>", re.DOTALL)
@@ -30,7 +30,7 @@ class Search(BuiltInTask):
         corpus, url = self._config.corpus, self._config.retriever_url
         if not (corpus or url):
             raise UserError("set task.corpus to the files to search, or task.retriever_url to a retrieval server")
-        return RetrievalServer(url, self._config.timeout_seconds / 2) if url else Index(corpus)
+        return RetrievalServer(url, self._config.timeout_seconds) if url else Index(corpus)
 
     def start(self) -> str:
         return self._retriever.describe()
@@ -38,18 +38,23 @@ class Search(BuiltInTask):
     def prompt(self, problem: Problem) -> Chat:
         if self.needs_answer:
             _gold_answers(problem.answer)
-        return self._instructed(problem.prompt, "<search>")
+        return with_instruction(problem.prompt, self.instruction, unless="<search>")
 
     def observe(self, problem: Problem, turns: list[Turn]) -> Observation | None:
         if not (action := _ACTION.search(turns[-1].text)):
             return Observation(_REMINDER)
         if action[1] == "answer":
             return None
-        passages = self._retriever.search(query, self._config.top_k) if (query := action[2].strip()) else []
-        titled = (passage.partition("\n") for passage in passages)
-        lines = "\n".join(f"Doc {rank}(Title: {title}) {text}" for rank, (title, _, text) in enumerate(titled, 1))
-        # No passage may close the element, or look to the model like a step of its own.
-        return Observation(f"\n\n<information>{_TAG.sub(r'[\1]', lines).strip()}</information>\n\n")
+        query = action[2].strip()
+        return self.observe_queries([query])[0] if query else _information([])
+
+    def server_query(self, turn: Turn) -> str | None:
+        action = _ACTION.search(turn.text)
+        is_for_server = self._config.retriever_url and type(self).observe is Search.observe  # or a subclass replies
+        return action[2].strip() if is_for_server and action and action[1] == "search" else None
+
+    def observe_queries(self, queries: list[str]) -> list[Observation]:
+        return [_information(passages) for passages in self._retriever.search(queries, self._config.top_k)]
 
     def score(self, problem: Problem, turns: list[Turn]) -> dict[str, float]:
         actions = [_ACTION.search(turn.text) for turn in turns]
@@ -63,6 +68,13 @@ class Search(BuiltInTask):
 
     def reference(self, problem: Problem) -> str | None:
         return f"<answer> {_gold_answers(problem.answer)[0]} </answer>" if self.needs_answer else None
+
+
+def _information(passages: list[str]) -> Observation:
+    titled = (passage.partition("\n") for passage in passages)
+    lines = "\n".join(f"Doc {rank}(Title: {title}) {text}" for rank, (title, _, text) in enumerate(titled, 1))
+    # No passage may close the element, or look to the model like a step of its own.
+    return Observation(f"\n\n<information>{_TAG.sub(r'[\1]', lines).strip()}</information>\n\n")
 
 
 def _gold_answers(answer: Any) -> list[str]:

@@ -6,16 +6,17 @@ import math
 import multiprocessing
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import BuiltInTask, Observation, Problem, Turn
 from megatron_easyppo.user_code import load_function
@@ -23,6 +24,7 @@ from megatron_easyppo.user_code import load_function
 _USUAL_WORKERS = 16
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _FIRST_PAUSE_SECONDS = 1
+_MAX_QUERIES_PER_REQUEST = 256
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,20 @@ class Failure:
     reason: str
     may_pass: bool = False  # an outage or a killed worker. The same input would raise or time out again.
 
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(f"{type(error).__name__}: {error}", may_pass=isinstance(error, ConnectionError))
+
 
 class Workers:
     def __init__(self, config: TaskConfig) -> None:
         self._config, self._tasks = config, Tasks(config)
+        # Queries to a server wait here and not in the workers, where waiting would count against the time limit.
+        self._batchers = {
+            task: Batcher(task.observe_queries, _MAX_QUERIES_PER_REQUEST)
+            for task in self._tasks.by_name.values()
+            if isinstance(task, BuiltInTask) and config.retriever_url
+        }
         workers = config.workers or min(len(os.sched_getaffinity(0)), _USUAL_WORKERS)
         spawn: Any = multiprocessing.get_context("spawn")  # the parent has threads, and perhaps CUDA
         self._pool = ProcessPool(workers, initializer=_enter_worker, initargs=[config], context=spawn)
@@ -53,35 +65,49 @@ class Workers:
             ) from None
 
     async def observe(self, problem: Problem, turns: list[Turn]) -> Observation | Failure | None:
-        return await self._call(_observe, problem, turns)
+        task = self._tasks.of(problem.data_source)
+        if isinstance(task, BuiltInTask) and (query := task.server_query(turns[-1])):
+            return await self._with_retries(partial(self._call_in_batch, task, query))
+        return await self._with_retries(partial(self._call_in_worker, _observe, problem, turns))
 
     async def score(self, problem: Problem, turns: list[Turn]) -> Score:
-        result = await self._call(_score, problem, turns)
+        result = await self._with_retries(partial(self._call_in_worker, _score, problem, turns))
         return self.score_of(result) if isinstance(result, Failure) else result
 
     def score_of(self, failure: Failure) -> Score:
         return Score(self._config.reward_range[0], error=failure.reason)
 
     def close(self) -> None:
+        for batcher in self._batchers.values():
+            batcher.close()
         self._pool.stop()
         self._pool.join()
 
-    async def _call(self, method: Callable[..., Any], problem: Problem, turns: list[Turn]) -> Any:
-        task, seconds = self._tasks.of(problem.data_source), self._config.timeout_seconds
-        timeout = seconds + (task.program_seconds(problem) if isinstance(task, BuiltInTask) else 0)
+    async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
         for attempt in range(self._config.retries + 1):
             if attempt:
                 await asyncio.sleep(_FIRST_PAUSE_SECONDS * 4 ** (attempt - 1))
-            try:
-                pending = self._pool.schedule(_guarded, [method, self._config, problem, turns], timeout=timeout)
-                result = await asyncio.wrap_future(pending)
-            except TimeoutError:
-                result = Failure(f"no result within task.timeout_seconds ({seconds:g})")
-            except Exception as error:
-                result = Failure(f"the worker failed: {error}", may_pass=isinstance(error, ProcessExpired))
+            result = await call()
             if not (isinstance(result, Failure) and result.may_pass):
                 break
         return result
+
+    async def _call_in_batch(self, task: BuiltInTask, query: str) -> Observation | Failure:
+        try:
+            return await asyncio.wrap_future(self._batchers[task].submit(query))
+        except Exception as error:
+            return Failure.of(error)
+
+    async def _call_in_worker(self, method: Callable[..., Any], problem: Problem, turns: list[Turn]) -> Any:
+        task, seconds = self._tasks.of(problem.data_source), self._config.timeout_seconds
+        timeout = seconds + (task.program_seconds(problem) if isinstance(task, BuiltInTask) else 0)
+        try:
+            pending = self._pool.schedule(_guarded, [method, self._config, problem, turns], timeout=timeout)
+            return await asyncio.wrap_future(pending)
+        except TimeoutError:
+            return Failure(f"no result within task.timeout_seconds ({seconds:g})")
+        except Exception as error:
+            return Failure(f"the worker failed: {error}", may_pass=isinstance(error, ProcessExpired))
 
 
 # The rest runs in the workers.
@@ -126,7 +152,7 @@ def _guarded(method: Callable[..., Any], config: TaskConfig, problem: Problem, t
         _start(config)
         return method(config, problem, turns)
     except (Exception, SystemExit) as error:
-        return Failure(f"{type(error).__name__}: {error}", may_pass=isinstance(error, ConnectionError))
+        return Failure.of(error)
 
 
 def _awaited(result: Any) -> Any:

@@ -34,6 +34,16 @@ def scores(workers, *cases):
         return thread.submit(asyncio.run, score_all()).result()
 
 
+def observations(workers, problem, texts):
+    """The replies to first turns with these texts, all at once."""
+
+    async def observe_all():
+        return await asyncio.gather(*(workers.observe(problem, [Turn(text)]) for text in texts))
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, observe_all()).result()
+
+
 @contextmanager
 def http_server(answer):
     """`answer(route, body)` gives a status and what to send as JSON. Yields the server's address."""

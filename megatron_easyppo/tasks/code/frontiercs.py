@@ -1,5 +1,6 @@
 """Frontier-CS's algorithmic problems: a C++ program earns the mean of its cases' partial scores."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 
@@ -7,7 +8,9 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.blocks import submitted_code
 from megatron_easyppo.tasks.code.http_judge import HttpJudge
 from megatron_easyppo.tasks.code.local_judge import LocalJudge
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Turn
+from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Turn, with_instruction
+
+_UNPAIRED_FENCE = re.compile(r"\A```(cpp|c\+\+)?|```\Z")
 
 
 class FrontierCS(BuiltInTask):
@@ -29,13 +32,14 @@ class FrontierCS(BuiltInTask):
     def prompt(self, problem: Problem) -> Chat:
         if self.needs_answer:
             self._judge.require(_name_of(problem))
-        return self._instructed(problem.prompt, "```cpp")
+        return with_instruction(problem.prompt, self.instruction, unless="```cpp")
 
     def program_seconds(self, problem: Problem) -> float:
         return self._judge.longest_seconds(_name_of(problem)) if self.needs_answer else 0
 
     def score(self, problem: Problem, turns: list[Turn]) -> dict[str, float]:
-        result = self._judge.judge(_name_of(problem), submitted_code(turns[-1].text))
+        program = _UNPAIRED_FENCE.sub("", submitted_code(turns[-1].text).strip())
+        result = self._judge.judge(_name_of(problem), program)
         return result | {"score": self._reward(result["score"])}
 
 
