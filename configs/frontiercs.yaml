@@ -1,4 +1,4 @@
-# The paper's Frontier-CS setting, for two nodes of 8 H100s. The data comes from `tools/prepare_data.py frontiercs`.
+# The paper's Frontier-CS setting, for two nodes of 8 H100s. docs/data.md says where the data comes from.
 # "Unconfirmed" is from the authors' Dr. GRPO config for this task, and "ours" is in no source.
 # The algorithm's other settings are the defaults, which the sources confirm for AIME alone.
 run:
@@ -19,5 +19,5 @@ rollout:
   max_response_tokens: 32768
 critic: {std_floor: 0.075, only_steps: 30, mini_batches: 4, lr: 2.0e-6}
 eval:
-  every: 10 # ours
+  every: 5 # as in all of the authors' configs for this task
   samples_per_prompt: 5 # unconfirmed

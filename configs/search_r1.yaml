@@ -9,7 +9,7 @@ model:
   micro_batch_tokens: 10240 # ours
   recompute_activations: true # ours
 parallel: {tensor: 2} # ours
-data: {max_prompt_tokens: 512} # ours
+data: {max_prompt_tokens: 2048} # Search-R1's
 task:
   name: search
   max_turns: 5 # Search-R1's: four that may search, and a last one
@@ -24,5 +24,5 @@ rollout:
 critic: {std_floor: 0.125, only_steps: 30}
 eval:
   every: 50 # ours
-  samples_per_prompt: 1 # ours
-  temperature: 0 # ours
+  samples_per_prompt: 1 # Search-R1's
+  temperature: 0 # Search-R1's

@@ -34,7 +34,32 @@ def test_dapos_repeats_go_and_nothing_is_overwritten(tmp_path):
     assert read_jsonl(tmp_path / "out/train.jsonl") == rows
 
 
-def test_search_r1s_questions(tmp_path):
+def test_search_r1s_published_prompts_are_kept_and_its_test_file_is_split(tmp_path):
+    def publish(split, sources):
+        prompts = [[{"role": "user", "content": f"Use <search>. {split} {n}?\n"}] for n in range(len(sources))]
+        rows = [
+            {"data_source": s, "prompt": p, "answer": {"target": ["a"]}} for s, p in zip(sources, prompts, strict=True)
+        ]
+        published = [
+            {"question": "bare", "golden_answers": ["other"], "reward_model": {"ground_truth": row["answer"]}}
+            | {"data_source": row["data_source"], "prompt": row["prompt"]}
+            for row in rows
+        ]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(published), tmp_path / f"{split}.parquet")
+        return rows
+
+    train, test = publish("train", ["nq", "hotpotqa"]), publish("test", ["nq", "musique", "nq"])
+    prepare("search_r1", tmp_path / "out", "--published", tmp_path)
+    assert read_jsonl(tmp_path / "out/train.jsonl") == train
+    assert {path.stem: read_jsonl(path) for path in tmp_path.glob("out/eval/*")} == {
+        "nq": test[::2],
+        "musique": [test[1]],
+    }
+    publish("test", ["nq", "riddles"])
+    assert "has rows from 'riddles'" in prepare("search_r1", tmp_path / "other", "--published", tmp_path, status=2)
+
+
+def test_flashrags_questions(tmp_path):
     splits = "nq/train nq/test hotpotqa/train hotpotqa/dev triviaqa/test popqa/test 2wikimultihopqa/dev musique/dev"
     for name in [*splits.split(), "bamboogle/test"]:
         write_jsonl(tmp_path / f"{name}.jsonl", [{"question": f"{name} ", "golden_answers": ["a", "b"]}])

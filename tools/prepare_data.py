@@ -2,13 +2,15 @@
 
 python tools/prepare_data.py aime data/aime
 python tools/prepare_data.py search_r1 data/search_r1
-python tools/prepare_data.py frontiercs data/frontiercs \\
-    --train FrontierSmith/Frontier-CS/algorithmic/problems/frontiersmith_* --eval Frontier-CS/algorithmic/problems/*
+python tools/prepare_data.py frontiercs data/frontiercs --train my_problems/* --eval Frontier-CS/algorithmic/problems/*
+
+The last is for problem folders of your choice. The paper's Frontier-CS files need no preparation: see docs/data.md.
 """
 
 import argparse
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,7 @@ from megatron_easyppo.tasks.interface import Problem
 
 DAPO = "hf://datasets/BytedTsinghua-SIA/DAPO-Math-17k@65877096c24ffa7abc4e4fa5edb95cf3413a5674/**/*.parquet"
 AIME = "hf://datasets/BytedTsinghua-SIA/AIME-2024@aa49075e24ad594b79fdf0bdcefa735c2181be67/**/*.parquet"
-FLASHRAG = "hf://datasets/RUC-NLPIR/FlashRAG_datasets"
+SEARCH_R1 = "hf://datasets/PeterJinGo/nq_hotpotqa_train"
 SEARCH_TRAINING = ("nq", "hotpotqa")
 # The test split, or where that has no answers, the development split.
 SEARCH_EVALUATION = dict.fromkeys(("nq", "triviaqa", "popqa", "bamboogle"), "test")
@@ -47,6 +49,28 @@ def without_repeats(problems: Iterable[Problem]) -> Iterator[Row]:
 
 
 def search_r1(options: argparse.Namespace) -> None:
+    """Search-R1's own rows. Its one test file becomes a file for each data set, since a run scores each file apart."""
+    if options.source:
+        search_r1_from_flashrag(options)
+        return
+
+    def rows(split: str) -> Iterator[Row]:
+        for problem in problems_in(f"{options.published}/{split}.parquet"):
+            yield {"data_source": problem.data_source, "prompt": problem.prompt, "answer": problem.answer}
+
+    by_source = defaultdict(list)
+    for row in rows("test"):
+        by_source[row["data_source"]].append(row)
+    if unknown := by_source.keys() - SEARCH_EVALUATION.keys():
+        raise UserError(f"{options.published}/test.parquet has rows from {min(unknown)!r}, which Search-R1's has not")
+    write(options.folder / "train.jsonl", rows("train"))
+    for name, own_rows in by_source.items():
+        write(options.folder / "eval" / f"{name}.jsonl", own_rows)
+
+
+def search_r1_from_flashrag(options: argparse.Namespace) -> None:
+    """The same questions without Search-R1's instruction, so the search task puts its own before them."""
+
     def questions(name: str, split: str) -> Iterator[Row]:
         for problem in problems_in(f"{options.source}/{name}/{split}.jsonl"):
             question = str(problem.prompt).strip().removesuffix("?")
@@ -122,7 +146,11 @@ def main() -> None:
         own.set_defaults(prepare=prepare)
     math.add_argument("--train", default=DAPO, help="a copy of DAPO-Math-17k, in place of the hub's")
     math.add_argument("--eval", default=AIME, help="a copy of AIME-2024")
-    search.add_argument("--source", default=FLASHRAG, help="a copy of FlashRAG's data sets, in place of the hub's")
+    sources = search.add_mutually_exclusive_group()
+    sources.add_argument(
+        "--published", default=SEARCH_R1, help="a folder with Search-R1's train.parquet and test.parquet"
+    )
+    sources.add_argument("--source", help="a copy of FlashRAG's data sets, whose questions lack Search-R1's prompt")
     code.add_argument("--train", type=Path, nargs="+", help="problem folders")
     code.add_argument("--eval", type=Path, nargs="+", required=True, help="problem folders")
     options = parser.parse_args()
