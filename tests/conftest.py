@@ -18,6 +18,11 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def require_library(name):
+    if find_spec(name) is None:
+        unavailable(f"needs {name}")
+
+
 def pytest_runtest_setup(item):
     if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < marker.kwargs.get("count", 1):
         pytest.skip(f"needs {marker.kwargs.get('count', 1)} CUDA device(s)")

@@ -5,8 +5,7 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
-from conftest import unavailable
-from playwright.sync_api import sync_playwright
+from conftest import require_library, unavailable
 from support.curves import after, climbing
 from support.ranks import cli, config_from
 from support.tiny import overrides, read_jsonl, write_jsonl
@@ -23,6 +22,9 @@ AWKWARD = "\n</pre><script>document.title = 'run'</script><img src=x> &amp; {{ 1
 
 @pytest.fixture(scope="module")
 def browser():
+    require_library("playwright")
+    from playwright.sync_api import sync_playwright
+
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         unavailable("needs Chromium")
     with sync_playwright() as playwright:
@@ -149,6 +151,7 @@ def test_mistakes_are_named(tmp_path):
 
 @pytest.mark.slow
 def test_wandb_gets_every_step_of_every_job_under_one_id(settings, cpu_environment):
+    require_library("wandb")
     offline = cpu_environment | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     settings |= {"run.wandb_project": "trial", "run.steps": 1, "eval.every": 0}
     cli("train", *overrides(settings), env=offline)
