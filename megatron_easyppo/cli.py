@@ -5,12 +5,13 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
-from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM
+from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM, names_settings
 from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.runs.progress import show_on
 
@@ -87,6 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--gpu", default="h100", help="a type, such as h100, h200 or a100-40, or its memory in GiB")
     plan.add_argument("--gpus", type=_positive, help="in all; by default the fewest nodes that the config needs")
     plan.add_argument("--gpus-per-node", type=_positive, default=8)
+    plan.add_argument("--host-memory", type=_gibibytes, metavar="GIB", help="the host memory of one node, in GiB")
     plan.add_argument("--json", action="store_true", help="print the same figures as JSON, in bytes")
     plan.set_defaults(command=_plan)
 
@@ -97,9 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.set_defaults(command=_report)
 
-    verify = commands.add_parser("verify", parents=[on_nodes], help="test this machine or cluster on tiny models")
+    verify = commands.add_parser(
+        "verify", parents=[on_nodes], help="rehearse a job in minutes, or test this machine or cluster on tiny models"
+    )
     verify.add_argument(
-        "folder", type=Path, nargs="?", default=Path("runs/verify"), help="for the logs; shared by all nodes"
+        "settings",
+        nargs="*",
+        metavar="CONFIG|key=value|FOLDER",
+        help="the job to rehearse, as for train; or else a folder, shared by all nodes, for the tiny models' logs",
     )
     verify.set_defaults(command=_verify)
 
@@ -117,6 +124,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError("must be a whole number above 0")
     return int(text)
+
+
+def _gibibytes(text: str) -> float:
+    with suppress(ValueError):
+        if 0.001 <= float(text) <= 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError("must be a number of GiB above 0, such as 1024")
 
 
 def _allocation(options: argparse.Namespace) -> Allocation:
@@ -150,7 +164,7 @@ def _plan(options: argparse.Namespace) -> None:
     from megatron_easyppo.planning.planner import Planner
     from megatron_easyppo.planning.summary import as_text, summarise
 
-    summary = summarise(Planner(config, options.gpu, options.gpus, options.gpus_per_node))
+    summary = summarise(Planner(config, options.gpu, options.gpus, options.gpus_per_node, options.host_memory))
     print(json.dumps(summary, indent=2) if options.json else as_text(summary))
 
 
@@ -161,9 +175,16 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _verify(options: argparse.Namespace) -> None:
-    from megatron_easyppo.verify.table import verify
+    words = options.settings or ["runs/verify"]
+    if len(words) == 1 and not names_settings(words[0]):
+        from megatron_easyppo.verify.table import verify
 
-    verify(options.folder.absolute(), _allocation(options))
+        verify(Path(words[0]).absolute(), _allocation(options))
+    else:
+        config = load_config(words)
+        from megatron_easyppo.verify.rehearsal import rehearse
+
+        rehearse(config, _allocation(options))
 
 
 def _convert(options: argparse.Namespace) -> None:

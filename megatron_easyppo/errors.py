@@ -17,7 +17,11 @@ class UserError(RunError):
 
 
 class ServerFailed(RunError):
-    """A vLLM server has. The trainer's models are unharmed, so they can still be saved."""
+    """A vLLM server has failed. The trainer's models are unharmed, so they can still be saved."""
+
+
+class NoRoomToWake(RunError):
+    """The trainer holds GPU memory that vLLM needs. Its models are unharmed, so they can still be saved."""
 
 
 class Stopped(RunError):

@@ -1,29 +1,56 @@
 """Downloads from the Hugging Face hub, through its cache."""
 
+import logging
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import repo_info, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 
 from megatron_easyppo.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 15
+
+
+def cached(name: str, patterns: list[str], revision: str | None = None, kind: str = "model") -> Path | None:
+    """The cache's folder, unless the cache knows that it lacks a matching file. The hub is not asked."""
+    with suppress(OSError, ValueError):
+        return Path(
+            snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns, local_files_only=True)
+        )
+    return None
+
 
 def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    return _snapshot(
-        name, "model", patterns, revision, f"the model {name} is not a folder, and the hub did not provide it"
-    )
+    try:
+        return _fetch(name, "model", patterns, revision)
+    except UserError as error:
+        raise UserError(
+            f"the model {name} is not a folder, and the hub did not provide it: {error}\n"
+            f"If this node has no internet, run `hf download {name}` on one that shares its cache"
+        ) from None
 
 
 def download_data(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    return _snapshot(name, "dataset", patterns, revision, f"the hub did not provide the data set {name}")
+    """People edit their data sets, so the hub comes first, and the cache serves when the hub does not."""
+    try:
+        return _fetch(name, "dataset", patterns, revision)
+    except UserError as error:
+        if not (folder := cached(name, patterns, revision, "dataset")):
+            raise UserError(f"the hub did not provide the data set {name}: {error}") from None
+        log.info("using the cached copy of the data set %s, as the hub did not provide it: %s", name, error)
+        return folder
 
 
-def _snapshot(name: str, kind: str, patterns: list[str], revision: str | None, failure: str) -> Path:
+def _fetch(name: str, kind: str, patterns: list[str], revision: str | None) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()
     try:
+        # A download's own first request has no timeout, and would wait for ever on a proxy that stays silent.
+        repo_info(name, repo_type=kind, revision=revision, timeout=_ANSWER_SECONDS)
         return Path(snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's client lets its HTTP library's errors through
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"{failure}: {reason}") from None
+        raise UserError(str(error).strip().partition("\n")[0]) from None

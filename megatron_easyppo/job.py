@@ -12,8 +12,10 @@ import torch
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
-from megatron_easyppo.errors import RunError, ServerFailed, Stopped
+from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped
 from megatron_easyppo.guard.keeper import Guard
+from megatron_easyppo.losses.advantages import Targets, compute_targets
+from megatron_easyppo.losses.diagnostics import advantage_metrics
 from megatron_easyppo.models.actor import Actor
 from megatron_easyppo.models.critic import Critic
 from megatron_easyppo.models.folder import ModelFolder
@@ -50,6 +52,20 @@ class Job:
     guard: Guard
     metrics: MetricsLog | None  # on rank 0
     archive: Archive | None  # the same
+    prompts: Prompts | None  # the same
+    longest_sequence: int  # in tokens
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return _optimizers(self.actor, self.critic)
+
+    def targets(self, batch: Batch) -> tuple[Targets, dict[str, float]]:
+        """The advantages and the critic's targets, with their metrics."""
+        kl_penalties, kl_metrics = self.actor.kl_penalties(batch)
+        values, spreads = self.critic.forecast(batch) if self.critic else (None, None)
+        ratios = self.actor.importance_ratios(batch)
+        targets = compute_targets(batch, values, self.config, kl_penalties, ratios, spreads)
+        return targets, kl_metrics | advantage_metrics(batch, targets, self.config)
 
     def look_ahead(self, step: int, part: Batch) -> None:
         """With episodes that are finished, while the rest of their batch is being sampled."""
@@ -77,6 +93,8 @@ class Job:
         """For a sync or an evaluation, which a later job can make up. If it fails, the step is finished and saved."""
         try:
             yield
+        except NoRoomToWake as error:
+            self.pace.halt(error)
         except (Stopped, ServerFailed) as error:
             if step == self.config.run.steps:
                 raise
@@ -120,11 +138,13 @@ class Job:
         to_measure = self.world.from_leader(lambda: self.pace.deadline and not self.checkpoints.longest_save_seconds)
         if step == run.steps or to_measure or is_due(run.save_every, step):
             self._save(step, wait=bool(step == run.steps or to_measure))
+        if step == run.steps and isinstance(error := self.pace.ending, NoRoomToWake):
+            raise NoRoomToWake(f"{error}\nThe last step is saved, and `megatron-easyppo eval` can score it")
 
     def _save(self, step: int, wait: bool) -> None:
         with showing("saving"):
             if step > self.checkpoints.latest.step:
-                parts = {optimizer.name: optimizer for optimizer in _optimizers(self.actor, self.critic)}
+                parts = {optimizer.name: optimizer for optimizer in self.optimizers}
                 self.checkpoints.save(Progress(step, self.rollouts.position), parts, self.guard.watch.last_calm_step)
             if wait:
                 self.checkpoints.finish()
@@ -197,6 +217,9 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
             launch.mailbox.announce_training()
         guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive, pace)
         world.wait_for_all()
-        yield Job(config, actor, critic, rollouts, checkpoints, world, pace, memory, guard, metrics, archive)
+        longest = model.architecture.longest_sequence(config)
+        yield Job(
+            config, actor, critic, rollouts, checkpoints, world, pace, memory, guard, metrics, archive, prompts, longest
+        )
         if archive:
             archive.forget_recent()

@@ -1,9 +1,7 @@
 """A job on one of its nodes: check what can be checked, start the servers and ranks, and end them all together."""
 
 import os
-import resource
 import secrets
-import shutil
 import socket
 import sys
 import tempfile
@@ -13,7 +11,14 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus
+from megatron_easyppo.cluster.environment import (
+    HOST_ALLOCATOR_VARIABLES,
+    compile_caches,
+    raise_resource_limits,
+    with_expandable_segments,
+    without_expandable_segments,
+)
+from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus, gpu_memory_bytes
 from megatron_easyppo.cluster.nodes import Allocation, Peers, join
 from megatron_easyppo.cluster.placement import Placement, place
 from megatron_easyppo.cluster.processes import Child, Children
@@ -23,9 +28,12 @@ from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.objectives import check_formulas
 from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.planning.host import require_host_memory
+from megatron_easyppo.planning.memory import Model, trained_models
+from megatron_easyppo.planning.servers import most_sequences
 from megatron_easyppo.rank import ENDING, rank_command
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
-from megatron_easyppo.rollout.vllm_server import Server
+from megatron_easyppo.rollout.vllm_server import REQUESTS_IN_FLIGHT, Server
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.origins import open_actor, open_critic
@@ -33,12 +41,6 @@ from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.data.files import named_files
 
 _DOWNLOAD_SECONDS = 6 * 3600
-# Fewer page faults: torch takes huge pages for large tensors, and glibc keeps what one pass frees for the next.
-ALLOCATOR_VARIABLES = {
-    "THP_MEM_ALLOC_ENABLE": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(2**31),
-}
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,16 @@ class Plan:
     critic: ModelFolder | None  # if it does not start from `model`
     placement: Placement
 
+    @property
+    def trained_models(self) -> dict[str, Model]:
+        return trained_models(self.config, self.model.architecture, (self.critic or self.model).architecture)
+
 
 @contextmanager
 def open_launcher(allocation: Allocation, run: RunFolder) -> Iterator["Launcher"]:
     """Take the folder for this job, and wait for its other nodes."""
     signals = Signals()
-    # The children open a socket for each request in flight.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_resource_limits(uses_infiniband=allocation.nodes > 1 and Path("/dev/infiniband").exists())
     with run.locked() if allocation.node_rank == 0 else nullcontext(), join(allocation, run.path) as peers:
         yield Launcher(allocation, peers, signals)
 
@@ -82,6 +86,10 @@ class Launcher:
         critic = self._on_every_node("critic.path", lambda: open_critic(config, model, any(self.gpus)) or model)
         return Plan(config, model, None if critic is model else critic, placement)
 
+    def require_host_memory(self, plan: Plan) -> None:
+        peers = self.peers
+        peers.on_all(lambda: require_host_memory(plan.config, plan.trained_models, plan.placement, peers.rank))
+
     def _on_every_node(self, key: str, open_folder: Callable[[], ModelFolder]) -> ModelFolder:
         """The head goes first, so that a hub model is downloaded once where the nodes share a cache."""
         peers, opened = self.peers, cache(open_folder)
@@ -95,7 +103,8 @@ class Launcher:
         peers, config, run = self.peers, plan.config, RunFolder(Path(plan.config.run.dir))
         run.logs.mkdir(parents=True, exist_ok=True)
         with self._signals.deferred(), ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easyppo-", dir=_scratch_parent())))
+            # Not in /dev/shm, which systemd's RemoveIPC empties whenever the user logs out of this node.
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easyppo-")))
             store = host_store(peers.nodes[0].address) if peers.is_head and len(peers.nodes) > 1 else None
             store_port, secret = peers.exchange((store.port if store else None, secrets.token_urlsafe()))[0]
             servers = self._reserve_ports(plan, run, stack)
@@ -130,16 +139,22 @@ class Launcher:
         visible, started = os.environ.get("CUDA_VISIBLE_DEVICES"), []
         for server, devices in own:
             gpus = [visible.split(",")[d.gpu] if visible else str(d.gpu) for d in devices if d.gpu is not None]
-            variables = self._environment(launch, secret, of_server=True)
+            caches = compile_caches(f"gpu-{gpus[0]}" if gpus else "cpu")
+            variables = without_expandable_segments(caches | self._environment(launch, secret, of_server=True))
             variables |= server.environment(gpus, launch.placement.transport)
-            command = server.command(launch.config, model, launch.placement.transport, on_gpu=bool(gpus))
+            sequences = REQUESTS_IN_FLIGHT
+            if gpus and not model.architecture.is_foreign:
+                actor = Model(model.architecture, is_policy=True)
+                sequences = most_sequences(actor, launch.config, server.width, gpu_memory_bytes())
+            command = server.command(launch.config, model, launch.placement.transport, bool(gpus), sequences)
             started.append(children.start(server.name, command, variables, server.log))
         return started
 
     def _start_ranks(self, children: Children, launch: Launch, secret: str) -> dict[int, Child]:
         own = [rank for rank, device in enumerate(launch.placement.ranks) if device.node == self.peers.rank]
         # With one queue, Megatron's tensor-parallel collectives start in time to overlap its matmuls.
-        variables = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | self._environment(launch, secret, of_server=False)
+        defaults = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | compile_caches("trainer")
+        variables = with_expandable_segments(defaults | self._environment(launch, secret, of_server=False))
         # Libraries print to the logs. Only the progress display is given the terminal.
         terminal, started = os.dup(sys.stdout.fileno()), {}
         for rank in own:
@@ -156,7 +171,7 @@ class Launcher:
         take_turns = launch.config.rollout.placement == "colocated"
         sharers = (workers if of_server else ranks) if take_turns else workers + ranks
         threads = max(1, len(os.sched_getaffinity(0)) // max(1, sharers))
-        defaults = ALLOCATOR_VARIABLES | {
+        defaults = HOST_ALLOCATOR_VARIABLES | {
             "OMP_NUM_THREADS": str(threads),
             "GLOO_SOCKET_IFNAME": interface,
             "NCCL_SOCKET_IFNAME": f"={interface}",
@@ -170,9 +185,3 @@ def _prepare_data(config: Config) -> bool:
     if not config.run.replay:
         Tasks(config.task).start()
     return True
-
-
-def _scratch_parent() -> Path | None:
-    """Weights may reach vLLM through files here, so memory is best. Containers often allow it only 64 MB."""
-    memory = Path("/dev/shm")
-    return memory if os.access(memory, os.W_OK) and shutil.disk_usage(memory).free > 8 * 2**30 else None

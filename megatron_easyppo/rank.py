@@ -53,13 +53,13 @@ def _work(launch: Launch, rank: int, terminal: int) -> None:
     import torch.distributed as dist
 
     from megatron_easyppo.cluster.world import World
-    from megatron_easyppo.models.fp8 import hide_gpu_libraries
+    from megatron_easyppo.models.libraries import has_apex, hide_gpu_libraries
     from megatron_easyppo.runs.progress import show_on
 
     if rank == 0:
         show_on(os.fdopen(terminal, "w", errors="replace"))
     if not launch.config.model.transformer_engine:
-        hide_gpu_libraries()
+        hide_gpu_libraries(keep_apex=launch.placement.ranks[rank].gpu is not None and has_apex())
     work, ranks = pkgutil.resolve_name(launch.work), launch.placement.ranks
     threading.Thread(target=_beat, args=(launch.mailbox, rank), daemon=True).start()
     store: dist.Store

@@ -5,8 +5,6 @@ from functools import partial
 
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.job import Job, is_due, open_job
-from megatron_easyppo.losses.advantages import compute_targets
-from megatron_easyppo.losses.diagnostics import advantage_metrics
 from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.progress import Stopwatch, showing
 
@@ -34,10 +32,8 @@ def train(job: Job) -> None:
             sampler_metrics = job.probe_sampler()
             batch, metrics = rollouts.collect(meanwhile=partial(job.look_ahead, step))
         with watch.phase("values"):
-            kl_penalties, kl_metrics = actor.kl_penalties(batch)
-            values, spreads = critic.forecast(batch) if critic else (None, None)
-            targets = compute_targets(batch, values, config, kl_penalties, actor.importance_ratios(batch), spreads)
-            metrics |= sampler_metrics | kl_metrics | advantage_metrics(batch, targets, config)
+            targets, target_metrics = job.targets(batch)
+            metrics |= sampler_metrics | target_metrics
         for_actor = batch.episodes(without_truncated=config.actor.filter_truncated)
         for_critic = batch.episodes(without_truncated=config.critic.filter_truncated)
 

@@ -15,7 +15,7 @@ from support.tiny import read_jsonl
 
 from megatron_easyppo import cli
 from megatron_easyppo.config import Config, load_config
-from megatron_easyppo.config.loading import KEYS
+from megatron_easyppo.config.loading import KEYS, names_settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -56,7 +56,10 @@ def test_every_other_command_is_understood(words, tmp_path, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(yaml.dump({"model.path": "m", "data": {"train": "a", "eval": "b"}}))
     options = cli._parse(words)
-    assert "settings" not in options or isinstance(load_config(options.settings, words[0]), Config)
+    settings = getattr(options, "settings", [])
+    if words[0] == "verify" and not any(map(names_settings, settings)):
+        return
+    assert not settings or isinstance(load_config(settings, words[0]), Config)
 
 
 def test_every_key_that_the_manual_names_exists():

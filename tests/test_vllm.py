@@ -30,6 +30,7 @@ from megatron_easyppo.rollout import vllm_server
 from megatron_easyppo.rollout.driver import Driver
 from megatron_easyppo.rollout.engine import Request, Sampling, carry_on
 from megatron_easyppo.rollout.episodes import to_batch
+from megatron_easyppo.rollout.shared_gpus import SharedGpus
 from megatron_easyppo.rollout.transports import Gloo
 from megatron_easyppo.rollout.vllm_engine import VllmEngine, sampling_parameters
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
@@ -72,7 +73,9 @@ def connect(server, models, tmp_path):
 
     def connect(placement):
         launch = launch_of(config_from({"rollout.sync_bucket_megabytes": 0.1}), tmp_path, [server])
-        return VllmEngine([server], ModelFolder(models[0]), Gloo(launch, world), placement == "colocated")
+        return VllmEngine(
+            [server], ModelFolder(models[0]), Gloo(launch, world, SharedGpus(launch, world)), placement == "colocated"
+        )
 
     yield connect
     dist.destroy_process_group()

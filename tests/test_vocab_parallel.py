@@ -11,7 +11,7 @@ from support.ranks import build_models, config_from, on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_easyppo.losses.vocab_parallel import CHUNK_TOKENS, logprobs_and_entropy
+from megatron_easyppo.losses.vocab_parallel import logprobs_and_entropy
 
 VOCABULARY, ROWS = 97, 192
 
@@ -81,4 +81,4 @@ def largest_tensors_in_an_update(world, folder, lengths):
 def test_no_tensor_outgrows_a_chunk_of_logits_as_a_micro_batch_grows(tmp_path):
     rows = 16384
     folder = tiny.make_model(tmp_path, vocab_size=rows)
-    assert on_ranks(1, largest_tensors_in_an_update, folder, [200, 500]) == [CHUNK_TOKENS * rows] * 2
+    assert on_ranks(1, largest_tensors_in_an_update, folder, [200, 500]) == [512 * rows] * 2

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,6 +30,10 @@ def count_gpus() -> int:
             raise RunError(f"{message}: check the driver, the container's access to GPUs, and torch's CUDA build")
         log.warning("%s, and there is no NVIDIA driver; running on the CPU", message)
     return gpus
+
+
+def gpu_memory_bytes() -> int:
+    return torch.cuda.get_device_properties(0).total_memory
 
 
 def fp8_hardware() -> tuple[tuple[int, int], tuple[int, int]]:
@@ -78,9 +83,17 @@ def _obstacle_to_transformer_engine(config: Config, gpus: int) -> str | None:
     return None
 
 
-def free_host_bytes(root: Path = Path("/")) -> int:
+def host_memory_limit(root: Path = Path("/")) -> int:
     """Under Slurm or in a container, a control group's limit may come before the machine's."""
-    free = psutil.virtual_memory().available
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups(root))])
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    return min([psutil.virtual_memory().available, *(limit - in_use for limit, in_use in _control_groups(root))])
+
+
+def _control_groups(root: Path) -> Iterator[tuple[int, int]]:
+    """The memory limit of each group that holds this process, and what the group uses beside the page cache."""
     memberships = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
     for controller, limit, used, cache in _MEMORY_CONTROLLERS:
         own = Path(memberships.get(controller, "/").lstrip("/"))
@@ -89,5 +102,4 @@ def free_host_bytes(root: Path = Path("/")) -> int:
             with suppress(OSError, ValueError, KeyError):  # no such controller here, or no limit
                 counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 in_use = int((folder / used).read_text()) - sum(int(counters[name]) for name in cache)
-                free = min(free, int((folder / limit).read_text()) - in_use)
-    return free
+                yield int((folder / limit).read_text()), in_use

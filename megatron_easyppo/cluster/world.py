@@ -59,13 +59,6 @@ class World:
         self.barrier()
         return unwrap(share(attempt(compute) if self.is_leader else None, self._patient))
 
-    def release_cached_memory(self) -> None:
-        """Return to the driver what torch's allocator holds unused, on every rank, before a server claims it."""
-        if self.device.type == "cuda":
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
-        self.barrier()
-
 
 def host_store(address: str) -> dist.TCPStore:
     """On a free port, and unlike torch's own, on one interface only."""

@@ -70,7 +70,7 @@ for _dialect in (_Loader, _Dumper):
 
 def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "check", "plan"] = "train") -> Config:
     """Merge the configs among `arguments` from left to right, then apply the overrides among them."""
-    overrides = [word for word in arguments if re.match(r"[\w.-]+=", word) and not Path(word).is_file()]
+    overrides = [word for word in arguments if _is_override(word)]
     layers = _read_files([name for name in arguments if name not in overrides])
     layers.append(("the command line", _known_settings(map(_read_override, overrides), "the command line")))
 
@@ -98,6 +98,23 @@ def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "che
         raise UserError("\n".join(_explain(problem, origins) for problem in error.errors())) from None
     _anchor_paths(config)
     return config
+
+
+def names_settings(word: str) -> bool:
+    """Whether a word that could also name a new folder was meant as a config or an override, perhaps misspelt."""
+    if _is_override(word) or word.endswith((".yaml", ".yml")) or user_path(word).is_file():
+        return True
+    if word in _shipped_configs() or (user_path(word) / "config.yaml").is_file():
+        return True
+    return not user_path(word).is_dir() and bool(difflib.get_close_matches(word, _shipped_configs(), cutoff=0.8))
+
+
+def _is_override(word: str) -> bool:
+    return bool(re.match(r"[\w.-]+=", word)) and not Path(word).is_file()
+
+
+def _shipped_configs() -> list[str]:
+    return sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
 
 
 def dump_config(config: Config) -> str:
@@ -158,7 +175,7 @@ def _find_file(name: str) -> Path:
         raise UserError(f"{name}: {OVERRIDE_FORM}")
     if name.endswith((".yaml", ".yml")):
         raise UserError(f"the config {user_path(name).absolute()} does not exist")
-    shipped = sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml"))
+    shipped = _shipped_configs()
     if f"algorithm/{name}" in shipped:
         raise UserError(f"{name} is not a file; did you mean algorithm/{name}?")
     raise UserError(f"{name} is not a file, a key=value override or a shipped config ({', '.join(shipped)})")

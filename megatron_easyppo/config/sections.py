@@ -73,7 +73,7 @@ class RunConfig(Section):
     """Checkpoints kept, beside those that [the guard](collapse.md#what-is-kept) holds."""
     save_rollouts: bool = False
     """Write every training response to `rollouts/`."""
-    hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 600.0
+    hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 1800.0
     """How long a collective or a server may [make no progress](cluster.md#failures); from 5 to 86400."""
     accept_changes: list[Literal["data.train", "run.seed", "advantage.gamma", "task.reward_range", "critic.path"]] = []
     """Keys whose change a [resume](runs.md#resuming) would otherwise refuse."""
@@ -104,8 +104,11 @@ class ModelConfig(Section):
     """Tokens packed into one pass. A longer sequence goes alone. Changes memory use, not results."""
     recompute_activations: bool = False
     """Keep only each layer's input, and recompute the rest in the backward pass."""
+    recompute_layers: NonNegativeInt | None = None
+    """Recompute only this many layers of each pipeline stage, whatever `recompute_activations` says. `plan` suggests
+    the fewest that fit."""
     offload_activations: bool = False
-    """Recompute, and keep those inputs in host memory."""
+    """Recompute every layer, whatever `recompute_layers` says, and keep the layers' inputs in host memory."""
     offload_optimizer: bool = False
     """Keep Adam's state in host memory even during an update."""
 
@@ -116,9 +119,13 @@ class ModelConfig(Section):
             raise ValueError("float16 overflows without loss scaling; use bfloat16")
         return dtype
 
-    @property
-    def recomputes(self) -> bool:
-        return self.recompute_activations or self.offload_activations
+    def recomputed_layers(self, stage_layers: int) -> int:
+        """How many of a pipeline stage's layers are recomputed, counted from its first."""
+        if self.offload_activations:
+            return stage_layers
+        if self.recompute_layers is not None:
+            return min(self.recompute_layers, stage_layers)
+        return stage_layers if self.recompute_activations else 0
 
 
 class ParallelConfig(Section):

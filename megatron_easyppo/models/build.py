@@ -13,7 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_easyppo.config.sections import ModelConfig
-from megatron_easyppo.models import fp8
+from megatron_easyppo.models import fp8, kernels
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.attention import PackedAttention
 from megatron_easyppo.models.families.experts import expert_count, mixture_options
@@ -30,6 +30,8 @@ def build_chunks(architecture: Architecture, config: ModelConfig, groups: Groups
     hf, stages = architecture.hf, groups.pp.size() * groups.virtual_stages
     frequencies, rope_scale = architecture.rope()
     megatron = _transformer_config(architecture, config, groups, rope_scale)
+    if architecture.has_delta_net and find_spec("fla"):
+        kernels.make_delta_net_kernels_independent_of_length()
     multiple, mlp = VOCAB_ALIGNMENT * groups.tp.size(), "E" if expert_count(hf) else "-"
     pattern = "|".join("".join(_MIXER_SYMBOLS[kind] + mlp for kind in stage) for stage in architecture.stages(stages))
     chunks = []
@@ -63,7 +65,6 @@ def _transformer_config(
     architecture: Architecture, config: ModelConfig, groups: Groups, rope_scale: float
 ) -> TransformerConfig:
     hf, dtype = architecture.hf, getattr(torch, str(config.dtype))
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     return TransformerConfig(
         num_layers=2 * hf.num_hidden_layers,
         is_hybrid_model=True,
@@ -97,11 +98,19 @@ def _transformer_config(
         # Megatron then sums gradients over micro-batches and ranks, and averages over neither.
         calculate_per_token_loss=True,
         finalize_model_grads_func=_reduce_gradients,
-        **(recompute if config.recomputes else {}),
+        **_recompute_options(config.recomputed_layers(hf.num_hidden_layers)),
         **(mixture_options(hf) if expert_count(hf) else {}),
         **_layer_options(config),
+        **kernels.fusions(config, on_gpu=torch.device(torch.cuda.current_device()).type == "cuda"),
         **architecture.family.megatron_options(hf),
     )
+
+
+def _recompute_options(layers: int) -> dict[str, Any]:
+    """Megatron recomputes that many layers at the start of each stage, one at a time. It counts each of ours as two."""
+    if not layers:
+        return {}
+    return {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2 * layers}
 
 
 def _layer_options(config: ModelConfig) -> dict[str, Any]:
@@ -109,7 +118,6 @@ def _layer_options(config: ModelConfig) -> dict[str, Any]:
         return {"transformer_impl": "local"}
     return {
         "transformer_impl": "transformer_engine",
-        "gradient_accumulation_fusion": find_spec("fused_weight_gradient_mlp_cuda") is not None,  # Apex's kernel
         # Cached FP8 copies of the weights would stay on the GPU while the model is offloaded.
         "disable_parameter_transpose_cache": bool(config.offload),
         **fp8.megatron_options(config.fp8),

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.hub import download
+from megatron_easyppo.hub import cached, download
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.table import Row
 from megatron_easyppo.models.storage import HuggingFaceWeights, MegatronWeights, StoredWeights
@@ -61,9 +61,11 @@ class ModelFolder:
 
     @classmethod
     def find(cls, name: str, critic: bool = False, with_weights: bool = True) -> "ModelFolder":
-        """A folder, or a hub name, which is downloaded."""
+        """A folder, or a hub name. The hub is asked only if its cache does not hold the whole model."""
         if Path(name).exists():
             return cls(Path(name), critic)
+        if (path := cached(name, _DESCRIPTION_FILES)) and _is_whole(path, with_weights):
+            return cls(path, critic)
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         folder = cls(download(name, _DESCRIPTION_FILES), critic)
         for weights in ("model*.safetensors*", "pytorch_model*.bin*") if with_weights else ():
@@ -161,3 +163,16 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
         raise UserError(f"{folder} has format version {version}; this release reads version {FORMAT_VERSION}")
     return manifest
+
+
+def _is_whole(cached_folder: Path, with_weights: bool) -> bool:
+    """Another tool, or a download that was interrupted, may have put only a part of a model in the cache."""
+    present = {path.name for path in cached_folder.iterdir() if path.exists()}
+    if "config.json" not in present or present.isdisjoint(_VOCABULARY_FILES):
+        return False
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (index := f"{name}.index.json") in present:
+            return not with_weights or present.issuperset(read_json(cached_folder / index)["weight_map"].values())
+        if name in present:
+            return True
+    return not with_weights

@@ -1,6 +1,5 @@
 """Transformer Engine's FP8 recipes: what each needs of the GPU and of shapes, and what delayed scaling needs of us."""
 
-import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -101,12 +100,3 @@ def update_forward_scales() -> None:
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
     FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=True)
-
-
-def hide_gpu_libraries() -> None:
-    """Call before Megatron is imported: it takes these libraries' optimizer and kernels whenever they are installed.
-
-    FlashInfer comes with vLLM. Megatron uses it only for inference, and takes seconds to import it.
-    """
-    for name in ("transformer_engine", "apex", "amp_C", "flashinfer"):
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """The layer specs: Transformer Engine's layers, or Megatron's own with plain torch where they need that library."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -18,6 +19,7 @@ from megatron.core.transformer import ModuleSpec, TransformerConfig, Transformer
 from torch import Tensor
 
 from megatron_easyppo.models.attention import PackedAttention
+from megatron_easyppo.models.libraries import has_apex
 
 
 class RMSNorm(torch.nn.Module):
@@ -32,11 +34,23 @@ class RMSNorm(torch.nn.Module):
         self.weight = torch.nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
         # Each rank sees only its share of the tokens, so Megatron must sum this gradient over the ranks.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+        self._rms_norm: Callable[..., Tensor] = _apex_rms_norm if has_apex() else _torch_rms_norm
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden.float(), self.weight.shape, self.weight.float() + self.offset, self.eps).to(
-            hidden.dtype
-        )
+        # In bf16, adding 1 to a zero-centred weight would round away most of what it has learnt.
+        weight = self.weight.float() + self.offset if self.offset else self.weight
+        return self._rms_norm(hidden, weight, self.eps).to(hidden.dtype)
+
+
+def _torch_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(hidden.float(), weight.shape, weight.float(), eps)
+
+
+def _apex_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The kernel computes in fp32 whatever it is given, so bf16 needs no copy."""
+    from apex.normalization.fused_layer_norm import fused_rms_norm_affine
+
+    return fused_rms_norm_affine(hidden.to(weight.dtype), weight, weight.shape, eps)
 
 
 class DeltaNetNorm(torch.nn.RMSNorm):
@@ -51,6 +65,10 @@ class DeltaNetNorm(torch.nn.RMSNorm):
 
 class DeltaNet(GatedDeltaNet):
     gate_params_dtype = torch.float32  # the decay is an exponential of an exponential of these
+
+    def _resolve_cu_seqlens(self, _padded_bounds: None, bounds: Tensor, *_: Any, **__: Any) -> Tensor:
+        """Megatron would check the sequences' bounds on the host, which waits for the GPU four times in each layer."""
+        return bounds
 
 
 class OffloadingStack(HybridStack):

@@ -11,11 +11,12 @@ import numpy as np
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.sections import ParallelConfig
-from megatron_easyppo.losses.vocab_parallel import CHUNK_TOKENS
+from megatron_easyppo.losses.vocab_parallel import tokens_in_a_chunk
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.experts import expert_count, is_expert, shared_expert_size
 from megatron_easyppo.models.families.table import Row, head_size, layer_types
 
+GIB = 2**30
 ADAM_BYTES = 12  # for a parameter: its fp32 copy and two moments
 
 
@@ -75,6 +76,10 @@ def number_bytes(config: Config) -> int:
     return 4 if config.model.dtype == "float32" else 2
 
 
+def sampler_weight_bytes(actor: Model, config: Config) -> int:
+    return actor.parameters * (1 if config.rollout.fp8 else number_bytes(config))
+
+
 def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bool) -> Footprint:
     hf, settings = model.architecture.hf, config.model
     layout = config.parallel if model.is_policy else config.critic.parallel or config.parallel
@@ -83,30 +88,34 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
 
     sequences = math.ceil(config.responses_per_step / update.mini_batches / (ranks // layout.replica_ranks))
     micro_batches = math.ceil(sequences / max(1, settings.micro_batch_tokens // longest))
-    tokens = longest * math.ceil(sequences / micro_batches) / layout.context
+    # Shorter sequences may fill the room that those at the limit leave in a pack.
+    tokens = min(max(longest, settings.micro_batch_tokens), sequences * longest) / layout.context
     saved = _Saved(model.architecture, layout, size, bool(settings.transformer_engine), on_gpu, longest)
     hidden = size * hf.hidden_size * tokens
     embedding = hf.vocab_size * hf.hidden_size / layout.tensor
-    # With recomputation, one half of one layer exists in full. Its backward pass adds gradients of its own.
-    widest = tokens * max(saved.mlp, *map(saved.mixer, set(layer_types(hf))))
-    backward = widest * (1.25 if settings.recomputes else 0.25)
+    widest = tokens * max(saved.mlp, *map(saved.mixer, set(layer_types(hf))))  # of a layer's two halves
 
     stages, by_stage = model.architecture.stages(layout.pipeline * layout.virtual_pipeline), []
     for stage in range(layout.pipeline):
-        layers = [kind for chunk in stages[stage :: layout.pipeline] for kind in chunk]
+        chunks = stages[stage :: layout.pipeline]
+        layers = [kind for chunk in chunks for kind in chunk]
+        stored = [kind for chunk in chunks for kind in chunk[settings.recomputed_layers(len(chunk)) :]]
         first, last = stage == 0, stage == layout.pipeline - 1
         cut, copied, experts = sum(map(model.layer_parameters.__getitem__, layers), np.zeros(3))
         matrices = first + (last and model.is_policy and not (first and hf.tie_word_embeddings))
         dense, own_experts = cut / layout.tensor + copied + matrices * embedding, experts / layout.expert
         updated = (dense * layout.tensor + experts) / stage_ranks
 
-        each = tokens * sum(saved.mixer(kind) + saved.mlp for kind in layers)
-        each = 2 * len(layers) * hidden / layout.tensor if settings.recomputes else each
+        each = tokens * sum(saved.mixer(kind) + saved.mlp for kind in stored)
+        each += 2 * (len(layers) - len(stored)) * hidden / layout.tensor  # a recomputed layer keeps its halves' inputs
+        # A backward pass adds gradients of its own. A recomputed half exists in full, where stored layers were if any.
+        backward = widest * (0.25 if stored else 1.25)
         waiting = each * _passes_in_flight(layout, stage, micro_batches)
         offloaded = waiting * settings.offload_activations
         head = last * (tokens * saved.norm(hf.hidden_size) / layout.tensor + 4 * hidden)
-        if last and model.is_policy:  # the weight's gradient and a chunk's part of it, and a chunk's logits twice
-            head += 8 * embedding + 8 * min(CHUNK_TOKENS, tokens) * hf.vocab_size / layout.tensor
+        if last and model.is_policy:  # the weight's gradient in fp32 and in its own type, and a chunk's logits twice
+            rows = math.ceil(hf.vocab_size / layout.tensor)
+            head += 8 * embedding + 8 * min(tokens_in_a_chunk(rows, on_gpu), tokens) * rows
         temporaries = max(head, backward, first * size * embedding)
         # Transformer Engine keeps each weight in FP8 and transposed, unless the model is offloaded.
         cached = 2 * (cut / layout.tensor + own_experts) * bool(settings.fp8 and not settings.offload)
@@ -154,11 +163,12 @@ class _Saved:
     @property
     def mlp(self) -> float:
         hf = self.architecture.hf
+        swiglu = 3 if self.on_gpu else 5  # in intermediate sizes; the fused kernel keeps only its input and its result
         if not expert_count(hf):
-            return self._input + 5 * self.size * hf.intermediate_size / self.layout.tensor
+            return self._input + swiglu * self.size * hf.intermediate_size / self.layout.tensor
         # If routing is even, a rank's experts receive as many tokens as it sends.
-        routed = hf.num_experts_per_tok * (hf.hidden_size + 6 * hf.moe_intermediate_size)
-        shared = shared_expert_size(hf) and hf.hidden_size + 5 * shared_expert_size(hf)
+        routed = hf.num_experts_per_tok * (hf.hidden_size + (swiglu + (not self.on_gpu)) * hf.moe_intermediate_size)
+        shared = shared_expert_size(hf) and hf.hidden_size + swiglu * shared_expert_size(hf)
         return self._input + self.size * (routed + shared) / self.layout.tensor
 
     def mixer(self, kind: str) -> float:
@@ -214,10 +224,9 @@ class TrainerMemory:
 
         resting = sum(map(state, parts.values()), reference) * (not settings.offload)
         updates = {name: resting + state(part) * bool(settings.offload) + part.working for name, part in parts.items()}
-        # A tensor is gathered whole, then split into its HF parts, while one bucket fills and another travels.
-        sending = 2 * (
-            models["actor"].largest_tensor * number_bytes(config) + config.rollout.sync_bucket_megabytes * 2**20
-        )
+        # A tensor is gathered whole, split into its HF parts and copied, while one bucket fills and another travels.
+        sending = 3 * models["actor"].largest_tensor * number_bytes(config)
+        sending += int(2 * config.rollout.sync_bucket_megabytes * 2**20)
         host = sum((part.weights for part in parts.values()), reference) * bool(settings.offload)
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)
         host += np.max([part.offloaded_activations for part in parts.values()], axis=0)

@@ -1,6 +1,7 @@
 """Whether a job fits on some GPUs, and the layouts in which it would."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,27 +13,22 @@ from megatron_easyppo.cluster.hardware import choose_defaults
 from megatron_easyppo.cluster.placement import Placement, fewest_ranks, place, ranks_asked
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.hub import download
+from megatron_easyppo.hub import cached, download
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.experts import expert_count
-from megatron_easyppo.models.families.table import head_size, layer_types
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
-from megatron_easyppo.planning.memory import TrainerMemory, number_bytes, trained_models
+from megatron_easyppo.planning.host import host_bytes
+from megatron_easyppo.planning.memory import GIB, TrainerMemory, sampler_weight_bytes, trained_models
+from megatron_easyppo.planning.servers import cache_room, longest_sequence_bytes
 from megatron_easyppo.rollout.transformers_engine import MAX_ROWS
 from megatron_easyppo.rollout.vllm_server import gpu_memory_share
 from megatron_easyppo.runs.checkpoints import find_model
 
-GIB = 2**30
 GPU_GIB = {"h100": 79, "h200": 139, "b200": 178, "a100": 79, "a100-40": 39, "l40s": 44}
 # Allowances for what is not a tensor.
 _RANK_BYTES = 3 * GIB  # a CUDA context, with NCCL's buffers and the libraries' workspaces
 _SLEEPING_SERVER_BYTES = 2 * GIB
-_SERVER_WORKSPACE_BYTES = 4 * GIB  # activations and CUDA graphs
-_PROCESS_HOST_BYTES = 5 * GIB
 _FRAGMENTATION = 1.1
-
-# Each saves more memory than the one before it, and costs more time.
-_SAVINGS = ("model.recompute_activations", "model.offload_optimizer", "model.offload_activations")
 
 
 @dataclass(frozen=True)
@@ -47,9 +43,12 @@ class Estimate:
 
 
 class Planner:
-    def __init__(self, config: Config, gpu: str, gpus: int | None, gpus_per_node: int) -> None:
+    def __init__(
+        self, config: Config, gpu: str, gpus: int | None, gpus_per_node: int, host_gib: float | None = None
+    ) -> None:
         """It assumes the GPU stack to be installed, as a login node may lack it."""
         self.config, self.gpu, self.capacity = config, gpu, _capacity(gpu)
+        self.host_capacity = None if host_gib is None else int(host_gib * GIB)  # of a node
         choose_defaults(config, on_gpus=True)
         if config.model.transformer_engine is None:
             config.model.transformer_engine = config.model.dtype == "bfloat16"
@@ -74,45 +73,75 @@ class Planner:
         placement = place(config, self.nodes)
         trainer = TrainerMemory.of(self.models, config, len(placement.ranks), on_gpu=True)
         share, width = gpu_memory_share(config) * self.capacity, min(config.rollout.widths)
-        weights = self.actor.parameters * (1 if config.rollout.fp8 else number_bytes(config))
+        weights = sampler_weight_bytes(self.actor, config)
         colocated = bool(placement.servers) and config.rollout.placement == "colocated"
 
         if placement.servers:
-            room = share - weights / width - _SERVER_WORKSPACE_BYTES
-            cached, beside = max(0, int(room / self._cache_bytes(config, width))), _SLEEPING_SERVER_BYTES * colocated
+            room = cache_room(self.actor, config, width, self.capacity)
+            sequences = max(0, int(room / longest_sequence_bytes(self.actor, config, width)))
+            beside = _SLEEPING_SERVER_BYTES * colocated
             awake = max(share + trainer.resting.max(), weights / width + beside + trainer.syncing.max()) + _RANK_BYTES
             rollout = awake if colocated else share
         else:  # the transformers engine keeps a whole model on the first rank
-            cached, beside = max(MAX_ROWS, config.rollout.samples_per_prompt), weights
-            rollout = _RANK_BYTES + beside + trainer.resting[0] + cached * self._cache_bytes(config, 1)
+            sequences, beside = max(MAX_ROWS, config.rollout.samples_per_prompt), weights
+            cache = sequences * longest_sequence_bytes(self.actor, config, 1)
+            rollout = _RANK_BYTES + beside + trainer.resting[0] + cache
         updates = {name: peaks.max() for name, peaks in trainer.updates.items()}
         updates["actor"] = max(updates["actor"], trainer.syncing.max())
         phases = {"rollout": rollout} | {n: _FRAGMENTATION * peak + _RANK_BYTES + beside for n, peak in updates.items()}
 
-        host = [0.0] * len(self.nodes)
-        for device, size in zip(placement.ranks, trainer.host, strict=True):
-            host[device.node] += size + _PROCESS_HOST_BYTES
-        for devices in placement.servers:  # a sleeping server's weights wait on the host
-            host[devices[0].node] += weights * colocated + len(devices) * _PROCESS_HOST_BYTES
+        host = max(host_bytes(config, self.actor, trainer, placement, node) for node in range(len(self.nodes)))
         problems = [
             f"the {name} phase needs {size / GIB:.1f} GiB" for name, size in phases.items() if size > self.capacity
         ]
-        if not cached:
+        if self.host_capacity is not None and host > self.host_capacity:
+            problems.append(f"a node needs {host / GIB:,.1f} GiB of host memory")
+        if not sequences:
             problems.append("a vLLM server has no room for its weights and one sequence: raise rollout.tensor_parallel")
         gpu_bytes = {name: int(size) for name, size in phases.items()}
-        return Estimate(config, placement, trainer, gpu_bytes, int(max(host)), cached, problems)
+        return Estimate(config, placement, trainer, gpu_bytes, host, sequences, problems)
 
     def layouts_that_fit(self) -> list[tuple[dict[str, Any], Estimate]]:
         """Each with its overrides and with the fewest savings that it needs, the likely fastest first."""
         found = []
         for layout in self._layouts():
-            for savings in range(len(_SAVINGS) + 1):
-                overrides = layout | {key: index < savings for index, key in enumerate(_SAVINGS)}
-                if estimate := self._with_servers_that_fit(overrides):
-                    data = len(estimate.placement.ranks) // estimate.config.parallel.replica_ranks
-                    found.append((overrides | {"parallel.data": data}, estimate))
-                    break
+            if fitting := self._with_fewest_savings(layout):
+                overrides, estimate = fitting
+                data = len(estimate.placement.ranks) // estimate.config.parallel.replica_ranks
+                found.append((overrides | {"parallel.data": data}, estimate))
         return sorted(found, key=lambda entry: self._relative_time(entry[1]))
+
+    def fewest_recomputed_layers(self, overrides: dict[str, Any]) -> int | None:
+        """The least model.recompute_layers at which the job fits with these overrides, if there is one."""
+
+        def fits(layers: int) -> bool:
+            recomputing = {"model.recompute_layers": layers, "model.offload_activations": False}
+            return self._with_servers_that_fit(overrides | recomputing) is not None
+
+        most = self._stage_layers(self._overridden(overrides))
+        return bisect_left(range(most), True, key=fits) if fits(most) else None
+
+    def _with_fewest_savings(self, layout: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
+        """Recomputation comes first. Each kind of offloading saves more memory than that, and costs more time."""
+        on_gpu = layout | {"model.offload_optimizer": False, "model.offload_activations": False}
+        layers = self.fewest_recomputed_layers(on_gpu)
+        if layers is None:
+            recomputing = on_gpu | {"model.recompute_layers": self._stage_layers(self._overridden(layout))}
+            recomputing["model.offload_optimizer"] = True
+            candidates = [recomputing, recomputing | {"model.offload_activations": True}]
+        elif layers or self.config.model.recomputed_layers(1):
+            candidates = [on_gpu | {"model.recompute_layers": layers}]
+        else:
+            candidates = [on_gpu]
+        return next(filter(None, map(self._with_servers_that_fit, candidates)), None)
+
+    def _stage_layers(self, config: Config) -> int:
+        """Of the longest pipeline stage in either model."""
+        layouts = {"actor": config.parallel, "critic": config.critic.parallel or config.parallel}
+        return max(
+            math.ceil(model.architecture.hf.num_hidden_layers / layouts[name].pipeline / layouts[name].virtual_pipeline)
+            for name, model in self.models.items()
+        )
 
     def _layouts(self) -> Iterator[dict[str, Any]]:
         gpus, experts = sum(self.nodes), expert_count(self.actor.architecture.hf) or 1
@@ -126,16 +155,20 @@ class Planner:
                     f"parallel.{name}": size for name, size in (layout | {"virtual_pipeline": 1, "data": None}).items()
                 }
 
-    def _with_servers_that_fit(self, overrides: dict[str, Any]) -> Estimate | None:
-        """Adds wider servers to `overrides`, if the configured ones have no room."""
+    def _overridden(self, overrides: dict[str, Any]) -> Config:
         config = self.config.model_copy(deep=True)
         for key, value in overrides.items():
-            setattr(getattr(config, key.split(".")[0]), key.split(".")[1], value)
+            section, name = key.split(".")
+            setattr(getattr(config, section), name, value)
+        return config
+
+    def _with_servers_that_fit(self, overrides: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
+        """The overrides gain wider servers, if the configured ones have no room."""
         with suppress(UserError):
-            while not (estimate := self.estimate(config)).cached_sequences:
-                config.rollout.tensor_parallel, config.rollout.replicas = 2 * max(config.rollout.widths), None
-                overrides |= {"rollout.tensor_parallel": config.rollout.tensor_parallel, "rollout.replicas": None}
-            return None if estimate.problems else estimate
+            while not (estimate := self.estimate(self._overridden(overrides))).cached_sequences:
+                width = 2 * max(estimate.config.rollout.widths)
+                overrides = overrides | {"rollout.tensor_parallel": width, "rollout.replicas": None}
+            return None if estimate.problems else (overrides, estimate)
         return None
 
     def _relative_time(self, estimate: Estimate) -> float:
@@ -146,19 +179,10 @@ class Planner:
         fullest = math.ceil(layers / layout.pipeline) * layout.pipeline / layers
         exchanges = 0.08 * math.log2(layout.tensor) + 0.06 * math.log2(layout.context) + 0.04 * math.log2(layout.expert)
         exchanges += 0.3 * (layout.tensor * layout.context > self.nodes[0]) + 0.3 * (layout.expert > self.nodes[0])
-        savings = model.recomputes / 3 + 0.1 * model.offload_optimizer + 0.1 * model.offload_activations
+        stage = self._stage_layers(estimate.config)
+        recomputed = model.recomputed_layers(stage) / stage
+        savings = recomputed / 3 + 0.1 * model.offload_optimizer + 0.1 * model.offload_activations
         return (1 + (layout.pipeline - 1) / passes) * fullest * (1 + exchanges + 0.03 * (layout.pipeline - 1) + savings)
-
-    def _cache_bytes(self, config: Config, width: int) -> float:
-        """On each of a server's GPUs, for a sequence of the greatest length."""
-        architecture, hf = self.actor.architecture, self.actor.architecture.hf
-        attending = layer_types(hf).count("full_attention")
-        token = 2 * max(1, hf.num_key_value_heads / width) * head_size(hf) * number_bytes(config)
-        total = attending * token * architecture.longest_sequence(config)
-        if architecture.has_delta_net:
-            state = 4 * hf.linear_num_value_heads * hf.linear_key_head_dim * hf.linear_value_head_dim / width
-            total += (hf.num_hidden_layers - attending) * state
-        return total
 
 
 def _capacity(gpu: str) -> int:
@@ -172,6 +196,8 @@ def _architecture(name: str, critic: bool) -> Architecture:
     """Of a hub model, only config.json is fetched."""
     if Path(name).exists():
         return find_model(name, critic).architecture
+    if (folder := cached(name, ["config.json"])) and (folder / "config.json").exists():
+        return Architecture.read(folder)
     return Architecture.read(download(name, ["config.json"]))
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from megatron_easyppo.config import flatten
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.planning.memory import ADAM_BYTES
-from megatron_easyppo.planning.planner import GIB, Planner
+from megatron_easyppo.planning.memory import ADAM_BYTES, GIB
+from megatron_easyppo.planning.planner import Planner
 
 _LAYOUTS_SHOWN = 8
 
@@ -48,6 +48,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
         "hardware": {
             "gpu": planner.gpu,
             "gpu_bytes": planner.capacity,
+            "host_bytes": planner.host_capacity,
             "gpus": sum(planner.nodes),
             "nodes": len(planner.nodes),
         },
@@ -62,6 +63,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
         },
         "gpu_bytes": estimate.gpu_bytes,
         "host_bytes": estimate.host_bytes,
+        "recompute_layers": planner.fewest_recomputed_layers({}),
         "checkpoint_bytes": checkpoint,
         # A save is complete before an old one goes, and the guard may hold one back.
         "disk_bytes": checkpoint * (config.run.keep_last + 1 + (config.guard.action != "ignore")),
@@ -89,18 +91,26 @@ def as_text(summary: dict[str, Any]) -> str:
     lines += [
         "",
         f"GPU      {_phases(summary)}",
-        f"host     {_gib(summary['host_bytes'])} on the fullest node",
+        *_recomputation(summary["recompute_layers"]),
+        f"host     {_gib(summary['host_bytes'])} on the fullest node, "
+        + (f"which has {_gib(hardware['host_bytes'])}" if hardware["host_bytes"] else "which --host-memory=GIB checks"),
         f"disk     {_gib(summary['checkpoint_bytes'])} a checkpoint, {_gib(summary['disk_bytes'])} for the run",
         "",
         "The job fits." if summary["fits"] else f"The job does not fit: {'; '.join(summary['problems'])}.",
         "",
         "Layouts that fit, the likely fastest first:"
         if summary["layouts"]
-        else "No layout fits: use more GPUs, shorter responses or a smaller critic.",
+        else "No layout fits: use more nodes, shorter responses or a smaller critic.",
     ]
     for layout in summary["layouts"][:_LAYOUTS_SHOWN]:
         lines += [f"  {' '.join(layout['overrides']) or '(as configured)'}", f"      # {_phases(layout)}"]
     return "\n".join(lines)
+
+
+def _recomputation(layers: int | None) -> list[str]:
+    if layers is None:
+        return []
+    return [f"         model.recompute_layers={layers} is the least recomputation that fits in this layout"]
 
 
 def _phases(entry: dict[str, Any]) -> str:

@@ -34,21 +34,24 @@ class MemoryWatch:
     @contextmanager
     def measuring(self, phase: str) -> Iterator[None]:
         """Logs a phase's first peak, and each that is a quarter above both the prediction and the last one logged."""
-        if self._on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        else:
-            with suppress(OSError):
-                Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        self.reset_peak()
         yield
-        self.highest = max(self.highest, self._peak())
-        if phase in self._predicted and (peak := max(self._world.on_all(self._peak))) > 1.25 * self._logged[phase]:
+        self.highest = max(self.highest, self.peak())
+        if phase in self._predicted and (peak := max(self._world.on_all(self.peak))) > 1.25 * self._logged[phase]:
             self._logged[phase] = max(peak, self._predicted[phase])
             log.info(
                 "%s memory: measured %.3g GiB %s, predicted %.3g GiB for an update on responses at the length limit",
                 *(phase, peak / 2**30, "of tensors" if self._on_gpu else "of growth", self._predicted[phase] / 2**30),
             )
 
-    def _peak(self) -> int:
+    def reset_peak(self) -> None:
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
+
+    def peak(self) -> int:
         return torch.cuda.max_memory_allocated() if self._on_gpu else _process_bytes("VmHWM") - self._before
 
 

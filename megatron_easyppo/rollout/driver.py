@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from itertools import product
+from itertools import islice, product
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
@@ -36,12 +36,18 @@ class Driver:
         sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
         return self._episodes(prompts, rollout.samples_per_prompt, sampling, occasion, check, on_finish)
 
-    def evaluation_episodes(self, step: int, check: Check) -> Iterator[tuple[str, list[Episode]]]:
+    def evaluation_episodes(
+        self, step: int, check: Check, most_prompts: int | None = None
+    ) -> Iterator[tuple[str, list[Episode]]]:
         """File by file."""
         options = self._config.eval
         sampling = Sampling(self._config.rollout.max_response_tokens, options.temperature, options.top_p)
         for name, file in self._prompts.eval.items():
-            yield name, self._episodes(file, options.samples_per_prompt, sampling, f"eval/{name}/{step}", check, None)
+            prompts = islice(file, most_prompts)
+            yield (
+                name,
+                self._episodes(prompts, options.samples_per_prompt, sampling, f"eval/{name}/{step}", check, None),
+            )
 
     def probe(self, step: int, position: int, groups: int, check: Check) -> list[Episode]:
         """The beginnings of a few responses, with no tool and no reward."""

@@ -19,6 +19,7 @@ from megatron_easyppo.rollout.driver import Driver
 from megatron_easyppo.rollout.engine import Check, Engine, Weights, carry_on
 from megatron_easyppo.rollout.episodes import Episode, to_batch
 from megatron_easyppo.rollout.refills import Draw, draw_batch
+from megatron_easyppo.rollout.shared_gpus import SharedGpus
 from megatron_easyppo.rollout.statistics import evaluation_metrics, staleness_metrics
 from megatron_easyppo.rollout.transformers_engine import TransformersEngine
 from megatron_easyppo.rollout.transports import Transport, open_transport
@@ -42,10 +43,15 @@ def open_rollouts(
 ) -> Iterator["Rollouts"]:
     """Waits for the servers. Only rank 0 has `prompts` and an archive."""
     config, driver = launch.config, None
-    transport = open_transport(launch, world) if launch.servers else None
     with ExitStack() as stack:
         if prompts:
             workers = stack.enter_context(closing(Workers(config.task)))
+            for server in launch.servers:
+                server.wait_until_ready()
+        world.wait_for_all()
+        gpus = SharedGpus(launch, world)
+        transport = open_transport(launch, world, gpus) if launch.servers else None
+        if prompts:
             engine: Engine
             if transport:
                 colocated, ahead = config.rollout.placement == "colocated", config.rollout.max_staleness_steps
@@ -54,7 +60,7 @@ def open_rollouts(
                 engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
             driver = Driver(config, model, prompts, workers, engine)
         world.wait_for_all()
-        yield Rollouts(launch, world, driver, transport, check, archive)
+        yield Rollouts(launch, world, gpus, driver, transport, check, archive)
 
 
 class Rollouts:
@@ -62,13 +68,14 @@ class Rollouts:
         self,
         launch: Launch,
         world: World,
+        gpus: SharedGpus,
         driver: Driver | None,
         transport: Transport | None,
         check: Check,
         archive: Archive | None,
     ) -> None:
         self._config, self._world, self._archive = launch.config, world, archive
-        self._driver, self._transport, self._check = driver, transport, check
+        self._gpus, self._driver, self._transport, self._check = gpus, driver, transport, check
         self.step = self.position = 0  # batches and prompts collected so far; what is only submitted does not count
         self._versions: list[int] = []  # the steps whose weights were loaded
         self._threads = ThreadPoolExecutor(
@@ -86,7 +93,7 @@ class Rollouts:
         )
 
     def load(self, weights: Weights) -> None:
-        self._hand_over_devices()
+        self._gpus.hand_over()
         weights = self._once_the_engine_is_free(weights)
         if self._driver:
             self._versions.append(self.step)
@@ -104,15 +111,14 @@ class Rollouts:
         """
         rollout = self._config.rollout
         if rollout.max_staleness_steps and self._driver:
-            probe = partial(self._driver.probe, step, self.position, self._probed_groups, self._check)
-            self._probe = self._threads.submit(probe).result
+            self._probe = self._threads.submit(self._sample_probe, step, self.position).result
         last = min(step + rollout.max_staleness_steps, self._config.run.steps)
         for later in range(step + len(self._submitted), last + 1):
             self._submit(later, self.position + (later - step) * rollout.prompts_per_step)
 
     def collect(self, meanwhile: Callable[[Batch], None] = lambda _: None) -> tuple[Batch, Metrics]:
         """`meanwhile` may be shown some of the episodes early."""
-        self._hand_over_devices()
+        self._gpus.hand_over()
         draw, arrivals = self._submitted.popleft()
         while self._shows_episodes_early and (part := self._world.from_leader(arrivals.take)):
             meanwhile(part)
@@ -124,12 +130,19 @@ class Rollouts:
         """A few tokens from each server's latest weights, when sampling runs ahead. No two servers share a group."""
         return self._world.from_leader(lambda: to_batch(self._probe()))
 
-    def evaluate(self, step: int, keep: Keep | None = None) -> Metrics:
-        """Gives way to a stop, except in the last step, which no later job would come back to."""
-        self._hand_over_devices()
-        return self._world.from_leader(
-            partial(self._evaluate, step, self._check if step < self._config.run.steps else carry_on, keep)
-        )
+    def probe_now(self) -> Batch:
+        """The same, when nothing has been submitted."""
+        self._gpus.hand_over()
+        return self._world.from_leader(lambda: to_batch(self._sample_probe(self.step, self.position)))
+
+    def evaluate(self, step: int, keep: Keep | None = None, most_prompts: int | None = None) -> Metrics:
+        """On each file's first `most_prompts`, or on all.
+
+        It gives way to a shutdown request, except in the last step, which no later job would come back to.
+        """
+        self._gpus.hand_over()
+        check = self._check if step < self._config.run.steps else carry_on
+        return self._world.from_leader(partial(self._evaluate, step, check, keep, most_prompts))
 
     def require_faithful_sampler(self, metrics: Metrics) -> None:
         gap = metrics.get("rollout/fresh_logprob_gap", metrics["rollout/logprob_gap"])
@@ -144,10 +157,6 @@ class Rollouts:
         """It may first finish sampling ahead, for longer than the other ranks can wait in a training collective."""
         self._world.wait_for_all()
         yield from weights
-
-    def _hand_over_devices(self) -> None:
-        if self._config.rollout.placement == "colocated":
-            self._world.release_cached_memory()
 
     def _submit(self, step: int, position: int) -> None:
         """With devices of its own, sampling starts now. On shared ones it starts in `collect`."""
@@ -170,10 +179,14 @@ class Rollouts:
         lag = staleness_metrics(draw.episodes, self._versions) if self._config.rollout.max_staleness_steps else {}
         return to_batch(draw.episodes), draw.metrics | lag, draw.prompts_used
 
-    def _evaluate(self, step: int, check: Check, keep: Keep | None) -> Metrics:
+    def _sample_probe(self, step: int, position: int) -> list[Episode]:
+        assert self._driver
+        return self._driver.probe(step, position, self._probed_groups, self._check)
+
+    def _evaluate(self, step: int, check: Check, keep: Keep | None, most_prompts: int | None) -> Metrics:
         assert self._driver
         metrics: Metrics = {}
-        for name, episodes in self._driver.evaluation_episodes(step, check):
+        for name, episodes in self._driver.evaluation_episodes(step, check, most_prompts):
             metrics |= evaluation_metrics(name, episodes)
             if keep:
                 keep(name, episodes)

@@ -6,7 +6,6 @@ On CPUs, files and gloo take their places.
 
 import base64
 import pickle
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +19,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from megatron_easyppo.cluster.environment import fixed_segments
 from megatron_easyppo.cluster.world import World, host_store
 from megatron_easyppo.errors import ServerFailed
 from megatron_easyppo.models.storage import in_buckets
 from megatron_easyppo.rollout.engine import Weights
+from megatron_easyppo.rollout.shared_gpus import SharedGpus
 from megatron_easyppo.rollout.vllm_server import in_parallel
 from megatron_easyppo.runs.launch import Launch
 
@@ -32,8 +33,8 @@ Step = Callable[[], None]
 
 
 class Transport(ABC):
-    def __init__(self, launch: Launch, world: World) -> None:
-        self._launch, self._world = launch, world
+    def __init__(self, launch: Launch, world: World, gpus: SharedGpus) -> None:
+        self._launch, self._world, self._gpus = launch, world, gpus
         self._servers, self._placement = launch.servers, launch.placement
 
     def connect(self) -> None:
@@ -43,6 +44,11 @@ class Transport(ABC):
     def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
         """On every rank, all of which raise a server's failure. Rank 0 alone runs `before` and `after`."""
         self._world.from_leader(before)
+        self._send_buckets(weights)
+        self._gpus.hand_over()
+        self._world.from_leader(after)
+
+    def _send_buckets(self, weights: Weights) -> None:
         # The next bucket is gathered, over the trainer's own groups, while this one travels.
         with ThreadPoolExecutor(1, initializer=self._world.claim_device) as sender:
             sending = sender.submit(lambda: None)
@@ -50,8 +56,6 @@ class Transport(ABC):
                 sending.result()
                 sending = sender.submit(self._send_or_explain, bucket)
             sending.result()
-        self._world.release_cached_memory()
-        self._world.from_leader(after)
 
     def _send_or_explain(self, bucket: Bucket) -> None:
         try:
@@ -92,12 +96,15 @@ class Files(Transport):
 class CudaIpc(Transport):
     """Each rank lends its copy of the bucket to the vLLM worker on its GPU."""
 
-    def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
-        """To open an expandable segment, a worker must be allowed to trace this process, which many kernels forbid."""
+    def _send_buckets(self, weights: Weights) -> None:
+        """To open an expandable segment, a worker must be allowed to trace this process, which many kernels forbid.
+
+        So new memory comes from fixed segments meanwhile. Each tensor is copied there, as it may be a parameter itself.
+        """
         settings = torch._C._accelerator_getAllocatorSettings()
-        torch._C._accelerator_setAllocatorSettings(re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", settings))
+        torch._C._accelerator_setAllocatorSettings(fixed_segments(settings))
         try:
-            super().send(weights, before, after)
+            super()._send_buckets((name, tensor.clone()) for name, tensor in weights)
         finally:
             torch._C._accelerator_setAllocatorSettings(settings)
 
@@ -188,14 +195,14 @@ class Gloo(Broadcast):
             ) from None
 
 
-def open_transport(launch: Launch, world: World) -> Transport:
-    kinds: dict[str, Callable[[Launch, World], Transport]] = {
+def open_transport(launch: Launch, world: World, gpus: SharedGpus) -> Transport:
+    kinds: dict[str, Callable[[Launch, World, SharedGpus], Transport]] = {
         "files": Files,
         "ipc": CudaIpc,
         "nccl": Nccl,
         "gloo": Gloo,
     }
-    return kinds[launch.placement.transport](launch, world)
+    return kinds[launch.placement.transport](launch, world, gpus)
 
 
 def describe(bucket: Bucket) -> dict[str, Any]:

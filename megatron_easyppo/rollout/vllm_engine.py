@@ -27,9 +27,8 @@ from megatron_easyppo.rollout.engine import (
     run_while_serving,
 )
 from megatron_easyppo.rollout.transports import Transport
-from megatron_easyppo.rollout.vllm_server import Server, in_parallel
+from megatron_easyppo.rollout.vllm_server import REQUESTS_IN_FLIGHT, Server, in_parallel
 
-_REQUESTS_IN_FLIGHT = 512  # for each server
 _NOT_FINITE = -9999  # what vLLM's HTTP layer sends for a log-prob that is NaN or -inf
 
 
@@ -44,12 +43,10 @@ class VllmEngine:
     ) -> None:
         self._servers, self._model, self._transport, self._colocated = servers, model, transport, colocated
         sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-        self._requests_in_flight = min(_REQUESTS_IN_FLIGHT, sockets // len(servers) // runs_at_once)
+        self._requests_in_flight = min(REQUESTS_IN_FLIGHT, sockets // len(servers) // runs_at_once)
         self._loading = Lock()
         self._has_weights = model.architecture.is_foreign
         self._asleep: set[str] = set()
-        for server in servers:
-            server.wait_until_ready()
         transport.connect()
         self._sleep()
 

@@ -19,7 +19,10 @@ from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.rollout.vllm_plugin import RECEIVERS, SECRET_VARIABLE, RequireSecret
 
 START_TIMEOUT_SECONDS = 1800
+REQUESTS_IN_FLIGHT = 512  # for each server
 _CPU_CACHE_BYTES = 2**30
+# An expert's router, and Gated DeltaNet's decay and update gates. They are small, and every rounding there counts.
+_NEVER_IN_FP8 = ["*.mlp.gate", "*.in_proj_ba"]
 _TOKEN_COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
 
 
@@ -32,7 +35,9 @@ class Server:
     log: Path
     timeout: float  # seconds that it may take to answer anything but a request for samples
 
-    def command(self, config: Config, model: ModelFolder, transport: str, on_gpu: bool) -> list[str]:
+    def command(
+        self, config: Config, model: ModelFolder, transport: str, on_gpu: bool, most_sequences: int = REQUESTS_IN_FLIGHT
+    ) -> list[str]:
         hf, rollout = model.architecture.hf, config.rollout
         # Where a config is nested, transformers ties the embeddings by the outer one and vLLM by the inner one.
         nested = {hf.base_config_key: {"tie_word_embeddings": hf.tie_word_embeddings}} if hf.base_config_key else {}
@@ -56,6 +61,9 @@ class Server:
         flags += ["--tokenizer-mode=hf" if config.task.may_take_turns else "--skip-tokenizer-init"]
         if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
             options["quantization"] = f"fp8_{rollout.fp8}"
+            options["quantization-config"] = json.dumps({"ignore": _NEVER_IN_FP8})
+        if model.architecture.has_delta_net:  # vLLM refuses to start unless it can cache a state for each sequence
+            options["max-num-seqs"] = most_sequences
         if on_gpu:
             options["gpu-memory-utilization"] = gpu_memory_share(config)
             flags += ["--enable-sleep-mode"] if rollout.placement == "colocated" else []

@@ -3,6 +3,8 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from megatron_easyppo.cluster.hardware import fp8_hardware
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
@@ -84,7 +86,12 @@ def _require_same_head(critic: ModelFolder, config: Config, remedy: str) -> None
 
 
 def _require_kernels(model: ModelFolder, on_gpus: bool) -> None:
-    if on_gpus and model.architecture.has_delta_net and find_spec("fla") is None:
+    if not (on_gpus and model.architecture.has_delta_net):
+        return
+    libraries = {"fla": "flash-linear-attention"}
+    if torch.cuda.get_device_capability(0)[0] == 9:  # on Hopper, its backward pass refuses to run on Triton alone
+        libraries["tilelang"] = "tilelang"
+    if missing := [package for module, package in libraries.items() if find_spec(module) is None]:
         raise UserError(
-            "on GPUs, this model's Gated DeltaNet layers need flash-linear-attention: run `make install-gpu`"
+            f"on these GPUs, this model's Gated DeltaNet layers need {' and '.join(missing)}: run `make install-gpu`"
         )

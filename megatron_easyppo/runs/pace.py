@@ -17,7 +17,7 @@ class Pace:
         self.deadline, self._stop_is_requested = deadline, stop_is_requested
         # The longest so far, in seconds.
         self._sampling = self._updating = self._evaluating = self.saving = 0.0
-        self._ending: RunError | None = None
+        self.ending: RunError | None = None
 
     def observe(self, metrics: dict[str, float]) -> None:
         sampling, evaluating = metrics["time/rollout"], metrics.get("time/eval", 0.0)
@@ -29,8 +29,8 @@ class Pace:
 
     def halt(self, reason: RunError) -> None:
         """The first reason stands, but for the guard's: after any other, a requeued job would train on."""
-        if not self._ending or isinstance(reason, Collapsed):
-            self._ending = reason
+        if not self.ending or isinstance(reason, Collapsed):
+            self.ending = reason
 
     def check_before_step(self, evaluates: bool) -> None:
         self._require(self._sampling + self._updating + evaluates * self._evaluating)
@@ -45,5 +45,5 @@ class Pace:
             self.halt(Stopped("stopped on request"))
         elif self.deadline is not None and (left := self.deadline - time.time()) < needed:
             self.halt(Stopped(f"stopped {left:.0f} s before the time limit, as going on could take {needed:.0f} s"))
-        if self._ending:
-            raise self._ending
+        if self.ending:
+            raise self.ending

@@ -28,6 +28,7 @@ Row = tuple[str, str | None, Callable[[RunFolder], str]]
 def verify(folder: Path, allocation: Allocation) -> None:
     with open_launcher(allocation, RunFolder(folder)) as launcher:
         folder = launcher.peers.from_head(lambda: folder / time.strftime("%Y%m%d_%H%M%S"))
+        log.info("no config is given, so the nodes are tested on tiny models; logs are in %s", folder)
         checks, outcomes = _Checks(launcher, launcher.peers.from_head(lambda: toy.create(folder))), []
         for number, (name, obstacle, check) in enumerate(checks.rows(), 1):
             if obstacle:

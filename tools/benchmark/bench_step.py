@@ -16,9 +16,9 @@ from measuring import Figures, config_of, hand_back, matmul_rate, peak_host_byte
 from plain_copy import plain_copy_seconds
 
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.environment import HOST_ALLOCATOR_VARIABLES
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.launcher import ALLOCATOR_VARIABLES
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.planning.memory import count
 from megatron_easyppo.runs.launch import Launch
@@ -120,7 +120,7 @@ def _trl(options: argparse.Namespace) -> Figures:
     }
     command = [options.trl, "-P", str(Path(__file__).with_name("trl_peer.py"))]
     # Offline, or it reports its use. It gets the allocator's settings that our launcher gives our ranks.
-    variables = ALLOCATOR_VARIABLES | dict(os.environ) | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+    variables = HOST_ALLOCATOR_VARIABLES | dict(os.environ) | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
     with (options.output / "trl.log").open("w") as log, peak_host_bytes() as peak:
         ended = subprocess.run(command, input=json.dumps(task).encode(), env=variables, stdout=log, stderr=log)
     if ended.returncode:
