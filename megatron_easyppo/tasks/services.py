@@ -7,25 +7,30 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import OpenerDirector, ProxyHandler, Request, build_opener
 
 from megatron_easyppo.errors import UserError
 
 _WORTH_A_RETRY = (408, 429)  # and every 5xx
 
 
+@cache  # building one loads the system's certificates, which takes longer than a request
+def _opener() -> OpenerDirector:
+    """It uses no proxy. Clusters often set one for the internet, which cannot reach their own nodes."""
+    return build_opener(ProxyHandler({}))
+
+
 def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
     """A GET, or with a body a POST. An outage is a ConnectionError, which the workers retry."""
     content = None if body is None else json.dumps(body).encode()
     try:
-        # Clusters often set a proxy for the internet, which cannot reach their own nodes.
-        opener = build_opener(ProxyHandler({}))
-        with opener.open(Request(url, content, {"Content-Type": "application/json"}), timeout=timeout) as response:
+        with _opener().open(Request(url, content, {"Content-Type": "application/json"}), timeout=timeout) as response:
             reply = response.read()
     except HTTPError as error:
         kind = ConnectionError if error.code >= 500 or error.code in _WORTH_A_RETRY else UserError
