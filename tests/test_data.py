@@ -331,11 +331,13 @@ def test_under_the_dapo_rule_every_prompt_asks_for_an_answer_line(tmp_path, warn
     assert 'a.jsonl: 2 of 3 rows do not ask for "Answer:"' in warning
 
 
-def test_the_dapo_rule_warns_of_answers_with_extra_zeros(tmp_path, warnings):
-    rows = [{"prompt": "Answer:", "answer": answer} for answer in ("073", "73.0", 73.0, "730", "0", "0.50")]
+def test_the_dapo_rule_warns_of_numbers_that_a_response_would_spell_otherwise(tmp_path, warnings):
+    unusual = ["073", "73.0", "0.50", "7.3E+01", "\N{MINUS SIGN}73", "7\N{NO-BREAK SPACE}300", "\uff17"]
+    plain = [73.0, "730", "0", "-0.5", "7,300", "7 300", r"\frac{7}{3}"]
+    rows = [{"prompt": "Answer:", "answer": answer} for answer in unusual + plain]
     load(tiny.write_jsonl(tmp_path / "a.jsonl", rows), **DAPO_RULE)
     (warning,) = warnings
-    assert "2 of 6 rows have an answer with extra zeros" in warning
+    assert "7 of 14 rows have a number in an unusual form" in warning
 
 
 @pytest.mark.parametrize("answer", ["1 + 1 = 2\n#### 2", "$2$\nor so", "x =", "9" * 300, "#N/A", [2]])

@@ -9,7 +9,6 @@ from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Pro
 _CALL = re.compile(r".*<python>(.*?)</python>", re.DOTALL)
 # One that is cut off must begin a line, since a sentence may mention the tag.
 _PROGRAMS = re.compile(r"<python>.*?</python>|^<python>.*", re.DOTALL | re.MULTILINE)
-_PADDED_NUMBER = re.compile(r"-?(0\d+|\d+\.0+)")
 _ANSWER_LABEL = "Answer:"
 _ASK_FOR_ANSWER_LINE = 'End with a line that holds only "Answer:" and your final answer.\n\n'
 _ASK_FOR_BOX = "End with your final answer in \\boxed{}.\n\n"
@@ -42,10 +41,10 @@ class Math(BuiltInTask):
                 f'do not ask for "{_ANSWER_LABEL}", which task.math_rule=dapo needs, so an instruction is put before '
                 "their prompts; with task.math_rule=equivalent they stay as they are"
             )
-        if _PADDED_NUMBER.fullmatch(math_dapo.reference_text(problem.answer).strip()):
+        if math_dapo.is_unusual_number(math_dapo.reference_text(problem.answer)):
             found.append(
-                "have an answer with extra zeros, like 025 or 25.0, for which task.math_rule=dapo counts 25 as wrong; "
-                "remove the zeros, or set task.math_rule=equivalent"
+                "have a number in an unusual form as the answer, like 025 or 25.0, for which task.math_rule=dapo "
+                "counts 25 as wrong; write such numbers plainly, or set task.math_rule=equivalent"
             )
         return found
 

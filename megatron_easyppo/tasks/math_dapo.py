@@ -5,12 +5,16 @@ matters. Both sides are normalised as in Minerva (Lewkowycz et al., 2022).
 """
 
 import re
+import reprlib
+import unicodedata
 from typing import Any
 
 from megatron_easyppo.tasks.math_answers import answer_text
 
 _TAIL_CHARACTERS = 300
 _ANSWER_LINE = re.compile(r"answer\s*:\s*(.+)", re.IGNORECASE)
+_ANY_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]*[1-9])?")
 # These are deleted wherever they occur, even inside a longer word.
 _UNITS = r"""
     square ways integers dollars mph inches hours km units \ldots sue points feet minutes digits cents degrees cm gm
@@ -26,10 +30,17 @@ def reference_text(answer: Any) -> str:
     text = answer_text(int(answer) if isinstance(answer, float) and answer.is_integer() else answer)
     if "\n" in text.strip() or not _normalised(text) or not is_correct(f"Answer: {text}", text):
         raise ValueError(
-            f"task.math_rule=dapo needs the final answer alone, on one line, not {answer!r:.100}; "
+            f"task.math_rule=dapo needs the final answer alone, on one line, not {reprlib.repr(answer)}; "
             "set task.math_rule=equivalent for worked solutions"
         )
     return text
+
+
+def is_unusual_number(reference: str) -> bool:
+    """Whether it is a number that a response would spell in another way, as with 025, 25.0 or 2.5E+01."""
+    text = _normalised(reference)
+    folded = "".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())
+    return bool(_ANY_NUMBER.fullmatch(folded)) and not _PLAIN_NUMBER.fullmatch(text)
 
 
 def is_correct(response: str, reference: str) -> bool:
