@@ -72,7 +72,8 @@ def assert_matches_reference(result, folder, config, batches, tolerance=1e-4):
     for responses, output, report in zip(batches, outputs, metrics, strict=True):
         torch.testing.assert_close(output, trainer.outputs(responses), atol=tolerance, rtol=0)
         expected = trainer.step(responses)
-        assert {name: report[name] for name in expected} == pytest.approx(expected, abs=tolerance, rel=tolerance)
+        found = {name: report[name] for name in expected}
+        assert found == pytest.approx(expected, abs=tolerance, rel=tolerance), f"{found} is not {expected}"
     trainer.assert_same_updates(tolerance)
 
 
