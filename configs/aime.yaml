@@ -4,7 +4,7 @@ run: {dir: runs/aime, steps: 300}
 model:
   path: Qwen/Qwen3.5-9B-Base
   micro_batch_tokens: 10240 # ours
-  recompute_activations: true # ours
+  recompute_layers: 14 # ours: the fewest of its 32 that fit on H100s
 parallel: {tensor: 2} # ours
 data: {max_prompt_tokens: 2048}
 task: {name: math, math_rule: dapo, reward_range: [-1, 1]}

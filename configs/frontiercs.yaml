@@ -7,7 +7,7 @@ run:
 model:
   path: HuanzhiMao/Qwen3.5-9B-FrontierCS-SFT-DSv3.1 # unconfirmed; the paper's is Qwen3.5-9B after such an SFT
   micro_batch_tokens: 40960 # ours
-  recompute_activations: true # ours
+  recompute_layers: 16 # ours: the fewest of its 32 that fit on H100s
 parallel: {tensor: 4, data: 4} # ours
 data: {max_prompt_tokens: 8192} # unconfirmed
 task:

@@ -7,7 +7,7 @@ run:
 model:
   path: Qwen/Qwen3.5-9B-Base
   micro_batch_tokens: 10240 # ours
-  recompute_activations: true # ours
+  recompute_layers: 14 # ours: the fewest of its 32 that fit on H100s
 parallel: {tensor: 2} # ours
 data: {max_prompt_tokens: 2048} # Search-R1's
 task:

@@ -6,10 +6,13 @@
 set -euo pipefail
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
+if [[ -d ${HF_HOME:-} ]]; then mounts+=,$HF_HOME; fi
 case ${EASYPPO_IMAGE:-} in
   "") inside=(env "PATH=$PATH:$PWD/.venv/bin") ;;
   *.sif) inside=(apptainer exec --bind "$mounts" "$EASYPPO_IMAGE") ;;
-  *) inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD") ;;
+  *) # By default Pyxis gives a container no home, which holds the model cache and the logins, and no writable /tmp.
+    inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
+    inside+=(--container-mount-home --container-writable) ;;
 esac
 
 exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" "${inside[@]}" megatron-easyppo convert "$@"

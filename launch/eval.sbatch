@@ -7,11 +7,18 @@ set -euo pipefail
 unset SLURM_GPUS_PER_NODE # or srun would hold the default above against a --gres flag
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
+if [[ -d ${HF_HOME:-} ]]; then mounts+=,$HF_HOME; fi
 case ${EASYPPO_IMAGE:-} in
   "") inside=(env "PATH=$PATH:$PWD/.venv/bin") ;;
   *.sif) inside=(apptainer exec --nv --bind "$mounts" "$EASYPPO_IMAGE") ;;
-  *) inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD") ;;
+  *) # By default Pyxis gives a container no home, which holds the model cache and the logins, and no writable /tmp.
+    inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
+    inside+=(--container-mount-home --container-writable)
+    if [[ -d /dev/infiniband ]]; then export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES:-all}; fi ;;
 esac
+# Slurm's name for a node need not be one that DNS knows, but its address is.
+head=$(scontrol show hostnames | sed -n 1p)
+head=$(scontrol show node "$head" | grep -oP 'NodeAddr=\K\S+' || echo "$head")
 
 exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=60 "${inside[@]}" \
-  megatron-easyppo eval --nodes="$SLURM_JOB_NUM_NODES" --head="$(scontrol show hostnames | sed -n 1p)" "$@"
+  megatron-easyppo eval --nodes="$SLURM_JOB_NUM_NODES" --head="$head" "$@"

@@ -3,7 +3,7 @@
 #
 # Trains each method with each seed, in FOLDER/METHOD_seedSEED. A method is a shipped overlay or a YAML file, and
 # {seed} in a setting stands for the seed. Each task of the array is a job of train.sbatch, which must lie beside this.
-#SBATCH --job-name=easyppo-sweep --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32
+#SBATCH --job-name=easyppo-sweep --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem=0
 #SBATCH --requeue --open-mode=append --signal=B:USR1@60
 set -euo pipefail
 

@@ -4,22 +4,29 @@
 # Trains to the end, over as many time limits as that takes. Flags to sbatch override the lines below.
 # It runs in the active virtual environment, else in ./.venv. For a container, set EASYPPO_IMAGE to an Apptainer .sif
 # or a Pyxis image, and EASYPPO_MOUNTS to the folders that it needs beside this one, separated by commas.
-#SBATCH --job-name=easyppo --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32
+#SBATCH --job-name=easyppo --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem=0
 #SBATCH --requeue --open-mode=append --signal=B:USR1@60
 set -euo pipefail
 unset SLURM_GPUS_PER_NODE # or srun would hold the default above against a --gres flag
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
+if [[ -d ${HF_HOME:-} ]]; then mounts+=,$HF_HOME; fi
 case ${EASYPPO_IMAGE:-} in
   "") inside=(env "PATH=$PATH:$PWD/.venv/bin") ;;
   *.sif) inside=(apptainer exec --nv --bind "$mounts" "$EASYPPO_IMAGE") ;;
-  *) inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD") ;;
+  *) # By default Pyxis gives a container no home, which holds the model cache and the logins, and no writable /tmp.
+    inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
+    inside+=(--container-mount-home --container-writable)
+    if [[ -d /dev/infiniband ]]; then export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES:-all}; fi ;;
 esac
+# Slurm's name for a node need not be one that DNS knows, but its address is.
+head=$(scontrol show hostnames | sed -n 1p)
+head=$(scontrol show node "$head" | grep -oP 'NodeAddr=\K\S+' || echo "$head")
 
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_}${SLURM_ARRAY_TASK_ID:-$SLURM_JOB_ID}
 retry() { for _ in {1..10}; do "$@" && return; sleep 5; done; return 1; } # a busy controller times out
 ask() { SLURM_TIME_FORMAT=%s retry squeue --noheader --states=all --jobs="$job" --format="$1"; }
-options=(--nodes="$SLURM_JOB_NUM_NODES" --head="$(scontrol show hostnames | sed -n 1p)")
+options=(--nodes="$SLURM_JOB_NUM_NODES" --head="$head")
 deadline=$(ask %e)
 if [[ $deadline =~ ^[0-9]+$ ]]; then options+=(--deadline="$deadline"); fi
 

@@ -176,3 +176,16 @@ def test_a_config_error_needs_no_torch():
     code = "import sys; sys.modules['torch'] = None; from megatron_easyppo.cli import main; main(['train', 'x.y=1'])"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "recomputed"),
+    [
+        ([], 14),
+        (["model.recompute_activations=true"], 32),
+        (["model.recompute_activations=false"], 0),
+        (["model.recompute_layers=3", "model.recompute_activations=true"], 3),
+    ],
+)
+def test_recompute_activations_replaces_a_recipes_count_of_layers(overrides, recomputed):
+    assert load_config(["aime", *overrides], "plan").model.recomputed_layers(32) == recomputed

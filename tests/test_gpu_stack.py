@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -91,6 +92,15 @@ def test_a_recipe_that_the_gpu_lacks_is_refused_before_the_model_is_read(monkeyp
     monkeypatch.setattr(origins, "fp8_hardware", lambda: (HOPPER, (13, 0)))
     with pytest.raises(UserError, match="needs a data-centre Blackwell"):
         origins.open_actor(config_from({"model.fp8": "mxfp8"}), on_gpus=True)
+
+
+@pytest.mark.parametrize(("gpu", "refused"), [(HOPPER, True), (AMPERE, False)])
+def test_gated_delta_net_is_refused_on_hopper_without_tilelang(monkeypatch, tmp_path, gpu, refused):
+    monkeypatch.setattr(origins, "find_spec", lambda name: name == "fla" or None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: gpu)
+    config = config_from({"model.path": tiny.make_model(tmp_path, "qwen3_5")})
+    with pytest.raises(UserError, match="need tilelang") if refused else nullcontext():
+        origins.open_actor(config, on_gpus=True)
 
 
 def test_experts_that_vllm_would_pad_to_whole_blocks_are_refused(tmp_path):
@@ -203,6 +213,18 @@ class TestAgainstVllmsOwnTypes:
         expected = [{"first": ("first", name), "second": ("second", name)} for name in BUCKET]
         assert IPCWeightTransferUpdateInfo(**body).ipc_handles == expected and not IPCWeightTransferInitInfo().packed
 
+    def test_fp8_spares_the_router_and_the_delta_nets_gates_and_sequences_are_limited(self, tmp_path, vllm_environment):
+        model = ModelFolder(tiny.make_model(tmp_path, "qwen3_5_moe"))
+        config = config_from(BF16 | {"rollout.fp8": "per_tensor"})
+        command = Server("", "127.0.0.1", 1, 1, Path(), 1).command(config, model, "ipc", True, most_sequences=77)
+        parse = subprocess.run(
+            [sys.executable, "-c", RESOLVE, json.dumps(command[4:])],
+            env=vllm_environment,
+            capture_output=True,
+            text=True,
+        )
+        assert parse.stdout.splitlines()[-1:] == ["77 mlp.gate linear_attn.in_proj_ba"], parse.stderr
+
     def test_the_command_for_gpus(self, model, vllm_environment):
         """In a process of its own, as vLLM's parser needs a platform."""
         commands = [
@@ -225,6 +247,21 @@ class TestAgainstVllmsOwnTypes:
         ], parse.stderr
 
 
+RESOLVE = """
+import json, sys
+from vllm.config.quantization import resolve_quantization_config
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.model_executor.layers.quantization.online.base import should_ignore_layer
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+given = make_arg_parser(FlexibleArgumentParser()).parse_args(json.loads(sys.argv[1]))
+resolved = resolve_quantization_config(given.quantization, given.quantization_config)
+assert resolved.linear and resolved.moe
+fused = {"in_proj_ba": ["in_proj_b", "in_proj_a"], "gate_up_proj": ["gate_proj", "up_proj"]}
+layers = ["mlp.gate", "mlp.shared_expert.gate_up_proj", "mlp.experts", "linear_attn.in_proj_ba", "linear_attn.out_proj"]
+spared = [name for name in layers if should_ignore_layer(f"model.layers.3.{name}", resolved.ignore, fused, True)]
+print(given.max_num_seqs, *spared)
+"""
 PARSE = """
 import json, sys
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory

@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support.ranks import cli
+from support.ranks import cli, config_from
 
+from megatron_easyppo import commands
+from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.planning import host
 from megatron_easyppo.planning.planner import GIB, Planner
+from megatron_easyppo.planning.servers import most_sequences
 from megatron_easyppo.planning.summary import as_text, summarise
 
 ROOT = Path(__file__).parents[1]
@@ -32,8 +36,8 @@ PUBLISHED = {
 }
 
 
-def plan(*words, gpu="h100", gpus=None):
-    return summarise(Planner(load_config(list(map(str, words)), "plan"), gpu, gpus, 8))
+def plan(*words, gpu="h100", gpus=None, host_gib=None):
+    return summarise(Planner(load_config(list(map(str, words)), "plan"), gpu, gpus, 8, host_gib))
 
 
 @pytest.fixture
@@ -129,3 +133,43 @@ def test_the_plan_follows_the_method(folders):
     assert "critic" not in dapo and "critic " not in as_text(dapo)
     assert (dapo["actor"]["updates"], dapo["checkpoint_bytes"]) == (4 * 100, 12 * dapo["actor"]["parameters"])
     assert ppo["gpu_bytes"]["actor"] - dapo["gpu_bytes"]["actor"] > 18 * ppo["critic"]["parameters"]
+
+
+def test_host_memory_enters_the_verdict_and_the_suggestions(folders):
+    words = ["llama3_1_70b", f"model.path={folders / 'llama3_1_70b'}"]
+    needed = plan(*words)["host_bytes"] / GIB
+    assert needed * GIB > 2 * 14 * PUBLISHED["llama3_1_70b"][-1] / 4  # two models' weights and Adam, on four nodes
+    assert plan(*words, host_gib=needed + 1)["fits"]
+    tight = json.loads(cli("plan", *words, f"--host-memory={needed - 1}", "--json").stdout)
+    assert not tight["fits"] and tight["problems"] == [f"a node needs {needed:,.1f} GiB of host memory"]
+    assert all(layout["host_bytes"] <= tight["hardware"]["host_bytes"] for layout in tight["layouts"])
+    assert "must be a number of GiB" in cli("plan", *words, "--host-memory=nan", status=2).stderr
+
+
+def test_a_job_that_its_node_cannot_hold_is_refused_before_it_starts(settings, monkeypatch):
+    monkeypatch.setattr(host, "host_memory_limit", lambda: 2**20)
+    monkeypatch.setattr("megatron_easyppo.launcher.Signals", lambda: None)  # it would take over pytest's signals
+    with pytest.raises(UserError, match=r"GiB of host memory on this node.*sbatch --mem"):
+        commands.train(config_from(settings), Allocation())
+    assert not settings["run.dir"].exists()
+
+
+def test_the_fewest_recomputed_layers_that_fit_are_suggested(folders):
+    words = ["one_gpu", f"model.path={folders / 'one_gpu'}", "model.micro_batch_tokens=32768"]
+    summary = plan(*words, gpu="a100-40")
+    fewest = summary["recompute_layers"]
+    assert not summary["fits"] and 0 < fewest < 28 and f"model.recompute_layers={fewest} is" in as_text(summary)
+    assert summary["layouts"][0]["overrides"] == [f"model.recompute_layers={fewest}"]
+    for layers, fits in ((fewest, True), (fewest - 1, False)):
+        pasted = [f"model.recompute_layers={layers}", "model.recompute_activations=true"]
+        assert plan(*words, *pasted, gpu="a100-40")["fits"] == fits
+    everything = plan(*words, "model.recompute_activations=true")["gpu_bytes"]
+    assert plan(*words, "model.recompute_layers=99")["gpu_bytes"] == everything
+
+
+def test_a_server_is_asked_for_no_more_sequences_than_it_has_recurrent_states_for(public_data):
+    planner = Planner(load_config([f"model.path={public_data / 'models/Qwen3.5-27B'}"], "plan"), "h100", 8, 8)
+    # 48 layers with 48 heads of 128 x 128 in fp32, in what 80% of the GPU leaves beside the weights.
+    states = (0.8 * 79 * GIB - 2 * planner.actor.parameters) / (48 * 48 * 128 * 128 * 4)
+    assert states / 2 < most_sequences(planner.actor, planner.config, 1, 79 * GIB) < states < 512
+    assert most_sequences(planner.actor, planner.config, 4, 79 * GIB) == 512

@@ -5,8 +5,10 @@ import torch
 import transformers
 from support import reference
 from support.batches import to_batch
-from support.ranks import build_models, cli, config_from, layout, on_ranks
-from support.tiny import overrides, read_jsonl
+from support.ranks import build_models, cli, config_from, layout, on_ranks, processes_of, started, wait_for
+from support.tiny import overrides, read_jsonl, write_jsonl
+
+from megatron_easyppo.runs.folder import RunFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
@@ -26,15 +28,20 @@ def trainer_logprobs(world, checkpoint, config, responses):
 
 
 @pytest.mark.vllm
-def test_gsm8k_through_vllm_exports_the_trainers_model(tmp_path, public_data, vllm_environment):
+def test_gsm8k_through_vllm_is_rehearsed_killed_resumed_and_exported(tmp_path, public_data, vllm_environment):
     run = tmp_path / "run"
     settings = layout(pipeline=2) | {
         "run.dir": run,
         "run.steps": 4,
+        "run.save_every": 1,
         "run.save_rollouts": True,
         "model.path": MODEL,
         "model.micro_batch_tokens": 512,
         "data.train": public_data / "math/gsm8k_train_2000.jsonl",
+        "data.eval": write_jsonl(tmp_path / "test.jsonl", read_jsonl(public_data / "math/gsm8k_test.jsonl")[:16]),
+        "data.max_prompt_tokens": 320,
+        "eval.every": 4,
+        "eval.samples_per_prompt": 1,
         "rollout.engine": "vllm",
         "rollout.prompts_per_step": 8,
         "rollout.samples_per_prompt": 4,
@@ -45,8 +52,18 @@ def test_gsm8k_through_vllm_exports_the_trainers_model(tmp_path, public_data, vl
         "critic.lr_warmup_steps": 0,
         "critic.only_steps": 1,
     }
-    print(cli("train", *overrides(settings), env=vllm_environment, timeout=3000).stdout)
-    rows = read_jsonl(run / "metrics.jsonl")
+    print(rehearsal := cli("verify", *overrides(settings), env=vllm_environment, timeout=3000).stdout)
+    assert "The rehearsal passed" in rehearsal and not run.exists()
+
+    with started("train", *overrides(settings), env=vllm_environment) as launcher:
+        wait_for(lambda: (run / "checkpoints/step_000002").exists() or launcher.poll() is not None, 2000)
+        assert launcher.poll() is None, launcher.stderr.read()
+        launcher.kill()
+    wait_for(lambda: not processes_of(run) and not RunFolder(run).is_in_use(), 60)
+    print(resumed := cli("train", *overrides(settings), env=vllm_environment, timeout=3000).stdout)
+    assert f"resuming from {run}/checkpoints/step_000002" in resumed
+    _, *rows = read_jsonl(run / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, 2, 3, 4]
     assert all(row["rollout/logprob_gap"] < 1e-4 and not row["reward/errors"] for row in rows)
     assert rows[-1]["actor/kl"] > 1e-4
 

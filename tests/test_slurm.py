@@ -47,7 +47,7 @@ def without_the_command(environment):
 
 
 @pytest.mark.parametrize("script", sorted(slurm_support.SCRIPTS.iterdir()), ids=lambda path: path.name)
-@pytest.mark.parametrize("flags", [[], ["--mem=0", "--exclusive"], ["--gpus-per-node=0", "--mem-per-cpu=1G"]])
+@pytest.mark.parametrize("flags", [[], ["--mem=0", "--exclusive"], ["--gpus-per-node=0", "--mem=1G"]])
 def test_slurm_accepts_every_script(slurm, script, flags):
     slurm.run("sbatch", "--test-only", *flags, script)
 
@@ -106,6 +106,14 @@ def test_a_mistake_fails_the_job_for_good(slurm, folder, cpu_environment):
     )
     assert (job.outcome(), job["RestartCnt"]) == ("FAILED", "0")
     assert "did you mean run.steps" in job.log
+    assert "mem=2000000M" in job["tres-alloc:200"]  # all of both nodes' memory, with no flag to ask for it
+
+
+def test_verify_passes_a_config_on_and_rehearses_it_on_two_nodes(slurm, folder, model, cpu_environment):
+    settings = tiny.run_settings(folder, model) | layout(pipeline=2)
+    job = slurm.submit([], "verify.sbatch", *overrides(settings), cwd=folder, env=without_the_command(cpu_environment))
+    assert job.outcome() == "COMPLETED", job.log
+    assert job.log.count("The rehearsal passed") == 1 and not settings["run.dir"].exists()
 
 
 def test_a_sweep_gives_each_task_its_method_seed_and_folder(slurm, folder, model, cpu_environment):

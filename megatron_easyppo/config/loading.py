@@ -77,6 +77,8 @@ def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "che
     sections: dict[str, dict[str, Any]] = {section: {} for section in Config.model_fields}
     origins = {}
     for origin, settings in layers:
+        if "model.recompute_activations" in settings:  # all or nothing, in place of an earlier config's count
+            sections["model"].pop("recompute_layers", None)
         for key, value in settings.items():
             section, name, *inner = key.split(".")
             if inner:

@@ -105,8 +105,8 @@ class ModelConfig(Section):
     recompute_activations: bool = False
     """Keep only each layer's input, and recompute the rest in the backward pass."""
     recompute_layers: NonNegativeInt | None = None
-    """Recompute only this many layers of each pipeline stage, whatever `recompute_activations` says. `plan` suggests
-    the fewest that fit."""
+    """Recompute only [this many layers](scaling.md#recomputation-and-offloading) of each pipeline stage; null follows
+    `recompute_activations`. `plan` suggests the fewest that fit."""
     offload_activations: bool = False
     """Recompute every layer, whatever `recompute_layers` says, and keep the layers' inputs in host memory."""
     offload_optimizer: bool = False

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
 from megatron_easyppo.config.sections import ModelConfig
@@ -54,6 +55,8 @@ def build_chunks(architecture: Architecture, config: ModelConfig, groups: Groups
         for module in chunk.modules():
             if isinstance(module, PackedAttention):
                 module.frequencies = frequencies.to(torch.cuda.current_device())
+            elif isinstance(module, MoELayer):
+                module.register_forward_hook(_forget_routing)
         if chunk.pre_process and hf.pad_token_id is not None:
             detach = partial(_detach_pad_token, hf.pad_token_id, groups.tp)
             chunk.embedding.register_forward_hook(detach, with_kwargs=True)
@@ -128,6 +131,11 @@ def _detach_pad_token(pad_token: int, tp: Any, _module: Any, _args: Any, inputs:
     """As in transformers, looking up the pad token trains nothing. It matters where that token also ends each turn."""
     own_tokens = inputs["input_ids"].T.chunk(tp.size())[tp.rank()]  # [tokens / tensor parallel size, 1]
     return torch.where(own_tokens[..., None] == pad_token, embedded.detach(), embedded)
+
+
+def _forget_routing(layer: MoELayer, *_: Any) -> None:
+    """Each layer would keep its last pack's maps on the GPU, over a GiB in all, while the model is offloaded."""
+    layer.token_dispatcher.routing_map = layer.token_dispatcher.reversed_local_input_permutation_mapping = None
 
 
 def _reduce_gradients(chunks: list[Any], _num_tokens: Any, **options: Any) -> None:

@@ -61,6 +61,7 @@ def _open_wandb(run: RunFolder, config: Config, is_resumed: bool) -> Any:
             *(error, run.path / "wandb/offline-run-*"),
         )
     try:
+        wandb.teardown()  # its background process still holds the run's id
         return _start_session(run, config, mode="offline")
     except Exception as error:
         log.warning("Weights & Biases does not work offline either (%s); metrics.jsonl has every step", error)

@@ -25,6 +25,8 @@ _HARM = {
     "task.reward_range": _WRONG_VALUES,
     "critic.path": "the run would go on with its saved critic, and not start from this one",
 }
+# What a run used, if its checkpoint does not record the key.
+_BEFORE_THE_KEY_EXISTED = {"critic.path": None, "task.math_rule": "equivalent"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class ResumePoint:
         saved, inherited = ModelFolder(path), is_inherited(path, RunFolder(Path(config.run.dir)))
         if not (manifest := saved.manifest) or "step" not in manifest:
             raise UserError(f"the checkpoint {saved.path} is damaged: it does not record a step")
-        before, files = {"critic.path": None} | manifest["config"], model.files_that_differ(saved)
+        before, files = _BEFORE_THE_KEY_EXISTED | manifest["config"], model.files_that_differ(saved)
         if manifest["base_model"] != model.fingerprint:
             raise UserError(
                 f"the run of {path} began from another model ({before['model.path']}) "

@@ -27,10 +27,11 @@ on_node2 sh -ec 'ip link set lo up; ip address add 10.77.0.2/24 dev fabric2; ip 
   hostname node2; mount -t tmpfs -o size=16G none /dev/shm'
 
 # Slurm counts a GPU only if it has a device file. Without its flag it would also name them in CUDA_VISIBLE_DEVICES.
-mkdir "$state/controller" "$state/node1" "$state/node2"
+mkdir "$state/controller" "$state/alias1" "$state/alias2"
 for index in {0..7}; do mknod "$state/gpu$index" c 1 3; done
 echo "Name=gpu File=$state/gpu[0-7] Flags=no_gpu_env" >"$state/gres.conf"
 
+# As on many sites, Slurm's names for the nodes are not in DNS, and a job that asks for no memory gets little.
 # pgid tracking passes signals to a job's tasks but not to their detached children, as sites' cgroup tracking does.
 cat >"$SLURM_CONF" <<CONFIG
 ClusterName=tests
@@ -51,7 +52,8 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 GresTypes=gpu
-NodeName=node[1-2] CPUs=64 RealMemory=1000000 Gres=gpu:8
+DefMemPerCPU=100
+NodeName=alias[1-2] NodeHostname=node[1-2] CPUs=64 RealMemory=1000000 Gres=gpu:8
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 CONFIG
 
