@@ -39,7 +39,9 @@ install-gpu: .venv/with-vllm
 	$(UV) pip install --python .venv pip wheel pybind11
 	NVTE_PYTORCH_FORCE_BUILD=TRUE CPATH="$(NVIDIA)/cudnn/include:$(NVIDIA)/nccl/include:$(NVIDIA)/cu13/include" \
 		$(INSTALL) ".[vllm,gpu]" --no-build-isolation-package transformer-engine-torch
-	$(BIN)/vllm download-kernels # or each node would compile FlashInfer's kernels as its servers start
+	@# vLLM's command line needs a device, and a login node or an image's builder has no GPU. The kernels are the same.
+	VLLM_TARGET_DEVICE=cpu $(BIN)/vllm download-kernels \
+		|| echo "warning: FlashInfer's kernels were not downloaded, so each node will compile them when it first needs them"
 
 # Lets vLLM, and the tests that need it, run on an x86 CPU.
 vllm-cpu: .venv/with-dev .venv/with-vllm

@@ -225,6 +225,12 @@ class TestAgainstVllmsOwnTypes:
         )
         assert parse.stdout.splitlines()[-1:] == ["77 mlp.gate linear_attn.in_proj_ba"], parse.stderr
 
+    def test_the_makefile_asks_for_flashinfers_kernels_in_a_way_that_needs_no_gpu(self):
+        makefile = (Path(__file__).parents[1] / "Makefile").read_text()
+        line = re.search(r"^\t(.*download-kernels)", makefile, re.MULTILINE)[1]
+        command = f"{line.replace('$(BIN)', str(Path(sys.executable).parent))} --dry-run"
+        assert "flashinfer-cubin" in subprocess.check_output(command, shell=True, text=True)
+
     def test_the_command_for_gpus(self, model, vllm_environment):
         """In a process of its own, as vLLM's parser needs a platform."""
         commands = [
