@@ -2,7 +2,8 @@
 # sbatch [--partition=...] launch/verify.sbatch
 # sbatch --nodes=N [--partition=...] launch/verify.sbatch CONFIG... key=value...
 #
-# With a config, it rehearses that job: give it the same flags and settings as you will give train.sbatch.
+# With a config, it rehearses that job: give it the same flags and settings as you will give train.sbatch, and always
+# --nodes, since this script takes two nodes by default and that one takes one.
 # Without one, it tests a new cluster on tiny models, and ends with a table of passes and failures.
 # It finds its environment as train.sbatch does.
 #SBATCH --job-name=easyppo-verify --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem=0

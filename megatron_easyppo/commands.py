@@ -37,7 +37,7 @@ def train(config: Config, allocation: Allocation) -> None:
             return
         if config.run.replay:
             launcher.peers.from_head(lambda: require_saved_batches(config, first + 1))
-        launcher.require_host_memory(plan)
+        launcher.check_memory(plan)
         log.info("%s; %s; logs are in %s", _describe_trainer(plan), _describe_sampler(plan), run.logs)
         if deadline:
             log.info("the time limit is in %.0f minutes", (deadline - time.time()) / 60)

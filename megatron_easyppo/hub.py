@@ -5,7 +5,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import repo_info, snapshot_download
+import huggingface_hub
+from huggingface_hub import repo_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
 
 from megatron_easyppo.errors import UserError
@@ -13,6 +14,10 @@ from megatron_easyppo.errors import UserError
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 15
+
+
+class HubUnavailable(UserError):
+    """The hub cannot be reached, or has refused."""
 
 
 def cached(name: str, patterns: list[str], revision: str | None = None, kind: str = "model") -> Path | None:
@@ -24,11 +29,19 @@ def cached(name: str, patterns: list[str], revision: str | None = None, kind: st
     return None
 
 
+def cache_knows(name: str, file: str) -> bool:
+    """Whether the cache has this file of a model, or has recorded that the model has none."""
+    with suppress(Exception):  # a download by transformers or by an older client leaves no listing
+        if all(entry.path != file for entry in huggingface_hub.get_cached_repo_tree(name)):
+            return True
+    return try_to_load_from_cache(name, file) is not None
+
+
 def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
         return _fetch(name, "model", patterns, revision)
     except UserError as error:
-        raise UserError(
+        raise HubUnavailable(
             f"the model {name} is not a folder, and the hub did not provide it: {error}\n"
             f"If this node has no internet, run `hf download {name}` on one that shares its cache"
         ) from None

@@ -30,6 +30,7 @@ from megatron_easyppo.losses.objectives import check_formulas
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.planning.host import require_host_memory
 from megatron_easyppo.planning.memory import Model, trained_models
+from megatron_easyppo.planning.planner import warn_if_an_update_may_not_fit
 from megatron_easyppo.planning.servers import most_sequences
 from megatron_easyppo.rank import ENDING, rank_command
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
@@ -86,9 +87,12 @@ class Launcher:
         critic = self._on_every_node("critic.path", lambda: open_critic(config, model, any(self.gpus)) or model)
         return Plan(config, model, None if critic is model else critic, placement)
 
-    def require_host_memory(self, plan: Plan) -> None:
+    def check_memory(self, plan: Plan) -> None:
+        """For a job that trains."""
         peers = self.peers
         peers.on_all(lambda: require_host_memory(plan.config, plan.trained_models, plan.placement, peers.rank))
+        if peers.is_head and self.gpus[0]:
+            warn_if_an_update_may_not_fit(plan.config, plan.trained_models, plan.placement, gpu_memory_bytes())
 
     def _on_every_node(self, key: str, open_folder: Callable[[], ModelFolder]) -> ModelFolder:
         """The head goes first, so that a hub model is downloaded once where the nodes share a cache."""

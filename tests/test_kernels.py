@@ -63,7 +63,7 @@ def steps_with_the_gpus_fusions(world, folder, config, batches):
     from megatron_easyppo.models import kernels
 
     fusions, swiglu_back, used = kernels.fusions, fused_bias_swiglu.swiglu_back, []
-    kernels.fusions = lambda config, on_gpu: fusions(config, True) | {"gradient_accumulation_fusion": False}
+    kernels.fusions = lambda config, on_gpu: fusions(config, True)
     fused_bias_swiglu.swiglu_back = lambda *arguments: used.append(True) or swiglu_back(*arguments)
     result = run_steps(world, folder, config, batches)
     assert used

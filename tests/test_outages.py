@@ -78,6 +78,18 @@ def test_half_a_cached_model_is_not_taken_for_a_whole_one(cache, model, refusing
     assert refusing.requests
 
 
+def test_the_hub_is_asked_about_a_file_that_the_cache_knows_nothing_of(cache, model, refusing, monkeypatch):
+    snapshot, warnings = put_in_cache(cache, "models--some--tiny", model), []
+    monkeypatch.setattr("megatron_easyppo.models.folder.log.warning", lambda *words: warnings.append(words[-1]))
+    (snapshot / "generation_config.json").unlink()
+    assert ModelFolder.find("some/tiny").path == snapshot
+    assert refusing.requests and warnings == ["generation_config.json"]
+    (absent := snapshot.parents[1] / ".no_exist" / COMMIT).mkdir(parents=True)
+    (absent / "generation_config.json").touch()
+    refusing.requests = 0
+    assert ModelFolder.find("some/tiny").path == snapshot and not refusing.requests
+
+
 def test_a_silent_hub_is_given_up_on_and_cached_data_serves(cache, tmp_path, monkeypatch):
     tiny.write_jsonl(tmp_path / "source/train.jsonl", [{"prompt": "1+1", "answer": 2}])
     snapshot = put_in_cache(cache, "datasets--some--sums", tmp_path / "source")

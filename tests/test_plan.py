@@ -14,7 +14,7 @@ from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.planning import host
-from megatron_easyppo.planning.planner import GIB, Planner
+from megatron_easyppo.planning.planner import GIB, Planner, warn_if_an_update_may_not_fit
 from megatron_easyppo.planning.servers import most_sequences
 from megatron_easyppo.planning.summary import as_text, summarise
 
@@ -173,3 +173,13 @@ def test_a_server_is_asked_for_no_more_sequences_than_it_has_recurrent_states_fo
     states = (0.8 * 79 * GIB - 2 * planner.actor.parameters) / (48 * 48 * 128 * 128 * 4)
     assert states / 2 < most_sequences(planner.actor, planner.config, 1, 79 * GIB) < states < 512
     assert most_sequences(planner.actor, planner.config, 4, 79 * GIB) == 512
+
+
+def test_a_starting_job_is_warned_of_an_update_that_plan_would_not_fit(folders, monkeypatch):
+    config = load_config(["one_gpu", f"model.path={folders / 'one_gpu'}"], "plan")
+    planner, warned = Planner(config, "h100", None, 8), []
+    estimate = planner.estimate(config)
+    monkeypatch.setattr("megatron_easyppo.planning.planner.log.warning", lambda _, model, *__: warned.append(model))
+    for spare, expected in ((GIB, []), (-GIB // 2, ["actor"])):
+        warn_if_an_update_may_not_fit(config, planner.models, estimate.placement, estimate.gpu_bytes["actor"] + spare)
+        assert warned == expected

@@ -50,7 +50,10 @@ def test_a_run_with_a_checkpoint_is_rehearsed_from_there_and_left_as_it_was(sett
         return {path: path.is_file() and path.read_bytes() for path in settings["run.dir"].rglob("*")}
 
     before, words = contents(), [f"algorithm/{settings.pop('overlay')}", *overrides(settings)]
+    words[words.index("rollout.prompts_per_step=2")] = "rollout.prompts_per_step=100"
+    (left_by_a_kill := Path(f"{settings['run.dir']}.rehearsal/20260101_000000/checkpoints")).mkdir(parents=True)
     output = cli("verify", *words, env=cpu_environment).stdout
+    assert re.findall(r"prompts_per_step was 2 and is now (\d+)", output) == ["100"] and not left_by_a_kill.exists()
     assert "whole run (steps 3 to 3)" in output and "This job has no evaluation." in output
     assert "actor update" in rows_of(output) and "critic update" not in rows_of(output)
     assert "cannot resume" in cli("verify", *words, "run.seed=5", status=2, env=cpu_environment).stderr
@@ -85,7 +88,9 @@ def test_both_models_train_on_full_packs_and_a_wrong_resume_is_noticed(settings,
 
 
 def test_a_reward_that_fails_only_in_evaluation_fails_the_rehearsal(settings, tmp_path, cpu_environment):
-    (tmp_path / "picky.py").write_text("def compute_score(solution_str, ground_truth, **_):\n    return 1 / (9 - int(ground_truth)) / 9\n")
+    (tmp_path / "picky.py").write_text(
+        "def compute_score(solution_str, ground_truth, **_):\n    return 1 / (9 - int(ground_truth)) / 9\n"
+    )
     settings["task.reward"] = f"{tmp_path / 'picky.py'}:compute_score"
     settings["data.eval"] = tiny.write_jsonl(tmp_path / "odd.jsonl", [{"prompt": "Say la", "answer": 9}])
     result = cli("verify", *overrides(settings), status=2, env=cpu_environment)

@@ -212,3 +212,25 @@ def test_most_public_questions_find_their_answer(public_data):
     task = task_with(corpus=str(public_data / "qa/xquad_corpus.jsonl"))
     rows = tiny.read_jsonl(public_data / "qa/xquad_questions.jsonl")
     assert sum(row["golden_answers"][0] in found(task, row["question"]) for row in rows) > 0.95 * len(rows)
+
+
+@pytest.mark.parametrize(("bad", "failing", "most_calls"), [({5}, {5}, 10), (set(range(16)), set(range(16)), 4)])
+def test_a_bad_query_fails_alone_and_an_outage_costs_few_requests(bad, failing, most_calls):
+    has_begun, may_end, calls = Event(), Event(), []
+
+    def double(numbers):
+        calls.append(numbers)
+        has_begun.set()
+        may_end.wait(10)
+        if bad & set(numbers):
+            raise ConnectionError
+        return [2 * number for number in numbers]
+
+    with closing(Batcher(double, max_items=16)) as batcher:
+        batcher.submit(-1)
+        has_begun.wait(10)
+        futures = [batcher.submit(number) for number in range(16)]
+        may_end.set()
+        outcomes = [future.exception(10) or future.result() for future in futures]
+    assert {number for number, outcome in enumerate(outcomes) if outcome != 2 * number} == failing
+    assert len(calls) <= most_calls

@@ -131,7 +131,7 @@ def _softmax_slopes(
 @cache
 def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """One kernel for chunks of any length, in place of about ten trips through the logits' memory."""
-    return torch.compile(function, dynamic=True, fullgraph=True)
+    return torch.compile(function, dynamic=True)
 
 
 def _to_overwrite(logits: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.hub import cached, download
+from megatron_easyppo.hub import HubUnavailable, cache_knows, cached, download
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.table import Row
 from megatron_easyppo.models.storage import HuggingFaceWeights, MegatronWeights, StoredWeights
@@ -20,6 +21,8 @@ FORMAT_VERSION = 1
 SEPARATE_CRITIC = "critic_model"  # an entry of the manifest
 VALUE_BINS = "value_bins"  # of the manifest, or of an exported critic's config.json
 CRITIC_CLASS = "ForTokenClassification"  # how the name of an exported critic's class ends
+
+log = logging.getLogger(__name__)
 
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 _DESCRIPTION_FILES = [
@@ -64,8 +67,21 @@ class ModelFolder:
         """A folder, or a hub name. The hub is asked only if its cache does not hold the whole model."""
         if Path(name).exists():
             return cls(Path(name), critic)
-        if (path := cached(name, _DESCRIPTION_FILES)) and _is_whole(path, with_weights):
-            return cls(path, critic)
+        path = cached(name, _DESCRIPTION_FILES)
+        if not (path and _can_be_loaded(path, with_weights)):
+            return cls._download(name, critic, with_weights)
+        if unknown := _perhaps_missing(name, path):
+            try:
+                return cls._download(name, critic, with_weights)
+            except HubUnavailable:
+                log.warning(
+                    "using the cached %s without %s, as the hub cannot be asked whether the model has such a file",
+                    *(name, " or ".join(unknown)),
+                )
+        return cls(path, critic)
+
+    @classmethod
+    def _download(cls, name: str, critic: bool, with_weights: bool) -> "ModelFolder":
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         folder = cls(download(name, _DESCRIPTION_FILES), critic)
         for weights in ("model*.safetensors*", "pytorch_model*.bin*") if with_weights else ():
@@ -165,7 +181,15 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def _is_whole(cached_folder: Path, with_weights: bool) -> bool:
+def _perhaps_missing(name: str, cached_folder: Path) -> list[str]:
+    """Without these files a model still loads, but with other stop tokens or no chat template."""
+    wanted, tokenizer = ["generation_config.json", "tokenizer_config.json"], cached_folder / "tokenizer_config.json"
+    if not (tokenizer.exists() and "chat_template" in read_json(tokenizer)):
+        wanted.append("chat_template.jinja")
+    return [file for file in wanted if not cache_knows(name, file)]
+
+
+def _can_be_loaded(cached_folder: Path, with_weights: bool) -> bool:
     """Another tool, or a download that was interrupted, may have put only a part of a model in the cache."""
     present = {path.name for path in cached_folder.iterdir() if path.exists()}
     if "config.json" not in present or present.isdisjoint(_VOCABULARY_FILES):

@@ -29,5 +29,5 @@ def require_host_memory(config: Config, models: dict[str, Model], placement: Pla
         raise UserError(
             f"this job needs {needed / GIB:,.1f} GiB of host memory on this node, but may use only {limit / GIB:,.1f} "
             "GiB. Ask the scheduler for more (sbatch --mem), or use more nodes. "
-            f"`megatron-easyppo plan --host-memory={limit / GIB:.0f}` lists the layouts that fit"
+            f"To try other sizes, give this job's settings to `megatron-easyppo plan --host-memory={limit / GIB:.0f}`"
         )

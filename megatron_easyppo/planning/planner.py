@@ -1,5 +1,6 @@
 """Whether a job fits on some GPUs, and the layouts in which it would."""
 
+import logging
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -18,11 +19,13 @@ from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.experts import expert_count
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.planning.host import host_bytes
-from megatron_easyppo.planning.memory import GIB, TrainerMemory, sampler_weight_bytes, trained_models
+from megatron_easyppo.planning.memory import GIB, Model, TrainerMemory, sampler_weight_bytes, trained_models
 from megatron_easyppo.planning.servers import cache_room, longest_sequence_bytes
 from megatron_easyppo.rollout.transformers_engine import MAX_ROWS
 from megatron_easyppo.rollout.vllm_server import gpu_memory_share
 from megatron_easyppo.runs.checkpoints import find_model
+
+log = logging.getLogger(__name__)
 
 GPU_GIB = {"h100": 79, "h200": 139, "b200": 178, "a100": 79, "a100-40": 39, "l40s": 44}
 # Allowances for what is not a tensor.
@@ -88,7 +91,7 @@ class Planner:
             rollout = _RANK_BYTES + beside + trainer.resting[0] + cache
         updates = {name: peaks.max() for name, peaks in trainer.updates.items()}
         updates["actor"] = max(updates["actor"], trainer.syncing.max())
-        phases = {"rollout": rollout} | {n: _FRAGMENTATION * peak + _RANK_BYTES + beside for n, peak in updates.items()}
+        phases = {"rollout": rollout} | {name: _with_allowances(peak) + beside for name, peak in updates.items()}
 
         host = max(host_bytes(config, self.actor, trainer, placement, node) for node in range(len(self.nodes)))
         problems = [
@@ -183,6 +186,24 @@ class Planner:
         recomputed = model.recomputed_layers(stage) / stage
         savings = recomputed / 3 + 0.1 * model.offload_optimizer + 0.1 * model.offload_activations
         return (1 + (layout.pipeline - 1) / passes) * fullest * (1 + exchanges + 0.03 * (layout.pipeline - 1) + savings)
+
+
+def warn_if_an_update_may_not_fit(
+    config: Config, models: dict[str, Model], placement: Placement, gpu_bytes: int
+) -> None:
+    """For a job that is starting. It goes on, as its responses may never reach the length limit."""
+    beside = _SLEEPING_SERVER_BYTES * (bool(placement.servers) and config.rollout.placement == "colocated")
+    for name, peaks in TrainerMemory.of(models, config, len(placement.ranks), on_gpu=True).updates.items():
+        if (needed := _with_allowances(peaks.max()) + beside) > gpu_bytes:
+            log.warning(
+                "at the length limit, the %s's update may need %.1f GiB of a GPU that has %.1f. The plan command "
+                "suggests a model.recompute_layers that fits, and the verify command measures the real peak",
+                *(name, needed / GIB, gpu_bytes / GIB),
+            )
+
+
+def _with_allowances(tensor_bytes: float) -> float:
+    return _FRAGMENTATION * tensor_bytes + _RANK_BYTES
 
 
 def _capacity(gpu: str) -> int:

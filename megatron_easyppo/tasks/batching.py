@@ -1,7 +1,9 @@
 """Calls from many episodes, gathered into one call at a time."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import batched
 from queue import SimpleQueue
 from threading import Thread
 
@@ -9,7 +11,8 @@ from threading import Thread
 class Batcher[Item, Result]:
     """A thread that passes `function` the items that arrived during its previous call, oldest first.
 
-    `function` returns a result for each item. If it raises, every item of that batch gets the error.
+    `function` returns a result for each item. If it raises, the batch is tried in halves, so that one bad item does
+    not fail the others. If both halves fail too, that is taken for an outage, and all of their items get the error.
     """
 
     def __init__(self, function: Callable[[list[Item]], list[Result]], max_items: int) -> None:
@@ -33,15 +36,25 @@ class Batcher[Item, Result]:
             if future.set_running_or_notify_cancel():
                 batch[future] = item
             if batch and (len(batch) == self._max_items or self._waiting.empty()):
-                self._call(batch)
+                if error := self._call(batch):
+                    self._isolate(batch, error)
                 batch = {}
 
-    def _call(self, batch: dict[Future[Result], Item]) -> None:
+    def _isolate(self, failed: dict[Future[Result], Item], error: Exception) -> None:
+        while len(failed) > 1:
+            halves = [dict(half) for half in batched(failed.items(), math.ceil(len(failed) / 2))]
+            failures = [(half, own_error) for half in halves if (own_error := self._call(half))]
+            if len(failures) == 2:
+                break
+            failed, error = failures[0] if failures else ({}, error)
+        for future in failed:
+            future.set_exception(error)
+
+    def _call(self, batch: dict[Future[Result], Item]) -> Exception | None:
         try:
             results = dict(zip(batch, self._function(list(batch.values())), strict=True))
         except Exception as error:
-            for future in batch:
-                future.set_exception(error)
-        else:
-            for future, result in results.items():
-                future.set_result(result)
+            return error
+        for future, result in results.items():
+            future.set_result(result)
+        return None

@@ -33,20 +33,23 @@ def describe(phases: dict[str, Phase], plan: Plan, first_step: int) -> str:
         expected = f"{planned[name] / GIB:.3g} GiB" if name in planned else "-"
         lines.append(f"{_TITLES[name]:36}{phase.seconds:8.1f} s{phase.peak_bytes / GIB:10.3g} GiB{expected:>14}")
 
-    mean_tokens = sampled["tokens"] / sampled["responses"]
-    growth = max(1, config.rollout.max_response_tokens / sampled["response/mean_tokens"])
+    nodes = len({device.node for devices in (plan.placement.ranks, *plan.placement.servers) for device in devices})
+    mean_tokens = sampled["response_tokens"] / sampled["responses"]
+    growth = max(1, config.rollout.max_response_tokens / mean_tokens)
     return "\n".join(
         [
             *lines,
             "",
             "Memory is that of the fullest trainer rank: "
             + ("its tensors on the GPU." if on_gpus else "the growth of its process."),
+            "The planned figures count tensors alone; `plan` prints them with its allowances added.",
             f"{sampled['responses']} of a step's {config.responses_per_step} responses were sampled, with "
-            f"{mean_tokens:,.0f} tokens each, prompt included, and a mean reward of {sampled['reward/mean']:.3g}. "
+            f"{mean_tokens:,.0f} tokens on average and a mean reward of {sampled['reward/mean']:.3g}. "
             f"{sampled['response/truncated_fraction']:.0%} were truncated, and the reward failed for "
             f"{sampled['reward/errors']}.",
             *_evaluation_line(phases),
-            f"The rehearsal passed. Estimated time for the whole run (steps {first_step} to {config.run.steps}): "
+            f"The rehearsal passed on {nodes} node(s), and holds for a job with --nodes={nodes}.",
+            f"Estimated time for the whole run (steps {first_step} to {config.run.steps}): "
             f"{_duration(run_seconds(phases, config, first_step))}, "
             f"or {_duration(run_seconds(phases, config, first_step, growth))} if every response reaches the limit.",
         ]

@@ -48,6 +48,6 @@ def _sequences_needed(job: Job, length: int) -> int:
     for optimizer in job.optimizers:
         groups = optimizer.network.groups
         packs = groups.dp.size() * 2 * groups.pp.size()
-        needed = max(needed, optimizer.config.mini_batches * packs * in_a_pack)
+        needed = max(needed, config.updates[optimizer.name].mini_batches * packs * in_a_pack)
     group = config.rollout.samples_per_prompt
     return min(math.ceil(needed / group) * group, config.responses_per_step)

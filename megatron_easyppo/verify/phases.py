@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.job import Job, open_job
 from megatron_easyppo.rollout.rollouts import Rollouts
+from megatron_easyppo.runs import resume
 from megatron_easyppo.runs.folder import RunFolder, read_lines
 from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.progress import showing
@@ -47,8 +48,14 @@ def _phases_file(run: RunFolder) -> Path:
     return run.logs / "phases.jsonl"
 
 
+def _open_quietly(launch: Launch, world: World) -> AbstractContextManager[Job]:
+    """A resume would report the rehearsal's own shortened settings as changes. The launcher has reported the user's."""
+    resume.log.addFilter(lambda record: " was " not in record.getMessage())
+    return open_job(launch, world)
+
+
 def first_job(launch: Launch, world: World) -> None:
-    with open_job(launch, world) as job:
+    with _open_quietly(launch, world) as job:
         rehearsal, step = _Rehearsal(launch, job), job.config.run.steps
         with rehearsal.phase("start"):
             job.rollouts.load(job.actor.network.weights())
@@ -69,7 +76,7 @@ def first_job(launch: Launch, world: World) -> None:
 
 
 def resumed_job(launch: Launch, world: World) -> None:
-    with open_job(launch, world) as job:
+    with _open_quietly(launch, world) as job:
         rehearsal = _Rehearsal(launch, job)
         with rehearsal.phase("resume"):
             job.rollouts.load(job.actor.network.weights())
@@ -103,7 +110,9 @@ class _Rehearsal:
         with self.phase("rollout") as facts:
             job.rollouts.submit(step)
             batch, metrics = job.rollouts.collect(meanwhile=lambda _: None)
-            facts |= metrics | {"responses": len(batch.groups), "tokens": len(batch.tokens)}
+            # From each segment's first action on, so with the observations, as the length limit counts.
+            response_tokens = sum(len(mask) - int(mask.argmax()) for mask in batch.segment_masks)
+            facts |= metrics | {"responses": len(batch.groups), "response_tokens": response_tokens}
         job.rollouts.require_faithful_sampler(job.actor.compare_with_sampler(batch))
         return batch
 

@@ -24,12 +24,16 @@ def rehearse(config: Config, allocation: Allocation) -> None:
     # Beside the run folder, so that the save is tried on the file system that the run will use.
     home = Path(f"{Path(config.run.dir).resolve()}.rehearsal")
     with open_launcher(allocation, RunFolder(home)) as launcher:
-        peers, plan = launcher.peers, launcher.plan(config)
-        launcher.require_host_memory(plan)
+        peers = launcher.peers
+        peers.from_head(lambda: _keep_only_logs(home))  # a rehearsal that was killed has left its checkpoint
+        plan = launcher.plan(config)
+        launcher.check_memory(plan)
         resumed = peers.from_head(lambda: ResumePoint.find(plan.config, plan.model))
         first_step = resumed.progress.step + 1 if resumed else 1
         if first_step > config.run.steps:
             raise UserError(f"the run is already at step {first_step - 1}, so run.steps leaves nothing to rehearse")
+        for change in resumed.changes if resumed else ():
+            log.warning(change)
         if config.run.replay:
             peers.from_head(lambda: require_saved_batches(config, first_step))
 
@@ -42,7 +46,7 @@ def rehearse(config: Config, allocation: Allocation) -> None:
             phases = _run_both_jobs(launcher, replace(plan, config=shortened), run)
         finally:
             if peers.is_head:
-                _keep_only_logs(run)
+                _keep_only_logs(home)
         if peers.is_head:
             print(describe(phases, plan, first_step), flush=True)
 
@@ -68,10 +72,10 @@ def _run_both_jobs(launcher: Launcher, plan: Plan, run: RunFolder) -> dict[str, 
     return phases
 
 
-def _keep_only_logs(run: RunFolder) -> None:
+def _keep_only_logs(home: Path) -> None:
     """The checkpoint may take terabytes, and `report` must not mistake what is left for a run."""
-    for path in run.path.glob("*"):
+    for path in home.glob(f"{'[0-9]' * 8}_{'[0-9]' * 6}/*"):
         if path.is_file():
             path.unlink()
-        elif path != run.logs:
+        elif path != RunFolder(path.parent).logs:
             shutil.rmtree(path, ignore_errors=True)
