@@ -61,17 +61,22 @@ def run_steps(world, folder, config, batches):
         advantages = targets.advantages.masked_fill(~batch.for_each_action(for_actor), torch.nan)
         metrics.append(actor.update(batch, for_actor, advantages))
         if critic:
+            outputs[-1]["returns"] = targets.returns
             returns = targets.returns.masked_fill(~batch.for_each_action(for_critic), torch.nan)
             metrics[-1] |= critic.update(batch, for_critic, replace(targets, returns=returns))
     return outputs, metrics, updates
+
+
+def assert_same_outputs(found, expected, tolerance):
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, atol=tolerance, rtol=0)
 
 
 def assert_matches_reference(result, folder, config, batches, tolerance=1e-4):
     outputs, metrics, updates = result
     trainer = reference.Trainer(folder, config, tiny.TOKENS, updates)
     for responses, output, report in zip(batches, outputs, metrics, strict=True):
-        torch.testing.assert_close(output, trainer.outputs(responses), atol=tolerance, rtol=0)
-        expected = trainer.step(responses)
+        assert_same_outputs(output, trainer.outputs(responses), tolerance)
+        expected = trainer.step(responses, returns=output.get("returns"), tolerance=tolerance)
         found = {name: report[name] for name in expected}
         assert found == pytest.approx(expected, abs=tolerance, rel=tolerance), f"{found} is not {expected}"
     trainer.assert_same_updates(tolerance)
@@ -89,7 +94,7 @@ def assert_bfloat16_is_close(folder, settings, gpus=False):
     responses = uneven_responses()
     outputs, _, updates = on_ranks(rank_count(config), run_steps, folder, config, [responses], gpus=gpus)
     trainer = reference.Trainer(folder, config, tiny.TOKENS, updates)
-    torch.testing.assert_close(outputs[0], trainer.outputs(responses), atol=0.08, rtol=0)
+    assert_same_outputs(outputs[0], trainer.outputs(responses), 0.08)
     trainer.step(responses)
     for name in ("actor", "critic"):
         for key, expected in trainer.gradients[name][0].items():

@@ -141,6 +141,14 @@ def weights_of(model):
     return by_expert({key: parameter.detach() for key, parameter in trained_parameters(model).items()})
 
 
+def check_and_adopt_returns(rows, returns, tolerance):
+    """A two-hot target divides a return's rounding error by a bin's width, so both critics need identical returns."""
+    expected = torch.tensor([number for row in rows for number in row.returns])
+    torch.testing.assert_close(returns, expected, atol=tolerance, rtol=0)
+    for row, own in zip(rows, returns.split([row.response.actions for row in rows]), strict=True):
+        row.returns = own.tolist()
+
+
 class Trainer:
     """Retraces the recorded `updates`, which are a list for each model.
 
@@ -179,7 +187,8 @@ class Trainer:
         values = [value for response in responses for value in self.values(response)]
         return {"logprobs": torch.cat(logprobs), "entropy": torch.cat(entropy), "values": torch.tensor(values)}
 
-    def step(self, responses, train_actor=True):
+    def step(self, responses, train_actor=True, returns=None, tolerance=1e-4):
+        """The trainer's `returns`, if they are given, must be within `tolerance` of ours, and then replace them."""
         with torch.no_grad():
             rows = [
                 formulas.Row(r, self.policy(r)[0].tolist(), self.policy(r, self.reference)[0].tolist(), self.values(r))
@@ -188,6 +197,8 @@ class Trainer:
             for row in rows if self.config.critic.spread == "predicted" else ():
                 row.spread = formulas.spread(self.config, self.head(row.response)[0])
         formulas.fill_targets(self.config, rows)
+        if returns is not None:
+            check_and_adopt_returns(rows, returns, tolerance)
         metrics = self._update("critic", rows, self.head, formulas.critic_terms, 1) if "critic" in self.models else {}
         if train_actor:
             metrics |= self._update("actor", rows, self.policy, formulas.actor_terms, self.config.actor.epochs)
