@@ -43,11 +43,8 @@ class Driver:
         options = self._config.eval
         sampling = Sampling(self._config.rollout.max_response_tokens, options.temperature, options.top_p)
         for name, file in self._prompts.eval.items():
-            prompts = islice(file, most_prompts)
-            yield (
-                name,
-                self._episodes(prompts, options.samples_per_prompt, sampling, f"eval/{name}/{step}", check, None),
-            )
+            prompts, occasion = islice(file, most_prompts), f"eval/{name}/{step}"
+            yield name, self._episodes(prompts, options.samples_per_prompt, sampling, occasion, check, None)
 
     def probe(self, step: int, position: int, groups: int, check: Check) -> list[Episode]:
         """The beginnings of a few responses, with no tool and no reward."""
