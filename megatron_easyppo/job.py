@@ -51,8 +51,8 @@ class Job:
     memory: MemoryWatch
     guard: Guard
     metrics: MetricsLog | None  # on rank 0
-    archive: Archive | None  # the same
-    prompts: Prompts | None  # the same
+    archive: Archive | None  # on rank 0
+    prompts: Prompts | None  # on rank 0
     longest_sequence: int  # in tokens
 
     @property

@@ -88,7 +88,7 @@ class Launcher:
         return Plan(config, model, None if critic is model else critic, placement)
 
     def check_memory(self, plan: Plan) -> None:
-        """For a job that trains."""
+        """Refuse a training job that lacks host memory, and warn if its updates may not fit the GPUs."""
         peers = self.peers
         peers.on_all(lambda: require_host_memory(plan.config, plan.trained_models, plan.placement, peers.rank))
         if peers.is_head and self.gpus[0]:

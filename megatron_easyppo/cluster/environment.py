@@ -48,7 +48,7 @@ def raise_resource_limits(uses_infiniband: bool) -> None:
 
 
 def with_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
-    """For a trainer rank. The user's own allocator settings stay, also one that turns expandable segments off.
+    """Turn on expandable segments for a trainer rank, unless the user has set that option.
 
     In fixed segments, one small tensor that outlives an update holds on to gigabytes of offloaded weights' memory.
     """
@@ -60,7 +60,7 @@ def with_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
-    """For a vLLM server, whose sleep mode and custom all-reduce need fixed segments."""
+    """Turn expandable segments off for a vLLM server, whose sleep mode and custom all-reduce need fixed segments."""
     return {name: fixed_segments(value) if name in _GPU_ALLOCATOR_NAMES else value for name, value in variables.items()}
 
 

@@ -139,7 +139,7 @@ class Planner:
         return next(filter(None, map(self._with_servers_that_fit, candidates)), None)
 
     def _stage_layers(self, config: Config) -> int:
-        """Of the longest pipeline stage in either model."""
+        """The number of layers in the longest pipeline stage of either model."""
         layouts = {"actor": config.parallel, "critic": config.critic.parallel or config.parallel}
         return max(
             math.ceil(model.architecture.hf.num_hidden_layers / layouts[name].pipeline / layouts[name].virtual_pipeline)
@@ -191,7 +191,7 @@ class Planner:
 def warn_if_an_update_may_not_fit(
     config: Config, models: dict[str, Model], placement: Placement, gpu_bytes: int
 ) -> None:
-    """For a job that is starting. It goes on, as its responses may never reach the length limit."""
+    """A starting job is warned and not refused, because its responses may never reach the length limit."""
     beside = _SLEEPING_SERVER_BYTES * (bool(placement.servers) and config.rollout.placement == "colocated")
     for name, peaks in TrainerMemory.of(models, config, len(placement.ranks), on_gpu=True).updates.items():
         if (needed := _with_allowances(peaks.max()) + beside) > gpu_bytes:

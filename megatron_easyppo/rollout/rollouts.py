@@ -131,7 +131,7 @@ class Rollouts:
         return self._world.from_leader(lambda: to_batch(self._probe()))
 
     def probe_now(self) -> Batch:
-        """The same, when nothing has been submitted."""
+        """Sample a few tokens from each server's latest weights, when no batch has been submitted."""
         self._gpus.hand_over()
         return self._world.from_leader(lambda: to_batch(self._sample_probe(self.step, self.position)))
 

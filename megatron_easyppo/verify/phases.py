@@ -160,7 +160,7 @@ class _Rehearsal:
             facts |= {"prompts": sum(min(size, prompts) for size in sizes), "all_prompts": sum(sizes)}
 
     def checksum(self) -> float:
-        """Of both models' weights. In one layout on the same devices, equal weights give exactly the same."""
+        """The sum of both models' absolute weights, which repeats exactly in one layout on the same devices."""
         own = 0.0
         for network in (optimizer.network for optimizer in self._job.optimizers):
             with network.stash.on_device(read_only=True):
