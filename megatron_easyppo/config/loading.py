@@ -35,7 +35,7 @@ _TEXT_KEYS = {
     "model.path",
     "critic.path",
     *(f"task.{name}" for name in ("name", "reward", "corpus", "problems_dir", "testlib", "python")),
-    *(f"data.{name}" for name in ("train", "eval", "prompt_key", "answer_key", "source_key")),
+    *(f"data.{name}" for name in ("train", "eval", "prompt_key", "prompt_template", "answer_key", "source_key")),
     *_METHOD_KEYS,
 }
 # The overlays of EasyPPO and plain PPO leave these to the user's own files.

@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -75,7 +76,7 @@ class RunConfig(Section):
     """Write every training response to `rollouts/`."""
     hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 1800.0
     """How long a collective or a server may [make no progress](cluster.md#failures); from 5 to 86400."""
-    accept_changes: list[Literal["data.train", "run.seed", "advantage.gamma", "task.reward_range", "critic.path"]] = []
+    accept_changes: list[Text] = []
     """Keys whose change a [resume](runs.md#resuming) would otherwise refuse."""
     fork: Text | None = None
     """Another run's checkpoint, or its folder for the latest, to [start from](collapse.md#fork) with its optimizers and
@@ -165,12 +166,16 @@ class DataConfig(Section):
     """Longer prompts are left out, with a warning that counts them."""
     prompt_key: Text | None = None
     """The column of the prompt, where the usual names do not apply. A dot reaches into a nested column."""
+    prompt_template: Text | None = None
+    """Builds the prompt from [several columns](data.md#joining-columns), as in `"{Body} {Question}"`."""
     answer_key: Text | None = None
     """That of the answer."""
     source_key: Text | None = None
     """That of the data source."""
     apply_chat_template: bool = True
     """Use the model's template, if it has one."""
+    template_args: dict[Text, JsonValue] = {}
+    """Values for the chat template's variables, as in `{enable_thinking: false}`, for prompts and observations."""
     max_row_megabytes: PositiveFloat = 64.0
     """A larger row is refused."""
 

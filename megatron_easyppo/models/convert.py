@@ -19,8 +19,9 @@ from torch import Tensor
 from megatron_easyppo.errors import RunError, UserError
 from megatron_easyppo.models.families.experts import stacked
 from megatron_easyppo.models.folder import CRITIC_CLASS, VALUE_BINS, ModelFolder, read_json, write_manifest
+from megatron_easyppo.models.hf_weights import HuggingFaceWeights
 from megatron_easyppo.models.libraries import hide_gpu_libraries
-from megatron_easyppo.models.storage import HuggingFaceWeights, in_buckets, write_for_export
+from megatron_easyppo.models.storage import in_buckets, write_for_export
 
 log = logging.getLogger(__name__)
 

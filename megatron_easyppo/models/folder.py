@@ -13,7 +13,8 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import HubUnavailable, cache_knows, cached, download
 from megatron_easyppo.models.architecture import Architecture
 from megatron_easyppo.models.families.table import Row
-from megatron_easyppo.models.storage import HuggingFaceWeights, MegatronWeights, StoredWeights
+from megatron_easyppo.models.hf_weights import HuggingFaceWeights
+from megatron_easyppo.models.storage import MegatronWeights, StoredWeights
 
 # Marks a folder in Megatron's format, and holds whatever is not a tensor.
 MANIFEST = "checkpoint.json"

@@ -19,6 +19,7 @@ class Problem:
     data_source: str = ""
     extra_info: Any = field(default_factory=dict)
     columns: dict[str, Any] = field(default_factory=dict)  # the whole row
+    rendered_prompt: str = ""  # the text that the model is shown, chat template included; empty within `Task.prompt`
 
 
 @dataclass(frozen=True)
