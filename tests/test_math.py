@@ -1,0 +1,135 @@
+"""The verdicts of the math tasks, under both rules."""
+
+from contextlib import closing
+
+import pytest
+from support import tasks
+from support.tiny import read_jsonl
+
+from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.interface import Problem, Turn
+from megatron_easyppo.tasks.workers import Score, Workers
+
+
+def scores(pool, *pairs):
+    return tasks.scores(pool, *((Problem("", answer, "source", {"id": 4}), response) for response, answer in pairs))
+
+
+@pytest.fixture(scope="module")
+def math_pool():
+    with closing(Workers(TaskConfig(reward_range=[-1.0, 1.0]))) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "reward"),
+    [
+        ("3 + 4 = 7", 7, 1),
+        ("3 + 4 = 8", 7, -1),
+        ("", 0, -1),
+        ("Try 3, then 4.\nAnswer: 25\nThat took 2 tries.", "025", 1),
+        ("#### 1,200\nCheck it with 48.", 1200, 1),
+        ("She sold 1,200 clips.", "48 * 25 = <<48*25=1200>>1200\n#### 1,200", 1),
+        ("She sold 48.", "48 * 25 = 1200\n#### 1200", -1),
+        (r"So \boxed{0.5}, as 2 halves make 1.", r"\frac{1}{2}", 1),
+        (r"\boxed{25}", "025", 1),
+        ("To find the answer, we add 3 and 15. So the total is 18.", "18.", 1),
+        ("To find the answer, we add 3 and 15. So the total is 18.", 3, -1),
+        ("The answer is 18, as 3 and 15 show.", 18, 1),
+        (r"The final answer is $17$. I hope so. No: \boxed{17} is wrong, so \boxed{18}.", 18, 1),
+        (r"\boxed{18}, or rather \boxed{17}", 18, -1),
+        (r"\boxed{x+1}", r"Add 2 and subtract 1 to get $\boxed{1+x}$.", 1),
+        (r"\boxed{0.00002}", 2e-5, 1),
+        (r"\boxed{0.00002}", "2e-05", 1),
+        (r"\boxed{1234567}", "1 234 567", 1),
+        (r"Answer: 2\sqrt{3}", r"\sqrt{12}", 1),
+        (r"**Answer:** 2\sqrt{3} metres.", 2, -1),
+        ("The answer is 2^{10}.", 1024, 1),
+        ("Answer: 7 or 8", 7, -1),
+        ("Answer: 18 apples", 18, 1),
+    ],
+)
+def test_the_math_reward(math_pool, response, answer, reward):
+    assert scores(math_pool, (response, answer)) == [Score(reward)]
+
+
+def test_every_math_500_answer_is_recognised_after_a_colon(math_pool, public_data):
+    answers = [row["answer"] for row in read_jsonl(public_data / "math/math500.jsonl")]
+    results = scores(math_pool, *((f"Answer: {answer}", answer) for answer in answers))
+    assert not [answer for answer, score in zip(answers, results, strict=True) if score.reward < 1]
+
+
+def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):
+    cases = []
+    for row in read_jsonl(public_data / "verdicts/gsm8k_model_solutions.jsonl"):
+        answer = row["ground_truth"].rpartition("A:")[2]
+        cases += [(v["solution"], answer, v["is_correct"]) for v in row.values() if isinstance(v, dict)]
+    for row in read_jsonl(public_data / "verdicts/math_model_solutions.jsonl"):
+        cases += [
+            (response, row["answer"], right) for response, right in zip(row["response"], row["score"], strict=True)
+        ]
+    results = scores(math_pool, *(case[:2] for case in cases))
+    disagreements = [case for case, score in zip(cases, results, strict=True) if (score.reward > 0) != case[2]]
+    assert len(cases) == 2000 and not disagreements
+
+
+@pytest.fixture(scope="module")
+def dapo_pool():
+    with closing(Workers(TaskConfig(math_rule="dapo", reward_range=[-1.0, 1.0], workers=1))) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "reward"),
+    [
+        ("Two pairs make four.\nAnswer: 4", "4", 1),
+        ("Answer: 5", "4", -1),
+        pytest.param(r"It is \boxed{4}.", "4", -1, id="a box alone"),
+        pytest.param("So far we have 4", "4", -1, id="a lucky last number"),
+        ("The answer is 4", "4", -1),
+        ("final ANSWER :\n\n4\nThat took 2 tries.", "4", 1),
+        ("Answer: 3\nNo, wait.\nAnswer: 4", "4", 1),
+        ("Answer: 4\nNo, wait.\nAnswer: 3", "4", -1),
+        pytest.param("Answer: 3. Answer: 4", "4", -1, id="the first label of a line takes the whole line"),
+        pytest.param("Answer: 4\n".ljust(300, "z"), "4", 1, id="within the last 300 characters"),
+        pytest.param("Answer: 4\n".ljust(301, "z"), "4", -1, id="before them"),
+        ("Answer: 4.", "4", -1),
+        ("**Answer:** 4", "4", -1),
+        ("Answer: 4.0", "4", -1),
+        ("Answer: 25", "025", -1),
+        ("Answer: 0.5", r"\frac{1}{2}", -1),
+        (r"Answer: $\boxed{4}$, I think", "4", 1),
+        (r"Answer: \(4\)", "4", -1),
+        ("Answer: $4.$", "4", 1),
+        ("Answer: n = 2 + 2 = 4", "k=4", 1),
+        ("Answer: 4 square feet", "4", 1),
+        ("Answer: 4 apples", "4", -1),
+        (r"Answer: 4\ \mbox{m}", r"4^\circ", 1),
+        (r"Answer: \$1,200", "1{,}200", 1),
+        ("Answer: -1,200", "-1200", -1),
+        (r"Answer: \frac12 + \sqrt3", r"\frac{1}{2}+\sqrt{3}", 1),
+        (r"Answer: \textbf{a circle}", r"\text{circle}", 1),
+        (r"Answer: 1 \text{ and } x", "1,x", 1),
+        ("Answer: 4", r"\boxed{4}", 1),
+        ("Answer: 4", 4, 1),
+        ("Answer: 4", 4.0, 1),
+        ("Answer: 0.00002", 2e-5, 1),
+    ],
+)
+def test_the_dapo_rule(dapo_pool, response, answer, reward):
+    assert scores(dapo_pool, (response, answer)) == [Score(reward)]
+
+
+@pytest.mark.parametrize(
+    ("text", "reward"),
+    [
+        ("Answer: 4", 1),
+        (r"\boxed{4}", 0),
+        ("<python>\n# Answer: 4\n</python>", 0),
+        (f"Answer: 4\n<python>{'#' * 300}</python>", 1),
+    ],
+)
+def test_the_dapo_rule_reads_the_last_turn_outside_its_programs(text, reward):
+    task = Tasks(TaskConfig(name="math_python", math_rule="dapo")).of("")
+    assert task.score(Problem("", "4"), [Turn("Answer: 4"), Turn(text)]) == reward
