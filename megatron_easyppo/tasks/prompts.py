@@ -10,7 +10,7 @@ from array import array
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -179,7 +179,7 @@ class Prompts:
             if len(text) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
                 file.overlong += 1
                 continue
-            rows.append((number, text, pickle.dumps(problem)))
+            rows.append((number, text, pickle.dumps(replace(problem, rendered_prompt=text))))
             size += len(rows[-1][2])
             if len(rows) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
                 yield rows
