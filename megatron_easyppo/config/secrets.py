@@ -1,0 +1,68 @@
+"""Keys and passwords in URLs and arguments, which are kept out of everything that we write or print."""
+
+import logging
+import re
+from typing import Any
+
+PLACEHOLDER = "REDACTED"
+
+# How the name of a secret ends. The tokens of a vocabulary are no secrets.
+_NAME_END = (
+    r"(?:(?<![a-z])(?:key|pass|pwd|auth|sig|jwt)|(?:api|access|secret|private)key"
+    r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!end_)(?<!start_)(?<!per[-_])token"
+    r"|secret|password|passwd|authorization|signature|credentials?)"
+)
+_SECRET_NAME = re.compile(rf"{_NAME_END}$", re.IGNORECASE)
+# Each pattern matches what stands before a secret as its first group, and then the secret.
+_PATTERNS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://)[^\s/]{1,4096}(?=@)",  # https://user:password@host
+        rf"([?&;][\w.-]{{0,64}}?{_NAME_END}=)[^\s&#'\"]+",  # https://host/?api_key=secret
+        rf"(--[\w.-]{{0,64}}?{_NAME_END}(?:=|['\"], ['\"]| (?!-)))[^\s'\"]+",  # --hf-token=secret, or as two words
+        rf"({_NAME_END}\\?['\"]: ?\\?['\"])[^'\"\\]+",  # {"password": "secret"}
+    )
+]
+
+
+def without_secrets(value: Any) -> Any:
+    """A text, or a config's value, with a placeholder for each key and password in it."""
+    if isinstance(value, str):
+        for pattern in _PATTERNS:
+            value = pattern.sub(rf"\1{PLACEHOLDER}", value)
+        return value
+    if isinstance(value, dict):
+        return {
+            name: PLACEHOLDER if isinstance(item, str) and _SECRET_NAME.search(str(name)) else without_secrets(item)
+            for name, item in value.items()
+        }
+    return _arguments_without_secrets(value) if isinstance(value, list) else value
+
+
+def _arguments_without_secrets(words: list[Any]) -> list[Any]:
+    """On a command line, the words between a flag and the next one are that flag's values."""
+    hidden, follows_secret_flag = [], False
+    for word in words:
+        if isinstance(word, str) and word.startswith("--"):
+            follows_secret_flag = bool(_SECRET_NAME.search(word)) and "=" not in word
+            hidden.append(without_secrets(word))
+        else:
+            hidden.append(PLACEHOLDER if follows_secret_flag else without_secrets(word))
+    return hidden
+
+
+def keep_secrets_out_of_logs() -> None:
+    """Apply `without_secrets` to every message that this process logs, those of libraries included."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_safe_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        try:
+            message = record.getMessage()
+        except Exception:  # `logging` reports a malformed message itself, without raising in its caller
+            return record
+        if (safe := without_secrets(message)) != message:
+            record.msg, record.args = safe, ()
+        return record
+
+    logging.setLogRecordFactory(make_safe_record)
