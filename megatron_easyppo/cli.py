@@ -12,12 +12,14 @@ from pathlib import Path
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
 from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM, names_settings
+from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
 from megatron_easyppo.errors import RunError, Stopped, UserError
-from megatron_easyppo.runs.progress import show_on
+from megatron_easyppo.runs.progress import printable, show_on
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
+    keep_secrets_out_of_logs()
     if is_head := not getattr(options, "node_rank", 0):
         show_on(sys.stdout)
     try:
@@ -27,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(stopped, file=sys.stderr)
         sys.exit(stopped.exit_status)
     except (RunError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(without_secrets(str(error)))}", file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -43,7 +45,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.settings += others  # argparse takes only those before the next flag
     elif others:
         is_setting = any(word.lstrip("-").partition("=")[0] in KEYS for word in others)
-        parser.error(f"unrecognized arguments: {' '.join(others)}" + (f"; {OVERRIDE_FORM}" if is_setting else ""))
+        unknown = " ".join(without_secrets(others))
+        parser.error(f"unrecognized arguments: {unknown}" + (f"; {OVERRIDE_FORM}" if is_setting else ""))
     if hasattr(options, "nodes"):
         if options.node_rank is None:
             options.node_rank = 0 if options.nodes == 1 else int(os.environ.get("SLURM_NODEID", -1))

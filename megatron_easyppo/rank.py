@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_easyppo.cluster.mailbox import Mailbox
+from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.runs.launch import Launch
 
@@ -34,11 +35,12 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, lambda *_: Mailbox(path.parent).request_stop())
     launch, rank, terminal = pickle.loads(path.read_bytes())
+    keep_secrets_out_of_logs()
     try:
         _work(launch, rank, terminal)
     except BaseException as error:
         with suppress(OSError):  # the disk may be full
-            traceback.print_exc()
+            print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
         failure = f"{launch.name_of(rank)} failed with {type(error).__name__}: {error}"
         unforeseen = RunError(f"{failure}\nIts log is {launch.run.rank_log(rank)}")
         launch.mailbox.report(error if isinstance(error, RunError) else unforeseen)

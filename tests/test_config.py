@@ -79,6 +79,16 @@ def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path,
         (["algorithm/flash_reinforce", "actor.importance_cap=2"], "already corrects for the sampler"),
         (["algorithm/flash_reinforce", "rollout.dynamic_sampling=true"], "dynamic_sampling needs a spread"),
         (["algorithm/flash_reinforce", "rollout.prompts_per_step=1"], "needs several responses"),
+        (["run.hang_timeout_seconds=1:30"], "run.hang_timeout_seconds = '1:30'"),
+        (["rollout.samples_per_prompt=70000"], "rollout.samples_per_prompt = 70000"),
+        (["rollout.prompts_per_step=100000"], "rollout.prompts_per_step times"),
+        (["eval.samples_per_prompt=100000000"], "eval.samples_per_prompt"),
+        (["critic.bins=100000000"], "critic.bins"),
+        (["task.workers=100000"], "task.workers"),
+        (["task.timeout_seconds=1e300"], "task.timeout_seconds"),
+        (["task.truncated_reward=-1"], "task.truncated_reward (-1) lies outside task.reward_range"),
+        (["run.accept_changes=[task.rewad]"], "did you mean task.reward?"),
+        (["rollout.fp8=per_block", "actor.loss=mine.py:loss"], "actor.importance_cap=null if your own loss does"),
         (["quikstart"], "quickstart"),
         (["my.yml"], "/my.yml does not exist"),
         (["grpo"], "did you mean algorithm/grpo?"),
@@ -111,6 +121,114 @@ def test_mistakes_in_a_file(text, message):
     Path("my.yaml").write_text(text)
     with pytest.raises(UserError, match=re.escape(message)):
         load_config(["my.yaml"])
+
+
+@pytest.mark.parametrize(("text", "value"), [("010", 10), ("09", 9), ("+007", 7), ("1_000", 1000), ("0x10", 16)])
+def test_a_padded_number_is_decimal(text, value):
+    Path("my.yaml").write_text(f"run: {{seed: {text}, wandb_project: {text}}}")
+    config = load_config(["my.yaml", f"run.steps={text}", *REQUIRED])
+    assert (config.run.steps, config.run.seed, config.run.wandb_project) == (value, value, text)
+
+
+def test_what_only_looks_like_a_date_a_time_or_a_switch_stays_text():
+    settings = ["data.template_args={day: 2024-07-26, at: 12:30, id: '09'}", "task.by_source={no: search, 7: search}"]
+    config = load_config([*settings, *REQUIRED])
+    assert config.data.template_args == {"day": "2024-07-26", "at": "12:30", "id": "09"}
+    assert list(config.task.by_source) == ["no", "7"]
+    Path("saved.yaml").write_text(dump_config(config))
+    assert load_config(["saved.yaml"]) == config
+
+
+def doubling(start, template):
+    """A list of 40 values, each of which holds the one before it twice."""
+    return "[" + ", ".join([f"&a0 {start}", *(f"&a{n + 1} {template.format(f'*a{n}')}" for n in range(40))]) + "]"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (doubling("x", "[{0}, {0}]"), "is too large"),
+        (doubling("{x: 1}", "{{<<: [{0}, {0}]}}"), "is too large"),
+        (f"[&long {'x' * 100_000}{', *long' * 5000}]", "is too large"),
+        ("&itself [*itself]", "is too large"),
+        ("[" * 5000 + "]" * 5000, "is nested more than"),
+        (str([[]] * 5000), "valid string"),
+    ],
+    ids=["lists", "merges", "long text", "circular", "deep", "many mistakes"],
+)
+def test_an_oversized_value_is_refused_in_a_short_message_that_names_its_key(value, message):
+    Path("my.yaml").write_text(f"data:\n  eval: {value}")
+    for argument in ("my.yaml", f"data.eval={value}" if value.startswith("[") else "my.yaml"):
+        with pytest.raises(UserError, match=f"data.eval.* {message}") as refusal:
+            load_config([argument, *REQUIRED])
+        assert len(str(refusal.value)) < 1000
+
+
+def test_an_alias_shares_settings_and_a_huge_file_is_not_read():
+    Path("my.yaml").write_text("actor: &both {lr: 0.5, weight_decay: 0}\ncritic: {<<: *both, lr: 0.25}")
+    critic = load_config(["my.yaml", *REQUIRED]).critic
+    assert (critic.lr, critic.weight_decay) == (0.25, 0)
+    Path("my.yaml").write_text("#" * 2**21)
+    with pytest.raises(UserError, match="at most 1 MiB"):
+        load_config(["my.yaml", *REQUIRED])
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_a_copied_overlay_means_what_the_original_does(overlay):
+    Path("copy.yaml").write_text((SHIPPED / f"algorithm/{overlay}.yaml").read_text() + "actor.lr: 0.5\nrun.steps: 7")
+    added = ["actor.lr=0.5", "run.steps=7", *REQUIRED]
+    for other in (f"algorithm/{name}" for name in ("ppo", "dapo", "dual_clip", "hl_gauss", "flash_reinforce")):
+        assert load_config([other, "copy.yaml", *REQUIRED]) == load_config([other, f"algorithm/{overlay}", *added])
+        assert load_config(["copy.yaml", other, *REQUIRED]) == load_config([other, *added])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "clips"),
+    [
+        (["actor.loss=gspo"], (3e-4, 4e-4)),
+        (["algorithm/grpo", "actor.loss=gspo"], (3e-4, 4e-4)),
+        (["saved.yaml", "actor.loss=gspo", "actor.dual_clip=null"], (3e-4, 4e-4)),
+        (["narrow.yaml", "actor.loss=gspo"], (1e-3, 4e-4)),
+        (["actor.loss=gspo", "actor.clip_high=0.2"], (3e-4, 0.2)),
+        (["algorithm/gspo", "actor.loss=ppo"], (0.2, 0.28)),
+    ],
+)
+def test_the_clip_range_follows_the_loss(arguments, clips):
+    Path("saved.yaml").write_text(dump_config(load_config(REQUIRED)))
+    Path("narrow.yaml").write_text("actor.clip_low: 1e-3")
+    actor = load_config([*arguments, *REQUIRED]).actor
+    assert (actor.clip_low, actor.clip_high) == clips
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cap"),
+    [
+        ([], None),
+        (["rollout.fp8=per_block"], 2),
+        (["model.fp8=blockwise"], 2),
+        (["rollout.vllm_args=[--kv-cache-dtype, fp8]"], 2),
+        (["rollout.vllm_args=[--kv-cache-dtype=auto]"], None),
+        (["algorithm/grpo", "rollout.fp8=per_block"], 2),
+        (["fp8.yaml", "algorithm/ppo"], 2),
+        (["saved.yaml", "rollout.fp8=per_block"], 2),
+        (["fp8.yaml", "actor.importance_cap=5"], 5),
+        (["fp8.yaml", "actor.importance_cap=null"], None),
+        (["fp8.yaml", "algorithm/impala"], None),
+        (["fp8.yaml", "algorithm/flash_reinforce"], None),
+    ],
+)
+def test_a_quantized_sampler_is_corrected_for_once(arguments, cap):
+    Path("saved.yaml").write_text(dump_config(load_config(REQUIRED)))
+    Path("fp8.yaml").write_text("rollout.fp8: per_tensor")
+    config = load_config([*arguments, *REQUIRED])
+    Path("again.yaml").write_text(dump_config(config))
+    assert config.actor.importance_cap == load_config(["again.yaml"]).actor.importance_cap == cap
+
+
+def test_the_default_value_clip_follows_a_wide_reward_range():
+    clips = [config_from({"task.reward_range": ends}).critic.value_clip for ends in ([0, 1], [-1, 1], [0, 100])]
+    assert clips == [0.2, 0.2, 10]
+    assert config_from({"task.reward_range": [0, 100], "critic.value_clip": 0.2}).critic.value_clip == 0.2
 
 
 def test_the_default_floor_follows_the_reward_range_and_the_group_size():

@@ -1,17 +1,20 @@
 """From YAML files and `key=value` overrides to a checked Config, and back."""
 
 import difflib
-import glob
 import os
 import re
+import reprlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from pydantic import ValidationError
 
+from megatron_easyppo.config.dialect import MAX_BYTES, TEXT_KEYS, dump, parse
+from megatron_easyppo.config.layers import Layer, merge
+from megatron_easyppo.config.paths import anchor_paths, user_path
 from megatron_easyppo.config.schema import Config
+from megatron_easyppo.config.secrets import PLACEHOLDER, holds_placeholder, without_secrets
 from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.errors import UserError
 
@@ -28,64 +31,30 @@ OVERRIDE_FORM = "a setting is one word with nothing in front, as in run.steps=10
 # The one key that has keys of its own. They merge one by one, like a section's.
 _CRITIC_LAYOUT = "critic.parallel"
 _LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fields]
-_METHOD_KEYS = {"advantage.estimator", "actor.loss", "critic.loss"}
-# An override of these is taken as typed: as YAML, `run.dir=2024` would be a number and `a #1` would lose its end.
-_TEXT_KEYS = {
-    *(f"run.{name}" for name in ("dir", "fork", "replay", "wandb_project")),
-    "model.path",
-    "critic.path",
-    *(f"task.{name}" for name in ("name", "reward", "corpus", "problems_dir", "testlib", "python")),
-    *(f"data.{name}" for name in ("train", "eval", "prompt_key", "prompt_template", "answer_key", "source_key")),
-    *_METHOD_KEYS,
-}
-# The overlays of EasyPPO and plain PPO leave these to the user's own files.
-_TUNING_KEYS = {
-    *(f"advantage.{name}" for name in ("gamma", "lambda", "whiten")),
-    *(f"actor.{name}" for name in ("mini_batches", "clip_low", "clip_high", "dual_clip", "kl_coef")),
-    "critic.value_clip",
-}
 # Keys of these would get a suggestion that sounds right, such as actor.epochs for trainer.total_epochs.
 _VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "trainer.")
+_PROBLEMS_SHOWN = 10
+_SHORT = reprlib.Repr(maxlevel=2, maxstring=200, maxother=200)
+
+# "stored" is for reading a run's saved config, which nothing is started from.
+type Purpose = Literal["train", "eval", "check", "plan", "stored"]
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML in which a repeated key is an error and `1e-6` is a number."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is repeated", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the strings that _Loader would read as numbers."""
-
-
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
-
-
-def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "check", "plan"] = "train") -> Config:
+def load_config(arguments: Sequence[str], purpose: Purpose = "train") -> Config:
     """Merge the configs among `arguments` from left to right, then apply the overrides among them."""
-    overrides = [word for word in arguments if _is_override(word)]
-    layers = _read_files([name for name in arguments if name not in overrides])
-    layers.append(("the command line", _known_settings(map(_read_override, overrides), "the command line")))
+    words = [word for word in arguments if _is_override(word)]
+    files = [_read_file(name) for name in arguments if name not in words]
+    overrides = Layer("the command line", _known_settings(map(_read_override, words), "the command line"))
 
     sections: dict[str, dict[str, Any]] = {section: {} for section in Config.model_fields}
     origins = {}
-    for origin, settings in layers:
-        if "model.recompute_activations" in settings:  # all or nothing, in place of an earlier config's count
-            sections["model"].pop("recompute_layers", None)
-        for key, value in settings.items():
-            section, name, *inner = key.split(".")
-            if inner:
-                earlier = sections[section].get(name)
-                value = (earlier if isinstance(earlier, dict) else {}) | {inner[0]: value}
-            sections[section][name] = value
-            origins[key] = origin
+    for key, (value, origin) in merge(files, overrides).items():
+        section, name, *inner = key.split(".")
+        if inner:
+            earlier = sections[section].get(name)
+            value = (earlier if isinstance(earlier, dict) else {}) | {inner[0]: value}
+        sections[section][name] = value
+        origins[key] = origin
     if purpose == "check" and "train" not in sections["data"] and sections["data"].get("eval"):
         purpose = "eval"
     if purpose == "eval":  # the evaluation files are then the only ones read
@@ -97,9 +66,27 @@ def load_config(arguments: Sequence[str], purpose: Literal["train", "eval", "che
     try:
         config = Config.model_validate(sections)
     except ValidationError as error:
-        raise UserError("\n".join(_explain(problem, origins) for problem in error.errors())) from None
-    _anchor_paths(config)
+        problems = error.errors()[:_PROBLEMS_SHOWN]
+        raise UserError("\n".join(_explain(problem, origins) for problem in problems)) from None
+    anchor_paths(config)
+    if purpose not in ("plan", "stored"):
+        _require_fit_to_start(config)
     return config
+
+
+def _require_fit_to_start(config: Config) -> None:
+    for key in config.run.accept_changes:
+        if key not in KEYS:
+            raise UserError(f"run.accept_changes: unknown key {key:.80}; {_advice(key)}")
+    for key, value in _by_key(config).items():
+        if holds_placeholder(value):
+            raise UserError(f"{key} holds {PLACEHOLDER}, as a saved config keeps no key or password: give {key} again")
+    reward = config.task.truncated_reward
+    if reward is not None and not config.task.is_in_range(reward):
+        raise UserError(
+            f"task.truncated_reward ({reward:g}) lies outside task.reward_range {config.task.reward_range}, which "
+            "sets the critic's scale and also the built-in tasks' rewards: change one of them"
+        )
 
 
 def names_settings(word: str) -> bool:
@@ -112,7 +99,7 @@ def names_settings(word: str) -> bool:
 
 
 def _is_override(word: str) -> bool:
-    return bool(re.match(r"[\w.-]+=", word)) and not Path(word).is_file()
+    return bool(re.match(r"[\w.-]+=", word)) and not os.path.isfile(word)  # noqa: PTH113 (Path raises for a long word)
 
 
 def _shipped_configs() -> list[str]:
@@ -120,48 +107,26 @@ def _shipped_configs() -> list[str]:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """As YAML that `load_config` reads, without keys and passwords."""
+    sections = config.model_dump()
+    return dump({section: {k: without_secrets(v) for k, v in keys.items()} for section, keys in sections.items()})
 
 
 def flatten(config: Config) -> dict[str, Any]:
+    """By dotted key, for storing and showing, and so without keys and passwords."""
+    return {key: without_secrets(value) for key, value in _by_key(config).items()}
+
+
+def _by_key(config: Config) -> dict[str, Any]:
     return {f"{section}.{name}": value for section, keys in config.model_dump().items() for name, value in keys.items()}
 
 
-def user_path(name: str) -> Path:
-    try:
-        return Path(name).expanduser()
-    except RuntimeError:
-        raise UserError(f"{name}: there is no such user") from None
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: {error.problem}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {error}") from None
-
-
-def _read_files(names: list[str]) -> list[tuple[str, dict[str, Any]]]:
-    """An overlay leaves nothing of another method: no earlier overlay, and no tuning from a file that names one."""
-    layers: list[tuple[str, dict[str, Any]]] = []
-    overlay: dict[str, Any] = {}
-    for name in names:
-        path = _find_file(name)
-        if not isinstance(content := _parse(path.read_bytes(), name), dict | None):
-            raise UserError(f"{name} must map sections to their keys, as in `run: {{steps: 10}}`")
-        settings = _known_settings((content or {}).items(), name)
-        if path.parent.samefile(SHIPPED / "algorithm"):
-            overlay.clear()
-            overlay = settings
-            for _, earlier in layers:
-                if any(earlier[key] != overlay[key] for key in earlier.keys() & overlay.keys() & _METHOD_KEYS):
-                    for key in _TUNING_KEYS:
-                        earlier.pop(key, None)
-        layers.append((name, settings))
-    return layers
+def _read_file(name: str) -> Layer:
+    with _find_file(name).open("rb") as file:
+        content = parse(file.read(MAX_BYTES + 1), name)
+    if not isinstance(content, dict | None):
+        raise UserError(f"{name} must map sections to their keys, as in `run: {{steps: 10}}`")
+    return Layer(name, _known_settings((content or {}).items(), name))
 
 
 def _find_file(name: str) -> Path:
@@ -185,9 +150,9 @@ def _find_file(name: str) -> Path:
 
 def _read_override(word: str) -> tuple[str, Any]:
     key, text = word.split("=", 1)
-    if key in _TEXT_KEYS and text != "null" and not text.startswith("["):
+    if key in TEXT_KEYS and text != "null" and not text.startswith("["):
         return key, text
-    return key, _parse(text, word)
+    return key, parse(text, word if len(word) < 80 else key, key)
 
 
 def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
@@ -206,7 +171,7 @@ def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str
             pairs += [(f"{_CRITIC_LAYOUT}.{name}", size) for name, size in layout.items()]
         for key, value in pairs:
             if key not in KEYS + _LAYOUT_KEYS:
-                raise UserError(f"{origin}: unknown key {key}; {_advice(key)}")
+                raise UserError(f"{origin}: unknown key {key:.80}; {_advice(key)}")
             if key in settings:
                 raise UserError(f"{origin}: the key {key} is repeated")
             settings[key] = value
@@ -218,7 +183,7 @@ def _advice(key: str) -> str:
         return "docs/verl.md translates verl's settings"
     if key == "algorithm":
         return "a method is a config of its own, which you name after yours, such as algorithm/grpo"
-    return f"did you mean {_nearest(key)}?"
+    return f"did you mean {_nearest(key[:80])}?"
 
 
 def _nearest(key: str) -> str:
@@ -235,43 +200,4 @@ def _explain(problem: Any, origins: dict[str, str]) -> str:
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":
         return f"{key} is required"
-    return f"{origins[key]}: {key} = {problem['input']!r}: {reason}" if key else reason
-
-
-def _anchor_paths(config: Config) -> None:
-    """Make the user's paths absolute, so that the saved config works from any folder."""
-
-    def absolute(name: str) -> str:
-        return os.path.abspath(user_path(name))  # noqa: PTH100 (resolve() would rename a linked file)
-
-    def absolute_if_present(name: str) -> str:
-        return absolute(name) if user_path(name).exists() else name
-
-    def data_entry(entry: str) -> str:
-        if glob.has_magic(entry) and not entry.startswith("hf://") and not user_path(entry).exists():
-            return str(Path(glob.escape(str(Path.cwd()))) / user_path(entry))
-        return absolute_if_present(entry)
-
-    def function_path(name: str) -> str:
-        """A module in the working directory is named by its file, as the ranks do not import from there."""
-        module, _, function = name.rpartition(":" if ":" in name else ".")
-        file = module if module.endswith(".py") else f"{module}.py"
-        return f"{absolute(file)}:{function}" if module and user_path(file).is_file() else name
-
-    config.advantage.estimator, config.actor.loss = map(function_path, (config.advantage.estimator, config.actor.loss))
-    config.critic.loss = config.critic.loss and function_path(config.critic.loss)
-    config.run.dir = absolute(config.run.dir)
-    config.run.fork, config.run.replay = (name and absolute(name) for name in (config.run.fork, config.run.replay))
-    config.model.path = absolute_if_present(config.model.path)
-    config.critic.path = config.critic.path and absolute_if_present(config.critic.path)
-    data, task = config.data, config.task
-    data.train, data.eval, task.corpus = (
-        list(map(data_entry, files)) for files in (data.train, data.eval, task.corpus)
-    )
-    task.name = function_path(task.name)
-    task.by_source = {source: function_path(name) for source, name in task.by_source.items()}
-    task.problems_dir, task.testlib = (name and absolute(name) for name in (task.problems_dir, task.testlib))
-    task.python = absolute(task.python) if "/" in task.python else task.python
-    if config.task.reward:
-        file, colon, function = config.task.reward.rpartition(":")
-        config.task.reward = absolute_if_present(file) + colon + function if file else absolute_if_present(function)
+    return f"{origins[key]}: {key} = {_SHORT.repr(without_secrets(problem['input']))}: {reason}" if key else reason

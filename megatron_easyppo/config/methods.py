@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 CRITIC_FREE_ESTIMATORS = ("grpo", "dr_grpo", "batch_centered")
 CATEGORICAL_LOSSES = ("hl_gauss", "one_hot", "two_hot", "bernoulli")
+# EasyPPO's value clip is for rewards from -1 to 1. On a wider scale it would keep the critic from following them.
+_WIDEST_RANGE_OF_THE_PAPER = 2
 
 
 def settle_method(config: "Config") -> None:
@@ -39,9 +41,41 @@ def settle_method(config: "Config") -> None:
         raise ValueError(
             "critic.spread=predicted needs a critic that predicts a distribution: add algorithm/easyppo_hl_gauss"
         )
+    _bring_defaults(config)
     _require_something_to_compare(config)
     if config.rollout.max_staleness_steps:
         _require_fitness_for_stale_samples(config)
+
+
+def _bring_defaults(config: "Config") -> None:
+    """Some settings need other defaults than EasyPPO's to be right."""
+    actor, (lowest, highest) = config.actor, config.task.reward_range
+    if actor.loss == "gspo":
+        _set_defaults(actor, clip_low=3e-4, clip_high=4e-4, averaging="sequence_mean")
+    if config.critic.value_clip and highest - lowest > _WIDEST_RANGE_OF_THE_PAPER:
+        scale = (highest - lowest) / _WIDEST_RANGE_OF_THE_PAPER
+        _set_defaults(config.critic, value_clip=scale * config.critic.value_clip)
+    if (config.model.fp8 or config.rollout.is_quantized) and not _corrects_for_the_sampler(config):
+        if _is_own(actor.loss) and "importance_cap" not in actor.model_fields_set:
+            raise ValueError(
+                "with FP8 or a quantized sampler, the sampler's policy differs from the trainer's: set "
+                "actor.importance_cap=2 to correct for that, or actor.importance_cap=null if your own loss does"
+            )
+        _set_defaults(actor, importance_cap=2.0)
+
+
+def _corrects_for_the_sampler(config: "Config") -> bool:
+    actor = config.actor
+    return bool(actor.importance_cap) or actor.loss == "flash_reinforce" or config.advantage.estimator == "vtrace"
+
+
+def _is_own(name: str) -> bool:
+    return ":" in name or "." in name
+
+
+def _set_defaults(section: "Section", **defaults: Any) -> None:
+    for name in defaults.keys() - section.model_fields_set:
+        setattr(section, name, defaults[name])
 
 
 def _switch_off(section: "Section", section_name: str, reason: str, **off: Any) -> None:
@@ -73,15 +107,12 @@ def _require_something_to_compare(config: "Config") -> None:
 
 
 def _require_fitness_for_stale_samples(config: "Config") -> None:
-    rollout, actor = config.rollout, config.actor
-    is_own = ":" in actor.loss or "." in actor.loss  # it is shown the sampler's log-probs
+    rollout = config.rollout
     if rollout.placement != "separate":
         need = "devices of its own for sampling: set rollout.placement=separate"
     elif rollout.dynamic_sampling:
         need = "to know each step's prompts in advance: set rollout.dynamic_sampling=false"
-    elif not (
-        actor.importance_cap or actor.loss == "flash_reinforce" or config.advantage.estimator == "vtrace" or is_own
-    ):
+    elif not (_corrects_for_the_sampler(config) or _is_own(config.actor.loss)):  # which sees the sampler's log-probs
         need = "a correction: set actor.importance_cap=2, or add algorithm/impala or algorithm/flash_reinforce"
     else:
         return

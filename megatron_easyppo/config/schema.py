@@ -25,6 +25,7 @@ from megatron_easyppo.config.sections import (
 _SUPPORT_MARGIN = 0.1
 # For the floor of a predicted spread: the paper's group. With one sample, the floor would make all weights equal.
 _SAMPLES_A_PREDICTION_IS_WORTH = 16
+_MAX_RESPONSES_PER_STEP = 2**20
 
 
 class Config(Section):
@@ -46,8 +47,13 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def require_large_enough_batch(self) -> Self:
+    def require_a_batch_of_workable_size(self) -> Self:
         prompts = self.rollout.prompts_per_step
+        if self.responses_per_step > _MAX_RESPONSES_PER_STEP:
+            raise ValueError(
+                f"rollout.prompts_per_step times rollout.samples_per_prompt is {self.responses_per_step:,}, "
+                f"but a step has at most {_MAX_RESPONSES_PER_STEP:,} responses"
+            )
         for name, update in self.updates.items():
             by_group = name == "critic" and self.critic.keep_groups_whole
             available, unit = (prompts, "groups") if by_group else (self.responses_per_step, "responses")
@@ -146,5 +152,5 @@ class Config(Section):
 
     @property
     def max_logprob_gap(self) -> float:
-        usual = 0.3 if self.model.fp8 or self.rollout.fp8 else 1e-3 if self.model.dtype == "float32" else 0.1
+        usual = 0.3 if self.model.fp8 or self.rollout.is_quantized else 1e-3 if self.model.dtype == "float32" else 0.1
         return self.rollout.max_logprob_gap or usual

@@ -1,5 +1,6 @@
 """Keys and passwords in URLs and arguments, which are kept out of everything that we write or print."""
 
+import json
 import logging
 import re
 from typing import Any
@@ -37,6 +38,12 @@ def without_secrets(value: Any) -> Any:
             for name, item in value.items()
         }
     return _arguments_without_secrets(value) if isinstance(value, list) else value
+
+
+def holds_placeholder(value: Any) -> bool:
+    """Whether the placeholder stands where a secret would, and not just somewhere in a text."""
+    renamed = json.loads(json.dumps(value).replace(PLACEHOLDER, "x"))
+    return PLACEHOLDER in str(value) and PLACEHOLDER in str(without_secrets(renamed))
 
 
 def _arguments_without_secrets(words: list[Any]) -> list[Any]:

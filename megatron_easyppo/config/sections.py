@@ -13,9 +13,7 @@ from pydantic import (
     Field,
     JsonValue,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     field_validator,
 )
 
@@ -23,6 +21,11 @@ from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, CRITIC_FREE_ESTI
 
 Text = Annotated[str, Field(min_length=1)]
 Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
+# These limits are on what sizes a list in memory or starts processes, where a slip of the finger would fill a node.
+SmallCount = Annotated[int, Field(gt=0, le=2**16)]
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
 # vLLM refuses temperatures above 2 and silently raises those below 0.01.
@@ -64,20 +67,20 @@ class RunConfig(Section):
 
     dir: Text = "runs/default"
     """The run folder. If it holds a checkpoint, the run resumes."""
-    steps: PositiveInt = 300
+    steps: Count = 300
     """Rollout steps in all, critic-only steps included."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seeds the data order, sampling and the critic's head."""
-    save_every: NonNegativeInt = 10
+    save_every: CountOrZero = 10
     """Steps between checkpoints; 0 for none on the way. The last step is always saved."""
-    keep_last: PositiveInt = 2
+    keep_last: Count = 2
     """Checkpoints kept, beside those that [the guard](collapse.md#what-is-kept) holds."""
     save_rollouts: bool = False
     """Write every training response to `rollouts/`."""
     hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 1800.0
     """How long a collective or a server may [make no progress](cluster.md#failures); from 5 to 86400."""
     accept_changes: list[Text] = []
-    """Keys whose change a [resume](runs.md#resuming) would otherwise refuse."""
+    """The keys whose change a [resume](runs.md#resuming) would otherwise refuse, as in `[task.reward]`."""
     fork: Text | None = None
     """Another run's checkpoint, or its folder for the latest, to [start from](collapse.md#fork) with its optimizers and
     data order."""
@@ -91,7 +94,8 @@ class ModelConfig(Section):
     """See [Models and conversion](models.md)."""
 
     path: Text
-    """A hub name, an HF folder, a converted folder or a checkpoint (whose actor is used)."""
+    """A hub name (`ORG/NAME`, or `ORG/NAME@REVISION` to pin it), a Hugging Face folder, a converted folder or a
+    checkpoint, whose actor is used."""
     dtype: Literal["bfloat16", "float32"] | None = None
     """`bfloat16` or `float32`; null is `bfloat16` with a GPU and `float32` without."""
     transformer_engine: bool | None = None
@@ -101,11 +105,11 @@ class ModelConfig(Section):
     offload: bool | None = None
     """Keep models and optimizers [in host memory](rollouts.md#offloading) between their turns; null is true when
     colocated on GPUs."""
-    micro_batch_tokens: PositiveInt = 4096
+    micro_batch_tokens: Count = 4096
     """Tokens packed into one pass. A longer sequence goes alone. Changes memory use, not results."""
     recompute_activations: bool = False
     """Keep only each layer's input, and recompute the rest in the backward pass."""
-    recompute_layers: NonNegativeInt | None = None
+    recompute_layers: CountOrZero | None = None
     """Recompute only [this many layers](scaling.md#recomputation-and-offloading) of each pipeline stage; null follows
     `recompute_activations`. `plan` suggests the fewest that fit."""
     offload_activations: bool = False
@@ -132,17 +136,17 @@ class ModelConfig(Section):
 class ParallelConfig(Section):
     """[Large models and long contexts](scaling.md) gives the sizes that a model allows."""
 
-    tensor: PositiveInt = 1
+    tensor: SmallCount = 1
     """Tensor parallel size, with sequence parallelism."""
-    pipeline: PositiveInt = 1
+    pipeline: SmallCount = 1
     """Pipeline stages."""
-    data: PositiveInt | None = None
+    data: SmallCount | None = None
     """Data parallel size; null is the GPUs left, or on CPUs the least that uses every node."""
-    virtual_pipeline: PositiveInt = 1
+    virtual_pipeline: SmallCount = 1
     """Interleaved stages on each pipeline rank."""
-    context: PositiveInt = 1
+    context: SmallCount = 1
     """Ranks that share each sequence."""
-    expert: PositiveInt = 1
+    expert: SmallCount = 1
     """Ranks over which a layer's experts are spread."""
 
     @property
@@ -162,16 +166,16 @@ class DataConfig(Section):
     """One or more files, folders, globs or hub data sets."""
     eval: Files = []
     """The same. Each file is scored separately."""
-    max_prompt_tokens: PositiveInt = 2048
+    max_prompt_tokens: Count = 2048
     """Longer prompts are left out, with a warning that counts them."""
     prompt_key: Text | None = None
     """The column of the prompt, where the usual names do not apply. A dot reaches into a nested column."""
     prompt_template: Text | None = None
     """Builds the prompt from [several columns](data.md#joining-columns), as in `"{Body} {Question}"`."""
     answer_key: Text | None = None
-    """That of the answer."""
+    """The column that holds the reference answer, if it has none of the usual names."""
     source_key: Text | None = None
-    """That of the data source."""
+    """The column that holds the data source, if it has none of the usual names."""
     apply_chat_template: bool = True
     """Use the model's template, if it has one."""
     template_args: dict[Text, JsonValue] = {}
@@ -190,29 +194,32 @@ class TaskConfig(Section):
     reward: Text | None = None
     """`FILE.py:FUNCTION`, used instead of the tasks' own rewards."""
     math_rule: Literal["equivalent", "dapo"] = "equivalent"
-    """How [the math tasks](tasks.md#math) judge an answer: `equivalent` compares it with the reference by value, and
+    """How [the math tasks](math.md) judge an answer: `equivalent` compares it with the reference by value, and
     `dapo` compares the text after the last "Answer:", as the EasyPPO paper's runs do."""
     reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
-    """The lowest and highest reward: the built-in tasks' scale, and the basis of `critic.std_floor`, a critic's bins
-    and what counts as a success."""
+    """The lowest and highest reward of an episode. It sets the built-in tasks' scale, the default `critic.std_floor`,
+    a critic's bins and what counts as a success, so a reward outside it stops the run."""
+    max_identical_rewards: Count | None = 1000
+    """A run saves and stops once it has sampled this many responses, if
+    [all had the same reward](tasks.md#rewards-that-teach-nothing); null for never."""
     truncated_reward: float | None = None
     """A fixed reward for truncated responses, in place of their turns' rewards too; null scores them like any other."""
-    max_turns: PositiveInt = 5
+    max_turns: Count = 5
     """Of the model, in one episode."""
-    max_turn_tokens: PositiveInt | None = None
+    max_turn_tokens: Count | None = None
     """A limit for each turn of a task that takes several."""
-    max_observation_tokens: PositiveInt = 500
+    max_observation_tokens: Count = 500
     """A longer observation is shortened."""
-    max_context_tokens: PositiveInt | None = None
+    max_context_tokens: Count | None = None
     """A longer episode is [compacted](episodes.md#longer-than-the-context); null for never. It needs
     `task.max_turn_tokens`."""
     compaction: Literal["drop_turns", "summary"] = "drop_turns"
     """`drop_turns` or `summary`."""
     summary_request: Text = "Sum up what you have learnt and what is left to do. Only that and the task will be kept."
     """Follows the observation that fills the context."""
-    workers: PositiveInt | None = None
+    workers: Annotated[int, Field(gt=0, le=1024)] | None = None
     """Processes for tools and rewards; null is one for each core, up to 16."""
-    timeout_seconds: PositiveFloat = 30.0
+    timeout_seconds: Seconds = 30.0
     """Time allowed for one reward or one call of a tool."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
     """After an outage or a worker's death; up to 6."""
@@ -222,7 +229,7 @@ class TaskConfig(Section):
     """Files of passages to search."""
     retriever_url: Url | None = None
     """A Search-R1 retrieval server, used instead of the corpus."""
-    top_k: PositiveInt = 3
+    top_k: SmallCount = 3
     """Passages for each query."""
     problems_dir: Text | None = None
     """The folder of the Frontier-CS problems' folders."""
@@ -233,9 +240,9 @@ class TaskConfig(Section):
     """A Frontier-CS judge server, used instead of the folders."""
     python: Text = "/usr/bin/python3"
     """The interpreter in the sandbox."""
-    python_cpu_seconds: PositiveFloat = 10.0
+    python_cpu_seconds: Seconds = 10.0
     """For each Python process there."""
-    python_memory_megabytes: PositiveInt = 1024
+    python_memory_megabytes: Count = 1024
     """Its address space."""
 
     @field_validator("reward_range")
@@ -244,6 +251,12 @@ class TaskConfig(Section):
         if bounds[0] >= bounds[1]:
             raise ValueError("must be [lowest, highest]")
         return bounds
+
+    def is_in_range(self, reward: float) -> bool:
+        """A sum of several rewards may pass a bound by its rounding, in single precision too."""
+        lowest, highest = self.reward_range
+        slack = 1e-6 * max(abs(lowest), abs(highest))
+        return lowest - slack <= reward <= highest + slack
 
     @property
     def names(self) -> list[str]:
@@ -261,25 +274,25 @@ class RolloutConfig(Section):
     """`vllm` or `transformers`; null is `vllm` with a GPU and `transformers` without."""
     placement: Literal["colocated", "separate"] = "colocated"
     """`colocated` or `separate`."""
-    prompts_per_step: PositiveInt = 32
+    prompts_per_step: Count = 32
     """Prompts in a batch."""
-    samples_per_prompt: PositiveInt = 16
+    samples_per_prompt: SmallCount = 16
     """Responses to each prompt."""
-    max_response_tokens: PositiveInt = 8192
+    max_response_tokens: Count = 8192
     """The length limit, observations included, in training and in evaluation."""
     temperature: Temperature = 1.0
     """From 0.01 to 2. The trainer's log-probs use it too."""
     dynamic_sampling: bool = False
     """[Replace groups](methods.md#advantages) whose rewards are all equal."""
-    max_refills: NonNegativeInt = 9
+    max_refills: CountOrZero = 9
     """Further batches that a step may sample for that."""
-    max_staleness_steps: NonNegativeInt = 0
+    max_staleness_steps: Annotated[int, Field(ge=0, le=1024)] = 0
     """How many steps [sampling may run ahead](episodes.md#sampling-ahead) of training."""
     max_logprob_gap: PositiveFloat | None = None
     """A larger `rollout/logprob_gap` stops the run; null is 0.001 in `float32`, 0.1 in `bfloat16` and 0.3 with FP8."""
-    replicas: PositiveInt | None = None
+    replicas: SmallCount | None = None
     """vLLM servers; null [follows the placement](rollouts.md#placement)."""
-    tensor_parallel: PositiveInt | Annotated[list[PositiveInt], Field(min_length=1)] = 1
+    tensor_parallel: SmallCount | Annotated[list[SmallCount], Field(min_length=1)] = 1
     """Devices for each server, or a list with one size for each server."""
     fp8: Literal["per_tensor", "per_channel", "per_block"] | None = None
     """`per_tensor`, `per_channel` or `per_block`: [sample in FP8](precision.md#fp8-rollouts)."""
@@ -289,6 +302,12 @@ class RolloutConfig(Section):
     """Hand weights over in files, where CUDA IPC or NCCL does not work."""
     vllm_args: list[str] = []
     """Further arguments for `vllm serve`, as in `["--max-num-seqs=64"]`. They override ours."""
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether vLLM rounds its weights or its cache, so that it samples from another policy than the trainer's."""
+        asked = re.search(r"(?<!\S)(--quantization|-q|--kv.cache.dtype)[= ](?!auto|bfloat16)", " ".join(self.vllm_args))
+        return bool(self.fp8 or asked)
 
     @property
     def widths(self) -> list[int]:
@@ -312,16 +331,16 @@ class AdvantageConfig(Section):
     vtrace_caps: Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)] = [1.0, 1.0]
     """V-trace's largest weight, and its largest trace."""
     overlong_buffer_fraction: UnitInterval = 0.0
-    """The last share of the length limit, in which DAPO's penalty grows; 0 for no penalty."""
+    """The last share of `rollout.max_response_tokens`, in which DAPO's overlong penalty grows; 0 for no penalty."""
     overlong_penalty: PositiveFloat = 1.0
-    """That penalty at the limit."""
+    """The overlong penalty of an episode that reaches the length limit, observations included."""
 
 
 class UpdateConfig(Section):
     """What the actor and the critic both set."""
 
     lr: NonNegativeFloat
-    lr_warmup_steps: NonNegativeInt = 20
+    lr_warmup_steps: CountOrZero = 20
     """In which the model trains; 0 is the full rate at once."""
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """AdamW's first-moment decay."""
@@ -339,19 +358,19 @@ class ActorConfig(UpdateConfig):
     loss: Annotated[str, _one_of("ppo", "abc", "sapo", "gspo", "unclipped", "flash_reinforce")] = "ppo"
     """`ppo`, `abc`, `sapo`, `gspo`, `unclipped`, `flash_reinforce`, or your own."""
     averaging: Literal["token_mean", "sequence_mean", "constant"] = "token_mean"
-    """`token_mean`, `sequence_mean` or `constant`."""
+    """How the tokens' losses are averaged: `token_mean`, `sequence_mean` (the default under `gspo`) or `constant`."""
     lr: NonNegativeFloat = 1e-6
     """Constant after the warm-up."""
-    mini_batches: PositiveInt = 1
+    mini_batches: Count = 1
     """Optimizer steps in each epoch."""
-    epochs: PositiveInt = 1
+    epochs: SmallCount = 1
     """Passes over each batch."""
     filter_truncated: bool = True
     """Drop truncated responses from the actor's update."""
     clip_low: UnitInterval = 0.2
-    """The ratio is clipped at 1 minus this."""
+    """The probability ratio is clipped at 1 minus this. Under `gspo` the default is 0.0003."""
     clip_high: NonNegativeFloat = 0.28
-    """The ratio is clipped at 1 plus this."""
+    """The probability ratio is clipped at 1 plus this. Under `gspo` the default is 0.0004."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
     """The cap on the ratio where the advantage is negative; null for none."""
     abc_bounds: Annotated[list[NonNegativeFloat], Field(min_length=4, max_length=4)] = [0.2, 0.2, 0.2, 0.2]
@@ -361,7 +380,8 @@ class ActorConfig(UpdateConfig):
     gate_divergence: PositiveFloat = 3e-3
     """FlashREINFORCE leaves out a response that is further than this from the sampler."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """The largest weight in truncated importance sampling; null for no such weights."""
+    """The largest weight in truncated importance sampling; null for no such weights. With
+    [FP8](precision.md#fp8-rollouts) the default is 2."""
     kl_coef: NonNegativeFloat = 0.001
     """Weight of the KL term. At 0 no reference model is built."""
     kl_in_reward: bool = False
@@ -379,13 +399,13 @@ class CriticConfig(UpdateConfig):
     """`mse`, `hl_gauss`, `one_hot`, `two_hot`, `bernoulli`, or your own; null for no critic."""
     lr: NonNegativeFloat = 2e-6
     """Constant after the warm-up."""
-    mini_batches: PositiveInt = 4
+    mini_batches: Count = 4
     """Optimizer steps for each batch, each clipped on its own."""
     keep_groups_whole: bool = False
     """Deal whole groups to the mini-batches instead of single responses."""
     filter_truncated: bool = False
     """Drop truncated responses from the critic's update."""
-    only_steps: NonNegativeInt = 30
+    only_steps: CountOrZero = 30
     """Steps at the start in which only the critic trains."""
     noise_normalize: bool = True
     """Divide each prompt's loss by the spread of its rewards."""
@@ -395,15 +415,16 @@ class CriticConfig(UpdateConfig):
     std_floor: PositiveFloat | None = None
     """Its floor; null is the reward range over 2 sqrt(samples per prompt), or over 8 if it is predicted."""
     value_clip: PositiveFloat | None = 0.2
-    """How far a value gains from moving within one batch; null for no clip."""
-    bins: Annotated[int, Field(ge=2)] = 101
+    """How far a value may move within one batch before its loss is clipped; null for no clip. The default grows in
+    proportion to a `task.reward_range` that is wider than 2."""
+    bins: Annotated[SmallCount, Field(ge=2)] = 101
     """Of a categorical head."""
     sigma_bins: PositiveFloat = 0.75
     """The standard deviation of HL-Gauss's target."""
     head_init_std: NonNegativeFloat = 0.02
     """Of the value head's first weights. At 0 the head predicts exactly 0, or if categorical the middle of the reward
     range."""
-    probe_every: NonNegativeInt = 0
+    probe_every: CountOrZero = 0
     """Steps between [probes of each prompt's gradient](collapse.md#the-gradient-noise-probe); 0 for none."""
     path: Text | None = None
     """The [model that the critic starts from](scaling.md#a-critic-of-its-own); null is `model.path`."""
@@ -414,9 +435,9 @@ class CriticConfig(UpdateConfig):
 class EvalConfig(Section):
     """See [Evaluation](evaluation.md)."""
 
-    every: NonNegativeInt = 5
+    every: CountOrZero = 5
     """Evaluate before training and after every this many steps; 0 turns it off."""
-    samples_per_prompt: PositiveInt = 32
+    samples_per_prompt: SmallCount = 32
     """Responses to each evaluation prompt."""
     temperature: float = 1.0
     """0 is greedy."""
@@ -438,7 +459,7 @@ class GuardConfig(Section):
     """On an alarm, `warn` or `stop`; `ignore` keeps no watch."""
     signals: list[SignalName] = list(get_args(SignalName))
     """What is watched."""
-    window_steps: Annotated[int, Field(ge=2)] = 5
+    window_steps: Annotated[SmallCount, Field(ge=2)] = 5
     """Each signal is a mean over this many steps."""
     tolerance: PositiveFloat = 1.0
     """Multiplies every threshold."""

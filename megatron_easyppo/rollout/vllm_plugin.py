@@ -4,6 +4,8 @@ import os
 import secrets
 from typing import Any
 
+from megatron_easyppo.config.secrets import keep_secrets_out_of_logs
+
 # vLLM's own key would leave the weight and control routes open. The environment keeps this one out of `ps` and logs.
 SECRET_VARIABLE = "EASYPPO_SERVER_SECRET"
 # vLLM's name for each transport's receiver. The first two are its own.
@@ -13,6 +15,7 @@ RECEIVERS = {"ipc": "ipc", "nccl": "nccl", "files": "easyppo_files", "gloo": "ea
 def register() -> None:
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
+    keep_secrets_out_of_logs()  # vLLM logs its arguments
     for transport, receiver in {"files": "FileReceiver", "gloo": "GlooReceiver"}.items():
         WeightTransferEngineFactory.register_engine(
             RECEIVERS[transport], "megatron_easyppo.rollout.vllm_receiver", receiver

@@ -1,6 +1,7 @@
 """The progress display: a line for each step, and on a terminal a spinner that names the phase."""
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,8 @@ from rich.spinner import Spinner
 _console = Console(quiet=True, force_terminal=False)
 # The launcher shares the terminal with a rank, whose spinner may be on the line.
 _CLEAR_LINE = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _COLUMNS = {
     "reward/mean": "reward {:.3f}",
@@ -31,9 +34,14 @@ _COLUMNS = {
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        line = f"{time.strftime('%H:%M:%S')} {'warning: ' if warning else ''}{record.getMessage()}"
+        line = f"{time.strftime('%H:%M:%S')} {'warning: ' if warning else ''}{printable(record.getMessage())}"
         _console.control(_CLEAR_LINE)
         _console.print(line, style="yellow" if warning else None, markup=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """With its control characters spelled out, since data and responses may hold commands for a terminal."""
+    return _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def show_on(stream: IO[str]) -> None:

@@ -1,5 +1,6 @@
 """What tasks share outside their processes: servers, and a cache on disk."""
 
+import base64
 import fcntl
 import hashlib
 import json
@@ -12,7 +13,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 from urllib.request import OpenerDirector, ProxyHandler, Request, build_opener
 
 from megatron_easyppo.errors import UserError
@@ -29,8 +30,14 @@ def _opener() -> OpenerDirector:
 def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
     """A GET, or with a body a POST. An outage is a ConnectionError, which the workers retry."""
     content = None if body is None else json.dumps(body).encode()
+    parts, headers = urlsplit(url), {"Content-Type": "application/json"}
+    credentials, _, host = parts.netloc.rpartition("@")
+    if credentials:  # urllib would take them for a part of the host's name
+        pair = unquote(f"{parts.username}:{parts.password or ''}")
+        headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+    url = parts._replace(netloc=host).geturl()
     try:
-        with _opener().open(Request(url, content, {"Content-Type": "application/json"}), timeout=timeout) as response:
+        with _opener().open(Request(url, content, headers), timeout=timeout) as response:
             reply = response.read()
     except HTTPError as error:
         kind = ConnectionError if error.code >= 500 or error.code in _WORTH_A_RETRY else UserError

@@ -1,0 +1,105 @@
+"""How configs and overrides combine. A later value wins, and some also retire the earlier values that they outdate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+_METHOD_KEYS = {"advantage.estimator", "actor.loss", "critic.loss"}
+# A config that sets all of these says what the whole method is.
+_OVERLAY_MARKS = {*_METHOD_KEYS, "actor.filter_truncated", "critic.noise_normalize", "critic.mini_batches"}
+# The overlays of EasyPPO and plain PPO leave these to the user's own files.
+_TUNING_KEYS = {
+    *(f"advantage.{name}" for name in ("gamma", "lambda", "whiten")),
+    *(f"actor.{name}" for name in ("mini_batches", "clip_low", "clip_high", "dual_clip", "kl_coef")),
+    "critic.value_clip",
+}
+# What a later overlay retires of an earlier one. Anything else that a user has added to a copy stays.
+_OVERLAY_KEYS = {
+    *_OVERLAY_MARKS,
+    *_TUNING_KEYS,
+    *(f"rollout.{name}" for name in ("dynamic_sampling", "max_refills")),
+    *(f"advantage.{name}" for name in ("overlong_buffer_fraction", "overlong_penalty", "vapo_alpha", "vtrace_caps")),
+    *(f"actor.{name}" for name in ("averaging", "epochs", "kl_in_reward", "importance_cap", "positive_example_coef")),
+    *(f"actor.{name}" for name in ("abc_bounds", "sapo_temperatures", "gate_divergence")),
+    *(f"critic.{name}" for name in ("filter_truncated", "bins", "sigma_bins")),
+}
+# GSPO clips the ratio of a whole response, which stays far nearer to 1 than this. PPO's clips are wider.
+_NARROWEST_TOKEN_CLIP = 0.05
+_PRECISION_KEYS = ("model.fp8", "rollout.fp8", "rollout.vllm_args")
+_DEFAULT = object()  # as a value, it takes back what earlier layers have set
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One config file, or all of the overrides."""
+
+    origin: str
+    settings: dict[str, Any]  # by dotted key
+
+    @property
+    def is_overlay(self) -> bool:
+        """By its content, so that a copy means what the original does, wherever it is and whatever is added to it."""
+        return self.settings.keys() >= _OVERLAY_MARKS
+
+    @property
+    def describes_a_job(self) -> bool:
+        """As a run's saved config does, whose numbers are the user's own even though it names a whole method."""
+        return any(key.startswith(("model.", "data.")) for key in self.settings)
+
+
+def merge(files: list[Layer], overrides: Layer) -> dict[str, tuple[Any, str]]:
+    """The value and the origin of each key that is set."""
+    merged: dict[str, tuple[Any, str]] = {}
+    for layer in [*map(_without_null_cap, _without_replaced_methods(files)), overrides]:
+        for key in _outdated_keys(layer.settings, {key: value for key, (value, _) in merged.items()}):
+            merged.pop(key, None)
+        for key, value in layer.settings.items():
+            if value is _DEFAULT:
+                merged.pop(key, None)
+            else:
+                merged[key] = value, layer.origin
+    return merged
+
+
+def _without_replaced_methods(files: list[Layer]) -> list[Layer]:
+    """An overlay leaves nothing of another method: no earlier overlay, and no tuning from a file that names one."""
+    kept: list[Layer] = []
+    for layer in files:
+        if layer.is_overlay:
+            kept = [_before_overlay(earlier, layer) for earlier in kept]
+        kept.append(layer)
+    return kept
+
+
+def _before_overlay(earlier: Layer, overlay: Layer) -> Layer:
+    named = earlier.settings.keys() & _METHOD_KEYS
+    names_another_method = any(earlier.settings[key] != overlay.settings[key] for key in named)
+    retired = _TUNING_KEYS if names_another_method else set()
+    if earlier.is_overlay and not earlier.describes_a_job:
+        needs_one_sample = earlier.settings["actor.loss"] == "flash_reinforce"
+        retired = _OVERLAY_KEYS | ({"rollout.samples_per_prompt"} if needs_one_sample else set())
+    return Layer(earlier.origin, {key: value for key, value in earlier.settings.items() if key not in retired})
+
+
+def _without_null_cap(layer: Layer) -> Layer:
+    """An overlay's null says that its method has no importance cap of its own, not that FP8 should go uncorrected."""
+    if layer.is_overlay and not layer.describes_a_job and layer.settings.get("actor.importance_cap", 0) is None:
+        return Layer(layer.origin, layer.settings | {"actor.importance_cap": _DEFAULT})
+    return layer
+
+
+def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:
+    outdated = []
+    if "model.recompute_activations" in new:  # all or nothing, in place of an earlier config's count
+        outdated.append("model.recompute_layers")
+    if "critic.parallel" in new:
+        outdated += [key for key in earlier if key.startswith("critic.parallel.")]
+    was_gspo = earlier.get("actor.loss") == "gspo"
+    if "actor.loss" in new and (is_gspo := new["actor.loss"] == "gspo") != was_gspo:
+        for key in ("actor.clip_low", "actor.clip_high"):
+            is_for_tokens = isinstance(clip := earlier.get(key), int | float) and clip >= _NARROWEST_TOKEN_CLIP
+            if is_for_tokens == is_gspo:
+                outdated.append(key)
+    changes_precision = any(new.get(key) and new[key] != earlier.get(key) for key in _PRECISION_KEYS)
+    if changes_precision and earlier.get("actor.importance_cap") is None:  # as a run's saved config spells it out
+        outdated.append("actor.importance_cap")
+    return outdated

@@ -1,0 +1,98 @@
+"""Keys and passwords reach their servers, and nothing that a run writes or prints."""
+
+import base64
+import json
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
+import pytest
+from support.ranks import cli
+from support.tiny import overrides, read_jsonl
+
+from megatron_easyppo.config import dump_config, load_config
+from megatron_easyppo.config.secrets import without_secrets
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.services import request_json
+
+REQUIRED = ["model.path=m", "data.train=d"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "http://%s@node1:8000/retrieve",
+        "https://node1/retrieve?index=wiki&api_key=%s&top=3",
+        "https://node1/?accessToken=%s#part",
+        "https://node1/?X-Amz-Signature=%s",
+        "ConnectError: for url 'https://node1/v1?key=%s' after 3 tries",
+        ["--max-num-seqs=64", "--hf-token=%s"],
+        ["--api_key", "%s", "%s", "--seed", "1"],
+        ['--kv-transfer-config={"host": "node1", "password": "%s"}'],
+        "Command ['vllm', '--hf-token', '%s'] failed",
+        {"name": "Ada", "openai_api_key": "%s"},
+    ],
+)
+def test_a_secret_is_replaced_and_the_rest_stays(value):
+    def filled(secret):
+        return json.loads(json.dumps(value).replace("%s", secret))
+
+    assert without_secrets(filled("me:p@ss-w0rd")) == filled("REDACTED")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "hf://datasets/org/name@main/train.parquet",
+        "org/name@main",
+        "http://node1:8000/retrieve?index=wiki&monkey=1",
+        ["--max-num-batched-tokens=8192", "--tokenizer-mode", "hf", "--quantization", "fp8_per_token", "/a/key"],
+        {"eos_token": "</s>", "enable_thinking": False},
+        "data.prompt_key=question, or data.answer_key=solution",
+    ],
+)
+def test_what_is_no_secret_stays(value):
+    assert without_secrets(value) == value
+
+
+def test_a_saved_config_asks_for_its_secrets_again(tmp_path):
+    url = "task.judge_url=http://me:hunter2@node1"
+    (saved := tmp_path / "config.yaml").write_text(dump_config(load_config([url, *REQUIRED])))
+    with pytest.raises(UserError, match=r"give task\.judge_url again"):
+        load_config([str(saved)])
+    assert load_config([str(saved), url]) == load_config([url, *REQUIRED])
+    assert load_config([str(saved)], "stored").task.judge_url == "http://REDACTED@node1"
+    assert load_config([*REQUIRED, "data.prompt_template=REDACTED: {question}"]).data.prompt_template
+
+
+def test_a_urls_user_and_password_are_sent_as_basic_authentication():
+    class Echo(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps([self.path, self.headers["Authorization"]]).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Echo) as server:
+        Thread(target=server.handle_request, daemon=True).start()
+        path, header = request_json(f"http://me:p%40ss@127.0.0.1:{server.server_port}/a?key=1", timeout=30)
+    assert (path, base64.b64decode(header.removeprefix("Basic "))) == ("/a?key=1", b"me:p@ss")
+
+
+def test_a_run_writes_and_prints_no_secret(settings, cpu_environment, tmp_path):
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(solution_str, ground_truth):\n"
+        "    if ground_truth == 0:\n"
+        "        raise ValueError('no answer from https://judge.invalid/?token=' + 'hunter' + '2')\n"
+        "    return len(set(solution_str)) / 10\n"
+    )
+    settings |= {
+        "task.judge_url": "http://me:hunter2@judge.invalid/?api_key=hunter2",
+        "rollout.vllm_args": "[--hf-token, hunter2]",
+        "run.wandb_project": "test",
+        "eval.every": 0,
+    }
+    result = cli("train", *overrides(settings), env=cpu_environment | {"WANDB_MODE": "offline"})
+    run = settings["run.dir"]
+    cli("report", run)
+    assert sum(row["reward/errors"] for row in read_jsonl(run / "metrics.jsonl")) and "token=REDACTED" in result.stdout
+    assert list(run.glob("wandb/offline-run-*/*.wandb")) and "hunter2" not in result.stdout + result.stderr
+    assert [path for path in run.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()] == []
