@@ -26,6 +26,7 @@ class Batch:
     sampler_logprobs: Tensor  # [actions]
     groups: Tensor  # [episodes] which of the step's prompts each episode answers, ascending
     truncated: Tensor  # [episodes]
+    observation_tokens: Tensor | int = 0  # [episodes] what counts towards the length limit beside the actions
 
     @cached_property
     def segment_tokens(self) -> list[np.ndarray]:

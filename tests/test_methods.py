@@ -11,7 +11,8 @@ from support.batches import uneven_responses
 from support.parity import assert_matches_reference, run_steps
 from support.ranks import OVERLAYS, RankFailed, check_model, cli, config_from, layout, on_ranks, rank_count, train
 from support.runs import assert_same_run
-from support.tiny import read_jsonl
+from support.tasks import CHATTER
+from support.tiny import read_jsonl, write_jsonl
 from support.updates import load_updates, save_updates
 
 from megatron_easyppo.errors import UserError
@@ -198,3 +199,14 @@ def test_every_overlay_raises_the_reward(settings, overlay):
     before, after = (rows[index]["eval/heldout/reward"] for index in (0, -1))
     print(f"| `{overlay}` | {before:.2f} | {after:.2f} |")
     assert after > before + 0.3
+
+
+def test_the_overlong_penalty_counts_observations_as_the_length_limit_does(settings):
+    write_jsonl(settings["data.train"], [{"prompt": "Go", "answer": role} for role in ("inline", "user")])
+    del settings["task.reward"]
+    settings |= {"task.name": CHATTER, "task.max_turns": 50, "task.max_turn_tokens": 2, "task.workers": 1}
+    settings |= {"rollout.max_response_tokens": 40, "advantage.overlong_buffer_fraction": 0.2}
+    (row,) = train(settings | {"run.steps": 1, "eval.every": 0})
+    # Every episode runs into the limit, and most of its tokens are observations.
+    assert row["response/max_tokens"] < 20 and row["response/truncated_fraction"] == 1
+    assert row["reward/overlong_penalty"] == 1

@@ -44,7 +44,7 @@ def compute_targets(
     options, lengths = config.advantage, batch.episode_action_counts
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
-    rewards[lengths.cumsum(0) - 1] -= overlong_penalties(lengths, config)
+    rewards[lengths.cumsum(0) - 1] -= overlong_penalties(batch, config)
     scores = batch.sum_by_episode(rewards)  # the noise weights leave the KL penalty out
     if kl_penalties is not None:
         rewards -= kl_penalties
@@ -100,8 +100,9 @@ def return_noise(batch: Batch, scores: Tensor, predicted: Tensor, config: Config
     return spreads, weights
 
 
-def overlong_penalties(lengths: Tensor, config: Config) -> Tensor:
+def overlong_penalties(batch: Batch, config: Config) -> Tensor:
     """[episodes] DAPO's: from 0 where the buffer begins, to the whole penalty at the length limit."""
+    lengths = batch.episode_action_counts + batch.observation_tokens  # as the limit counts them
     share, used = config.advantage.overlong_buffer_fraction, lengths.double() / config.rollout.max_response_tokens
     return config.advantage.overlong_penalty * ((used - 1) / share + 1).clamp(0, 1) if share else torch.zeros_like(used)
 

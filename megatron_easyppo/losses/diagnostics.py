@@ -45,7 +45,7 @@ def advantage_metrics(batch: Batch, targets: Targets, config: Config) -> dict[st
     if len(metrics) == 2 and metrics["advantage/success_mean"] > 0:
         metrics["advantage/asymmetry"] = abs(metrics["advantage/failure_mean"]) / metrics["advantage/success_mean"]
     if config.advantage.overlong_buffer_fraction:
-        metrics["reward/overlong_penalty"] = float(overlong_penalties(batch.episode_action_counts, config).mean())
+        metrics["reward/overlong_penalty"] = float(overlong_penalties(batch, config).mean())
     return metrics
 
 

@@ -31,6 +31,7 @@ class Episode:
     score: Score
     turns: int = 1
     calls: tuple[str, ...] = ()  # what each turn that was answered asked for
+    observation_tokens: int = 0  # including those of a last observation that did not fit into the length limit
 
     @cached_property
     def reward(self) -> float:
@@ -56,4 +57,5 @@ def to_batch(episodes: list[Episode]) -> Batch:
         sampler_logprobs=joined("logprobs", np.float32),
         groups=torch.tensor([episode.group for episode in episodes]),
         truncated=torch.tensor([episode.truncated for episode in episodes]),
+        observation_tokens=torch.tensor([episode.observation_tokens for episode in episodes]),
     )

@@ -40,7 +40,15 @@ class Player:
         turns = transcript.turns
         calls = tuple(_call_in(turn.text, task) for turn in turns if turn.observation)
         return Episode(
-            prompt.id, group, transcript.segments(), transcript.truncated, transcript.text, score, len(turns), calls
+            prompt_id=prompt.id,
+            group=group,
+            segments=transcript.segments(),
+            truncated=transcript.truncated,
+            text=transcript.text,
+            score=score,
+            turns=len(turns),
+            calls=calls,
+            observation_tokens=transcript.observation_tokens,
         )
 
 
@@ -120,6 +128,7 @@ class _Conversation:
         config, transcript = self.config, self.transcript
         tokens, needed = self._encode(observation, transcript.context[-1]), config.max_turn_tokens or 0
         if len(tokens) >= self._budget:
+            transcript.leave_out_observation(tokens)
             return False
         summarises = config.max_context_tokens and config.compaction == "summary"
         if summarises:  # after the next turn, its observation, the request and a summary must still fit
@@ -148,6 +157,7 @@ class _Conversation:
         config, transcript = self.config, self.transcript
         tokens = self._encode(observation, transcript.context[-1], config.summary_request)
         if len(tokens) >= self._room:
+            transcript.leave_out_observation(tokens)
             return False
         transcript.add_observation(observation, tokens, self.format.decode(tokens))
         summary, _ = await self._ask(config.max_turn_tokens, (), seed_from(self.seed, len(transcript.turns), "summary"))

@@ -31,6 +31,7 @@ class Transcript:
         self.exchanges: list[list[int]] = []  # each turn's tokens, with those of the observation after it
         self.text, self.truncated = "", False
         self.spent = 0  # tokens since the prompt, each once, however many segments show it
+        self.observation_tokens = 0  # those of `spent` that are no actions, and those for which there was no room
 
     @property
     def context(self) -> list[int]:
@@ -49,8 +50,13 @@ class Transcript:
 
     def add_observation(self, observation: Observation, tokens: list[int], text: str) -> None:
         self._extend(tokens, text, are_actions=False)
+        self.observation_tokens += len(tokens)
         self.turns[-1] = replace(self.turns[-1], observation=observation)
         self.exchanges[-1] = self.exchanges[-1] + tokens
+
+    def leave_out_observation(self, tokens: list[int]) -> None:
+        """It is not shown, as it would reach the length limit, which thereby ends the episode."""
+        self.observation_tokens += len(tokens)
 
     def add_reward(self, reward: float) -> None:
         """To the last action."""
