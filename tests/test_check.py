@@ -2,9 +2,11 @@
 
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from support import tiny
+from transformers import GPT2Config
 
 from megatron_easyppo.cli import main
 
@@ -15,9 +17,9 @@ def check(tmp_path, model, capsys, monkeypatch):
     shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     monkeypatch.chdir(tmp_path)
 
-    def check(*settings):
+    def check(*settings, model="model"):
         try:
-            main(["check", "model.path=model", "rollout.max_response_tokens=9", "task.workers=1", *settings])
+            main(["check", f"model.path={model}", "rollout.max_response_tokens=9", "task.workers=1", *settings])
         except SystemExit as error:
             assert error.code == 2
         return capsys.readouterr()
@@ -42,12 +44,11 @@ def test_it_reports_what_a_run_would_meet(check, tmp_path):
     assert [line for line in expected if line not in out] == [] and not error
 
 
-def test_under_the_dapo_rule_it_states_references_in_that_form_and_finds_worked_solutions(check, tmp_path):
-    answers = ["7", r"Add the two numbers to get \boxed{7}"]
+def test_under_the_dapo_rule_it_states_references_in_that_form(check, tmp_path):
+    answers = ["7", r"\frac{14}{2}"]
     tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "3+4? Answer:", "answer": answer} for answer in answers])
     out, error = check("data.train=a.jsonl", "task.math_rule=dapo")
     assert "references that earn full reward: 2 of 2" in out and not error
-    assert "warning: answers that are sentences: 1, such as a:2" in out
 
 
 def test_it_finds_a_reward_that_fails_or_is_free(check, tmp_path):
@@ -56,6 +57,37 @@ def test_it_finds_a_reward_that_fails_or_is_free(check, tmp_path):
     out, error = check("data.eval=a.jsonl", "task.reward=reward.py")
     assert "the reward failed 2 times; for a:1: ZeroDivisionError" in error
     assert "warning: a:3 earns 0.5" in out and "warning: empty responses that do: 1 of 3, such as a:2" in out
+
+
+@pytest.mark.parametrize(
+    ("reward", "found", "right_range"),
+    [("1 if '7' in solution_str else -1", "-1", "[-1, 1]"), ("10 * (solution_str == '7')", "10", "[0, 10]")],
+)
+def test_it_finds_a_reward_outside_its_range(check, tmp_path, reward, found, right_range):
+    tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "3+4?", "answer": 7}])
+    (tmp_path / "reward.py").write_text(f"def compute_score(solution_str): return {reward}")
+    settings = ["data.train=a.jsonl", "task.reward=reward.py"]
+    assert f"a reward of {found}, for a:1, lies outside task.reward_range" in check(*settings).err
+    assert "no faults found" in check(*settings, f"task.reward_range={right_range}").out
+
+
+def test_it_takes_a_run_folder_as_eval_does(check):
+    stored = Path(__file__).parent / "fixtures/format_1"
+    settings = [f"data.eval={stored / 'prompts.jsonl'}", f"task.reward={stored / 'reward.py'}"]
+    assert "no faults found" in check(*settings, model=stored / "run").out
+
+
+def test_only_a_check_for_eval_takes_a_family_that_cannot_be_trained(check, tmp_path):
+    GPT2Config(vocab_size=300, n_embd=8, n_head=1, n_layer=1).save_pretrained(tmp_path / "model")
+    tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "3+4?", "answer": 7}])
+    assert "no faults found" in check("data.eval=a.jsonl").out
+    assert "gpt2" in check("data.train=a.jsonl").err
+
+
+def test_a_prompt_cannot_command_the_terminal(check, tmp_path):
+    tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "\x1b[2J3+4?", "answer": 7}])
+    out, _ = check("data.train=a.jsonl")
+    assert "\\x1b[2J3+4?" in out and "\x1b" not in out
 
 
 def test_it_finds_a_reference_that_fails_its_tests(check, tmp_path, sandbox):

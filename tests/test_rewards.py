@@ -7,7 +7,8 @@ from support import tasks
 
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.interface import Problem
+from megatron_easyppo.tasks.interface import Observation, Problem, Task, Turn
+from megatron_easyppo.tasks.reward_function import RewardFunction
 from megatron_easyppo.tasks.workers import Score, Workers
 
 OBEDIENT = """
@@ -91,7 +92,8 @@ def test_only_what_may_pass_is_tried_again(own_pool, tmp_path, failure, calls):
         (None, "is not a Python file"),
         ("def other(): pass", "has no function score"),
         ("import no_such_module", "ModuleNotFoundError"),
-        ("def score(response, answer): pass", "must accept the keywords"),
+        ("def score(response, answer): pass", "missing a required argument: 'response'.*names of data_source"),
+        ("def score(ground_truth, response=''): pass", "would not see the response"),
     ],
 )
 def test_a_reward_that_cannot_be_called_is_refused_at_the_start(tmp_path, source, message):
@@ -99,3 +101,48 @@ def test_a_reward_that_cannot_be_called_is_refused_at_the_start(tmp_path, source
         (tmp_path / "reward.py").write_text(source)
     with pytest.raises(UserError, match=f"task.reward .*{message}"):
         Workers(TaskConfig(reward=f"{tmp_path / 'reward.py'}:score"))
+
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+QUESTION = {"role": "user", "content": "6 times 7?"}
+VERLS = {"data_source": "tables", "solution_str": "41\n42", "ground_truth": 42, "extra_info": {"id": 3, "num_turns": 4}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        (
+            "solution_str, ground_truth, method='strict'",
+            {"solution_str": "41\n42", "ground_truth": 42, "method": "strict"},
+        ),
+        ("model_output", {"model_output": "41\n42"}),
+        ("*, prompt, solution_str", {"prompt": "<s>6 times 7?", "solution_str": "41\n42"}),
+        ("**others", {"others": VERLS}),
+        ("prompt, **others", {"prompt": "<s>6 times 7?", "others": VERLS}),
+        (
+            "messages",
+            {
+                "messages": [
+                    SYSTEM,
+                    QUESTION,
+                    {"role": "assistant", "content": "41"},
+                    {"role": "tool", "content": "No."},
+                    {"role": "assistant", "content": "42"},
+                ]
+            },
+        ),
+    ],
+)
+def test_a_reward_gets_the_arguments_that_it_names(tmp_path, parameters, expected):
+    (tmp_path / "reward.py").write_text(f"def compute_score({parameters}): return locals()")
+    problem = Problem([SYSTEM, QUESTION], 42, "tables", {"id": 3}, rendered_prompt="<s>6 times 7?")
+    turns = [Turn("41", Observation("No.")), Turn("42")]
+    assert RewardFunction(str(tmp_path / "reward.py"))(Task(TaskConfig()), problem, turns) == expected
+    assert (problem.prompt, problem.extra_info) == ([SYSTEM, QUESTION], {"id": 3})
+
+
+@pytest.mark.parametrize(("extra_info", "expected"), [({}, 2), ({"num_turns": 9}, 9)])
+def test_one_turn_counts_as_two_as_in_verl_unless_the_row_has_its_own_count(tmp_path, extra_info, expected):
+    (tmp_path / "reward.py").write_text("def compute_score(solution_str, extra_info): return extra_info['num_turns']")
+    reward = RewardFunction(str(tmp_path / "reward.py"))
+    assert reward(Task(TaskConfig()), Problem("?", extra_info=extra_info), [Turn("!")]) == expected

@@ -13,7 +13,7 @@ from megatron_easyppo.rollout.episodes import Episode
 from megatron_easyppo.rollout.player import Player, seed_from
 from megatron_easyppo.rollout.transcript import Transcript
 from megatron_easyppo.tasks.prompts import Prompt, Prompts
-from megatron_easyppo.tasks.workers import Score, Workers
+from megatron_easyppo.tasks.workers import Score, Workers, describe_reward_out_of_range
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ class Driver:
     def __init__(self, config: Config, model: ModelFolder, prompts: Prompts, workers: Workers, engine: Engine) -> None:
         self._config, self._prompts, self.engine = config, prompts, engine
         self._player = Player(config.task, model, prompts, workers)
-        self._warned_of_range = False
 
     def training_episodes(
         self, step: int, position: int, check: Check, on_finish: OnFinish, refill: int
@@ -88,6 +87,8 @@ class Driver:
                 if len(failed) > self._config.task.max_error_fraction * len(starts):
                     limit = f"more than task.max_error_fraction ({self._config.task.max_error_fraction:g}) allows"
                     raise UserError(_describe_failures(failed, len(starts), limit))
+            if not self._config.task.is_in_range(episode.reward):
+                raise UserError(describe_reward_out_of_range(episode.reward, prompt.id, self._config.task))
             if on_finish:
                 on_finish(episode)
             return episode
@@ -98,20 +99,7 @@ class Driver:
         episodes = self.engine.run(play_all, check)
         if failed:
             log.warning(_describe_failures(failed, len(starts), "which get the lowest reward"))
-        self._review_range(episodes)
         return episodes
-
-    def _review_range(self, episodes: list[Episode]) -> None:
-        lowest, highest = bounds = self._config.task.reward_range
-        outside = [episode.reward for episode in episodes if not lowest <= episode.reward <= highest]
-        if outside and not self._warned_of_range:
-            self._warned_of_range = True
-            log.warning(
-                "a reward of %g lies outside task.reward_range %s, "
-                "which sets the default critic.std_floor, the critic's bins and what counts as a success",
-                outside[0],
-                bounds,
-            )
 
 
 def _describe_failures(failed: list[Episode], total: int, consequence: str) -> str:

@@ -11,6 +11,8 @@ from megatron_easyppo.rollout.episodes import Episode
 def training_metrics(episodes: list[Episode]) -> dict[str, float]:
     metrics = {
         "reward/mean": fmean(episode.reward for episode in episodes),
+        "reward/min": min(episode.reward for episode in episodes),
+        "reward/max": max(episode.reward for episode in episodes),
         "reward/errors": sum(episode.score.error is not None for episode in episodes),
         "response/truncated_fraction": fmean(episode.truncated for episode in episodes),
         "response/mean_tokens": fmean(episode.action_count for episode in episodes),

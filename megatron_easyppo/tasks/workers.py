@@ -14,15 +14,15 @@ from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
 
+from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import BuiltInTask, Observation, Problem, Turn
-from megatron_easyppo.user_code import load_function
+from megatron_easyppo.tasks.reward_function import RewardFunction
 
 _USUAL_WORKERS = 16
-_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _FIRST_PAUSE_SECONDS = 1
 _MAX_QUERIES_PER_REQUEST = 256
 
@@ -41,7 +41,16 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        return cls(f"{type(error).__name__}: {error}", may_pass=isinstance(error, ConnectionError))
+        """The reason is saved with the episode, and a client's error often quotes its URL."""
+        return cls(without_secrets(f"{type(error).__name__}: {error}"), may_pass=isinstance(error, ConnectionError))
+
+
+def describe_reward_out_of_range(reward: float, prompt_id: str, config: TaskConfig) -> str:
+    return (
+        f"a reward of {reward:g}, for {prompt_id}, lies outside task.reward_range {config.reward_range}, so the "
+        "critic's floor and bins and what counts as a success would be wrong: set task.reward_range to the lowest and "
+        "highest total reward of an episode"
+    )
 
 
 class Workers:
@@ -113,10 +122,12 @@ class Workers:
 # The rest runs in the workers.
 
 _tasks: Tasks | None = None
+_reward_function = cache(RewardFunction)
 
 
 def _enter_worker(config: TaskConfig) -> None:
     multiprocessing.current_process().daemon = False  # or a reward could start no process of its own
+    keep_secrets_out_of_logs()
     # Imports happen here, outside any time limit. The first call reports a failure, as it starts again.
     with suppress(Exception, SystemExit):
         _start(config)
@@ -131,20 +142,6 @@ def _start(config: TaskConfig) -> None:
     tasks = Tasks(config)
     tasks.start()
     _tasks = tasks
-
-
-@cache
-def _reward_function(reward: str) -> Callable[..., Any]:
-    try:
-        function = load_function(reward if ":" in reward and not reward.endswith(".py") else f"{reward}:compute_score")
-        inspect.signature(function).bind(**dict.fromkeys(_ARGUMENTS))
-    except TypeError as error:
-        raise UserError(
-            f"task.reward ({reward}): it must accept the keywords {', '.join(_ARGUMENTS)}, but: {error}"
-        ) from None
-    except UserError as error:
-        raise UserError(f"task.reward ({reward}): {error}") from None
-    return function
 
 
 def _guarded(method: Callable[..., Any], config: TaskConfig, problem: Problem, turns: list[Turn]) -> Any:
@@ -169,10 +166,9 @@ def _observe(config: TaskConfig, problem: Problem, turns: list[Turn]) -> Observa
 
 def _score(config: TaskConfig, problem: Problem, turns: list[Turn]) -> Score:
     assert _tasks
-    if config.reward is None:
-        return _as_score(_awaited(_tasks.of(problem.data_source).score(problem, turns)))
-    values = (problem.data_source, "\n".join(turn.text for turn in turns), problem.answer, problem.extra_info)
-    return _as_score(_awaited(_reward_function(config.reward)(**dict(zip(_ARGUMENTS, values, strict=True)))))
+    task = _tasks.of(problem.data_source)
+    result = _reward_function(config.reward)(task, problem, turns) if config.reward else task.score(problem, turns)
+    return _as_score(_awaited(result))
 
 
 def _as_score(result: Any) -> Score:
