@@ -83,9 +83,9 @@ def has_stopped(tokens: list[int], sampling: Sampling, model: ModelFolder) -> bo
     """Whether the last token ends a turn, given that none before it did."""
     if tokens[-1] in model.stop_tokens or not sampling.stop:
         return tokens[-1] in model.stop_tokens
-    # A token spells at least a byte, but for special ones, which spell nothing.
+    # A token spells at least a byte. Special tokens count too, as a tag such as </answer> may be one.
     enough = 2 * max(len(stop.encode()) for stop in sampling.stop) + 8
-    tail = model.tokenizer.decode(tokens[-enough:], skip_special_tokens=True)
+    tail = model.tokenizer.decode(tokens[-enough:], skip_special_tokens=False)
     return any(stop in tail for stop in sampling.stop)
 
 

@@ -201,4 +201,5 @@ def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, A
         "stop_token_ids": stop_tokens,
         "stop": list(sampling.stop),
         "detokenize": bool(sampling.stop),
+        "skip_special_tokens": False,  # or a stop string that is a special token would never be found
     }

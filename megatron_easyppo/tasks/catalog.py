@@ -40,7 +40,11 @@ class Tasks:
 
     def warnings(self, problem: Problem) -> list[str]:
         task = self.of(problem.data_source)
-        return task.warnings(problem) if isinstance(task, BuiltInTask) else []
+        found = task.warnings(problem) if isinstance(task, BuiltInTask) else []
+        has_own_reward = self._config.reward is not None or not isinstance(task, BuiltInTask)
+        if has_own_reward and problem.answer is None:
+            return [*found, "have no answer, so the reward is given None; if a column holds it, set data.answer_key"]
+        return found
 
     def start(self) -> dict[str, str | None]:
         """What each task says of itself."""

@@ -23,15 +23,19 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.chat import ChatFormat
-from megatron_easyppo.tasks.data.columns import read_problems
+from megatron_easyppo.tasks.chat_review import ChatReview
+from megatron_easyppo.tasks.data.columns import ProblemReader, ReadRow
 from megatron_easyppo.tasks.data.files import named_files
 from megatron_easyppo.tasks.data.formats import where
+from megatron_easyppo.tasks.data.unseen import unseen_text_columns
 from megatron_easyppo.tasks.interface import Problem
+from megatron_easyppo.tasks.tool_protocols import review_tool_protocol
 
 log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**22
+_MAX_NAMED_COLUMNS = 12
 # No token is anywhere near this long, so a longer prompt is left out without the cost of tokenising it.
 _CHARACTERS_PER_TOKEN = 256
 
@@ -51,7 +55,9 @@ class PromptFile:
         self._spans, self.lengths = array("q"), array("i")
         self.overlong = 0
         self.sources: Counter[str] = Counter()
-        self.warnings: Counter[str] = Counter()  # the number of rows that each of the tasks' warnings concerns
+        self.warnings: Counter[str] = Counter()  # the number of rows that each warning concerns
+        self.unseen_columns: dict[str, None] = {}  # the names of those with text that the model is not shown, in order
+        self.rows_with_unseen_text = 0
 
     def append(self, name: str, tokens: list[int], pickled_problem: bytes) -> None:
         start = self._spool.tell()
@@ -77,7 +83,9 @@ class Prompts:
         self, config: Config, tokenizer: PreTrainedTokenizerBase, vocab_size: int, context_tokens: int
     ) -> None:
         self._config, self._vocab_size = config, vocab_size
-        self.tasks, self.format = Tasks(config.task), ChatFormat(tokenizer, config.data.apply_chat_template)
+        self.tasks = Tasks(config.task)
+        self.format = ChatFormat(tokenizer, config.data.apply_chat_template, config.data.template_args)
+        self._chat_review = ChatReview(self.format)
         self._require_visible_stop_strings()
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (as long as the prompts last)
         read = cache(self._read_file)
@@ -108,6 +116,8 @@ class Prompts:
         prompts, answers = hashlib.sha256(), hashlib.sha256()
         for prompt in (prompt for file in self.train.values() for prompt in file):
             prompts.update(json.dumps(prompt.problem.prompt, sort_keys=True, default=str).encode())
+            if prompt.problem.tools:
+                prompts.update(json.dumps(prompt.problem.tools, sort_keys=True, default=str).encode())
             answers.update(json.dumps(prompt.problem.answer, sort_keys=True, default=str).encode() + b",")
         return {"count": self._starts[-1], "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
 
@@ -139,7 +149,8 @@ class Prompts:
         for stop in (stop for task in self.tasks.by_name.values() for stop in task.stop):
             if stop.strip() not in self.format.decode(self.format.encode_prompts([stop])[0]):
                 raise UserError(
-                    f"the task's stop string {stop!r} holds a special token, so no turn's text would show it"
+                    f"the task's stop string {stop!r} would never show in a turn's text, which leaves out "
+                    f"{', '.join(self.format.hidden_tokens)} and whatever the tokenizer cannot spell"
                 )
 
     def _read_file(self, name: str, path: Path) -> PromptFile:
@@ -159,6 +170,8 @@ class Prompts:
             raise UserError(f"{path}: all {overlong} prompts are {too_long}" if overlong else f"{path} has no rows")
         if overlong:
             log.warning("%s: left out %d of %d prompts, %s", path, overlong, overlong + len(file), too_long)
+        if file.unseen_columns:
+            file.warnings[_unseen_text_warning(list(file.unseen_columns))] = file.rows_with_unseen_text
         for warning, count in file.warnings.items():
             log.warning("%s: %d of %d rows %s", path, count, overlong + len(file), warning)
         return file
@@ -167,15 +180,14 @@ class Prompts:
         """Numbers, texts and pickled problems, in batches for the tokenizer's threads."""
         rows: list[tuple[int, str, bytes]] = []
         size = 0
-        for number, problem in read_problems(file.path, self._config.data, self.tasks.needs_answer):
+        for row in ProblemReader(file.path, self._config.data, self.tasks.needs_answer):
+            number, problem = row.number, row.problem
             try:
-                text = self.format.render(self.tasks.of(problem.data_source).prompt(problem))
-                text.encode()  # JSON can spell half a character, on which a tokenizer fails
+                text = self._render_and_review(row, file)
             except Exception as error:  # a chat template or a user's task can raise anything
                 reason = error if isinstance(error, ValueError | UserError) else f"{type(error).__name__}: {error}"
                 raise UserError(f"{where(file.path, number)}: {reason}") from None
             file.sources[str(problem.data_source)] += 1
-            file.warnings.update(self.tasks.warnings(problem))
             if len(text) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
                 file.overlong += 1
                 continue
@@ -186,6 +198,32 @@ class Prompts:
                 rows, size = [], 0
         if rows:
             yield rows
+
+    def _render_and_review(self, row: ReadRow, file: PromptFile) -> str:
+        """The text that the model is shown. What the user should know about the row is counted in `file`."""
+        problem = row.problem
+        task = self.tasks.of(problem.data_source)
+        shown = task.prompt(problem)
+        warnings = [
+            *row.warnings,
+            *self.tasks.warnings(problem),
+            *review_tool_protocol(task, problem, shown),
+            *self._chat_review.review(problem, shown),
+        ]
+        for warning in warnings:
+            file.warnings[warning] += 1
+        if unseen := unseen_text_columns(row.unused_columns, shown, problem.answer):
+            file.unseen_columns |= dict.fromkeys(unseen)
+            file.rows_with_unseen_text += 1
+        return self.format.render(shown, problem.tools)
+
+
+def _unseen_text_warning(columns: list[str]) -> str:
+    return (
+        f"have text that the model will not see, under {', '.join(map(repr, columns[:_MAX_NAMED_COLUMNS]))}. "
+        'If it is part of the question, join the columns with data.prompt_template, as in "{context} {question}". '
+        "If it is not, a template that names only the prompt's column ends this warning"
+    )
 
 
 @lru_cache(maxsize=2)

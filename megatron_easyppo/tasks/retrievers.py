@@ -10,9 +10,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.data.columns import has_column, value_of
 from megatron_easyppo.tasks.data.files import find_files
 from megatron_easyppo.tasks.data.formats import RowReader, where
+from megatron_easyppo.tasks.data.lookup import has_column, value_of
+from megatron_easyppo.tasks.data.values import is_empty
 from megatron_easyppo.tasks.services import cache_folder, request_json, server_lock
 
 _MAX_PASSAGE_MEGABYTES = 64
@@ -98,12 +99,17 @@ def _build(files: list[Path], folder: Path) -> None:
 
 
 def _read_passages(path: Path) -> Iterator[str]:
-    for number, row in RowReader(path, _MAX_PASSAGE_MEGABYTES, lambda cells: has_column(cells, _TEXT_KEYS), "text"):
-        if not has_column(list(row), _TEXT_KEYS):
+    for number, row in RowReader(path, _MAX_PASSAGE_MEGABYTES, _TEXT_KEYS, "text"):
+        if not has_column(row, _TEXT_KEYS):
             raise UserError(f"{where(path, number)}: a passage needs contents or text; found {', '.join(row)}")
-        contents, title, text = (str(value_of(row, key) or "") for key in ("contents", "title", "text"))
+        contents, title, text = (_as_text(value_of(row, key)) for key in ("contents", "title", "text"))
         is_titled = "\n" in contents and contents.lstrip('"').startswith(title)
         if contents or text:
-            passage = contents if is_titled else f'"{title}"\n{contents or text}'
-            # bm25s would index a passage that holds half a character, but not store it, and so shift all the others.
-            yield passage.encode(errors="replace").decode()
+            yield contents if is_titled else f'"{title}"\n{contents or text}'
+
+
+def _as_text(value: Any) -> str:
+    """Some corpora, such as HotpotQA's, hold a passage as a list of its sentences."""
+    if is_empty(value):
+        return ""
+    return " ".join(str(sentence).strip() for sentence in value) if isinstance(value, list) else str(value)

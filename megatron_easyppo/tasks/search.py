@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.data.values import parsed
 from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, with_instruction
 from megatron_easyppo.tasks.retrievers import Index, RetrievalServer
 
@@ -78,6 +79,7 @@ def _information(passages: list[str]) -> Observation:
 
 
 def _gold_answers(answer: Any) -> list[str]:
+    answer = parsed(answer)
     listed = answer.get("target") if isinstance(answer, dict) else answer
     answers = listed if isinstance(listed, list) else [listed]
     if not answers or not all(isinstance(each, str | int | float) and each == each for each in answers):

@@ -7,8 +7,10 @@ from megatron_easyppo.tasks.code import harness
 from megatron_easyppo.tasks.code.blocks import submitted_code
 from megatron_easyppo.tasks.code.python import Python
 from megatron_easyppo.tasks.code.sandbox import converse
-from megatron_easyppo.tasks.data.columns import value_of
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Turn
+from megatron_easyppo.tasks.data.lookup import value_of
+from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Turn, question_of, with_question
+
+_INSTRUCTION = "Complete this Python function. Reply with all of it in one code block."
 
 
 class HumanEval(BuiltInTask):
@@ -21,9 +23,8 @@ class HumanEval(BuiltInTask):
         _tests_of(problem)
         if not (stub := _stub_of(problem)):
             return problem.prompt
-        return (
-            f"Complete this Python function. Reply with all of it in one code block.\n\n```python\n{stub.strip()}\n```"
-        )
+        request = f"{_INSTRUCTION}\n\n```python\n{stub.strip()}\n```"
+        return with_question(problem.prompt, request)
 
     def program_seconds(self, problem: Problem) -> float:
         return Python(self._config).limits.wall_seconds
@@ -61,8 +62,8 @@ def _tests_of(problem: Problem) -> tuple[str, str]:
 
 def _stub_of(problem: Problem) -> str:
     """The prompt, if it is the beginning of a program and not a request in words."""
-    prompt, (_, name) = problem.prompt, _tests_of(problem)
-    if not (isinstance(prompt, str) and re.search(rf"^def\s+{name}\b", prompt, re.MULTILINE)):
+    prompt, (_, name) = question_of(problem.prompt), _tests_of(problem)
+    if not re.search(rf"^def\s+{name}\b", prompt, re.MULTILINE):
         return ""
     for stub in (prompt, f"{prompt.rstrip()}\n    pass\n"):
         try:

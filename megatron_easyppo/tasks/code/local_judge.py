@@ -78,7 +78,7 @@ class LocalJudge:
     def judge(self, name: str, code: str) -> dict[str, float]:
         problem = _problem(self._problems / name)
         checker = _checker(problem.judge, self._find_testlib(problem))
-        if not (built := _build({"main.cpp": code.encode(errors="replace")})).succeeded:
+        if not (built := _build({"main.cpp": code.encode()})).succeeded:
             return {"score": 0, "compiled": False}
         play = _interact if problem.is_interactive else _run_and_check
         verdicts = [play(built.stdout, checker, case) for case in problem.cases]

@@ -28,7 +28,7 @@ class Python:
         return f"the sandbox runs Python {outcome.stdout.decode().strip()}"
 
     def program(self, arguments: list[str], files: dict[str, str]) -> Program:
-        contents = {name: text.encode(errors="replace") for name, text in files.items()}
+        contents = {name: text.encode() for name, text in files.items()}
         return Program([self._interpreter, "-u", *arguments], self.limits, contents, _installation(self._interpreter))
 
     def output_of(self, code: str) -> str:

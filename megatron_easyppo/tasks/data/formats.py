@@ -1,30 +1,29 @@
 """The rows of a file, one at a time, so that memory does not grow with the file."""
 
-import ast
 import csv
 import gzip
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.data.files import SUFFIXES, suffix_of
+from megatron_easyppo.tasks.data.json_rows import RowTooLarge, json_rows
+from megatron_easyppo.tasks.data.lookup import has_column
+from megatron_easyppo.tasks.data.values import TOO_DEEP, parsed, require_sound
 
-MAX_DEPTH = 64
-_TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
-_BETWEEN_JSON_ROWS = re.compile(r"[\s,]*")
-_UNDECODED = re.compile("[\udc80-\udcff\0]")  # NULs are what UTF-16 looks like
+_NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
 
 type Rows = Iterator[tuple[int, Any]]
 
@@ -37,8 +36,8 @@ def where(path: Path, number: int) -> str:
 class RowReader:
     path: Path
     max_megabytes: float
-    is_header: Callable[[list[str]], bool]  # of a table's cells
-    wanted: str  # a column that a header must have, for messages
+    keys: Sequence[str]  # a table's header is recognised by having one of these columns
+    wanted: str  # the same in words, for messages
     delimiter: str | None = None  # of a table, once its header is found
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -50,10 +49,12 @@ class RowReader:
             for number, row in read():
                 if not isinstance(row, dict):
                     raise self._refusal(number, f"expected an object with named columns, not a {type(row).__name__}")
-                if _is_too_deep(row):
-                    raise self._refusal(number, _TOO_DEEP)
+                try:
+                    require_sound(row)
+                except ValueError as error:
+                    raise self._refusal(number, str(error)) from None
                 yield number, row
-        except (pyarrow.ArrowException, OSError, EOFError, zlib.error) as error:
+        except (pyarrow.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
             raise UserError(f"{self.path} cannot be read as {suffix_of(self.path)[1:]}: {error}") from None
 
     @property
@@ -63,24 +64,23 @@ class RowReader:
     def _refusal(self, number: int, reason: str) -> UserError:
         return UserError(f"{where(self.path, number)}: {reason}")
 
-    def _too_large(self, number: int) -> UserError:
-        return self._refusal(number, f"the row is larger than data.max_row_megabytes ({self.max_megabytes:g})")
+    def _too_large(self, number: int, hint: str = "") -> UserError:
+        return self._refusal(number, f"the row is larger than data.max_row_megabytes ({self.max_megabytes:g}){hint}")
 
     def _open(self) -> IO[str]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
-        return opener(self.path, "rt", encoding="utf-8-sig", errors="surrogateescape")
-
-    def _require_utf8(self, number: int, text: str) -> None:
-        if _UNDECODED.search(text):
-            raise self._refusal(number, "not UTF-8 text; save the file as UTF-8")
+        return opener(self.path, "rt", encoding="utf-8-sig")
 
     def _lines(self) -> Iterator[str]:
+        number = 0
         with self._open() as file:
-            for number, line in enumerate(iter(lambda: file.readline(self._limit + 1), ""), 1):
-                if len(line) > self._limit:
-                    raise self._too_large(number)
-                self._require_utf8(number, line)
-                yield line.removeprefix("\ufeff")  # files that were joined have one in the middle
+            try:
+                for number, line in enumerate(iter(lambda: file.readline(self._limit + 1), ""), 1):
+                    if len(line) > self._limit:
+                        raise self._too_large(number)
+                    yield line.removeprefix("\ufeff")  # files that were joined have one in the middle
+            except UnicodeDecodeError as error:  # for a whole block of the file, which begins in the next line
+                raise self._refusal(number + 1 + error.object.count(b"\n", 0, error.start), _NOT_UTF8) from None
 
     def _jsonl(self) -> Rows:
         for number, line in enumerate(self._lines(), 1):
@@ -88,47 +88,26 @@ class RowReader:
                 if line.strip():
                     yield number, json.loads(line.strip())
             except RecursionError:
-                raise self._refusal(number, _TOO_DEEP) from None
+                raise self._refusal(number, TOO_DEEP) from None
             except ValueError as error:
                 reason = f"each line must be one JSON object ({getattr(error, 'msg', error)})"
                 hint = "; name a file with one array .json" if line.lstrip().startswith("[") else ""
                 raise self._refusal(number, reason + hint) from None
 
     def _json(self) -> Rows:
-        """An array of objects, or one object after another."""
-        decoder, number = json.JSONDecoder(), 1
+        number = 0
         with self._open() as file:
-            text = file.read(2**16).lstrip()
-            is_array = text.startswith("[")
-            at = int(is_array)
-            while True:
-                at = _BETWEEN_JSON_ROWS.match(text, at).end()  # type: ignore[union-attr]
-                if is_array and text.startswith("]", at):
-                    if (text[at + 1 :] + file.read(2**16)).strip():
-                        raise self._refusal(number, "there is more after the end of the JSON array")
-                    return
-                try:
-                    row, end = decoder.raw_decode(text, at)
-                except RecursionError:
-                    raise self._refusal(number, _TOO_DEEP) from None
-                except ValueError as error:  # perhaps only because the rest of the row is still unread
-                    text, at = text[at:], 0
-                    if len(text) <= self._limit and (more := file.read(max(2**16, len(text)))):
-                        text += more
-                        continue
-                    if not (text or is_array):
-                        return
-                    self._require_utf8(number, text[:1000])
-                    reason = getattr(error, "msg", error) if text else "the array does not end"
-                    or_large = f", or is larger than data.max_row_megabytes ({self.max_megabytes:g})"
-                    raise self._refusal(
-                        number, f"the row is not valid JSON ({reason}){or_large if len(text) > self._limit else ''}"
-                    ) from None
-                if end - at > self._limit:
-                    raise self._too_large(number)
-                self._require_utf8(number, text[at:end])
-                yield number, row
-                number, at = number + 1, end
+            try:
+                for number, row in enumerate(json_rows(file, self._limit, self.keys), 1):
+                    yield number, row
+            except UnicodeDecodeError as error:
+                before = error.object[: error.start][-40:].decode(errors="ignore")
+                raise UserError(f"{self.path}{f', after {before!r}' if before else ''}: {_NOT_UTF8}") from None
+            except RowTooLarge:
+                hint = '; if one object holds the whole table, save it with orient="records"'
+                raise self._too_large(number + 1, "" if number else hint) from None
+            except ValueError as error:
+                raise self._refusal(number + 1, str(error)) from None
 
     def _table(self) -> Rows:
         csv.field_size_limit(self._limit)
@@ -150,7 +129,10 @@ class RowReader:
                     raise ValueError("a quoted cell seems to span several rows; write the file as CSV or JSONL")
                 if "".join(cells).strip() and [cell.strip().lower() for cell in cells[: len(names)]] != names:
                     cells += [""] * (len(header) - len(cells))
-                    yield number, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
+                    yield (
+                        number,
+                        {name: parsed(cell or None) for name, cell in zip(header, cells, strict=False) if name},
+                    )
                 number = header_line + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
@@ -166,7 +148,7 @@ class RowReader:
         lines, alone = list(islice(self._lines(), _HEADER_WITHIN_ROWS)), None
         for number, line in enumerate(lines, 1):
             splits = {d: [cell.strip() for cell in next(csv.reader([line], delimiter=d), [])] for d in _DELIMITERS}
-            if fitting := [delimiter for delimiter, cells in splits.items() if self.is_header(cells)]:
+            if fitting := [delimiter for delimiter, cells in splits.items() if has_column(cells, self.keys)]:
                 delimiter = max(fitting, key=lambda d: len(splits[d]))
                 if sum(map(bool, splits[delimiter])) > 1:
                     return number, delimiter, splits[delimiter]
@@ -183,6 +165,8 @@ class RowReader:
 
     def _parquet(self) -> Rows:
         file = pyarrow.parquet.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False)
+        # Arrow calls its 64-bit numbers "double".
+        with_short_floats = [column for column in file.schema_arrow if "float" in str(column.type)]
         number = 0
         # Small batches of one row group, because Arrow cannot convert a nested column of over 2 GB at once.
         for index in range(file.num_row_groups):
@@ -192,27 +176,21 @@ class RowReader:
                 for offset in range(len(batch) if batch.nbytes > self._limit else 0):
                     if batch.slice(offset, 1).nbytes > self._limit:
                         raise self._too_large(number + offset + 1)
-                yield from enumerate(batch.to_pylist(), number + 1)
-                number += len(batch)
+                for row in batch.to_pylist():
+                    number += 1
+                    as_written = {c.name: _floats_as_written(row[c.name], c.type) for c in with_short_floats}
+                    yield number, row | as_written
 
 
-def _cell(text: str) -> Any:
-    """A table holds messages and lists of answers as JSON, or as Python prints them. `[1, 2]` is an interval."""
-    if not (re.match(r"""\s*(\[\s*)?\{\s*["']|\s*\[\s*["']""", text) and text.rstrip().endswith(("]", "}"))):
-        return text or None
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        # NumPy prints ['a' 'b'], which Python would read as ['ab'].
-        if repr(value := ast.literal_eval(text.strip())).replace(" ", "") == text.strip().replace(" ", ""):
-            return value
-    return text
-
-
-def _is_too_deep(row: dict[str, Any]) -> bool:
-    level: list[Any] = [row]
-    for _ in range(MAX_DEPTH):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [child for child in children if isinstance(child, dict | list | tuple)]):
-            return False
-    return True
+def _floats_as_written(value: Any, kind: pyarrow.DataType) -> Any:
+    """72.3 in 32 bits would become 72.30000305175781 in Python's 64."""
+    if isinstance(value, float) and kind in (pyarrow.float16(), pyarrow.float32()):
+        shortest = float(str(np.float16(value) if kind == pyarrow.float16() else np.float32(value)))
+        # A large whole number such as 2**30 is exact as it is, unless it stands for a round one such as 1e11.
+        is_exact = value.is_integer() and shortest != float(f"{shortest:.6g}")
+        return value if is_exact else shortest
+    if isinstance(value, dict) and pyarrow.types.is_struct(kind):
+        return {field.name: _floats_as_written(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_floats_as_written(item, kind.value_type) for item in value]
+    return value
