@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub, through its cache."""
+"""Downloads from the Hugging Face hub, through its cache. A model is named NAME, or NAME@REVISION."""
 
 import logging
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import repo_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from megatron_easyppo.errors import UserError
@@ -20,30 +21,31 @@ class HubUnavailable(UserError):
     """The hub cannot be reached, or has refused."""
 
 
-def cached(name: str, patterns: list[str], revision: str | None = None, kind: str = "model") -> Path | None:
+def cached(model: str, patterns: list[str]) -> Path | None:
     """The cache's folder, unless the cache knows that it lacks a matching file. The hub is not asked."""
-    with suppress(OSError, ValueError):
-        return Path(
-            snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns, local_files_only=True)
-        )
-    return None
+    name, revision = _name_and_revision(model)
+    return _from_cache(name, "model", patterns, revision)
 
 
-def cache_knows(name: str, file: str) -> bool:
+def cache_knows(model: str, file: str) -> bool:
     """Whether the cache has this file of a model, or has recorded that the model has none."""
+    name, revision = _name_and_revision(model)
     with suppress(Exception):  # a download by transformers or by an older client leaves no listing
-        if all(entry.path != file for entry in huggingface_hub.get_cached_repo_tree(name)):
+        if all(entry.path != file for entry in huggingface_hub.get_cached_repo_tree(name, revision=revision)):
             return True
-    return try_to_load_from_cache(name, file) is not None
+    return try_to_load_from_cache(name, file, revision=revision) is not None
 
 
-def download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def download(model: str, patterns: list[str], commit: str | None = None) -> Path:
+    """`commit` is that of an earlier download of this model, as its branch may have moved since."""
+    name, revision = _name_and_revision(model)
     try:
-        return _fetch(name, "model", patterns, revision)
+        return _fetch(name, "model", patterns, commit or revision)
     except UserError as error:
+        command = f"hf download {name}" + (f" --revision {revision}" if revision else "")
         raise HubUnavailable(
-            f"the model {name} is not a folder, and the hub did not provide it: {error}\n"
-            f"If this node has no internet, run `hf download {name}` on one that shares its cache"
+            f"the model {model} is not a folder, and the hub did not provide it: {error}\n"
+            f"If this node has no internet, run `{command}` on one that shares its cache"
         ) from None
 
 
@@ -52,10 +54,25 @@ def download_data(name: str, patterns: list[str], revision: str | None = None) -
     try:
         return _fetch(name, "dataset", patterns, revision)
     except UserError as error:
-        if not (folder := cached(name, patterns, revision, "dataset")):
+        if not (folder := _from_cache(name, "dataset", patterns, revision)):
             raise UserError(f"the hub did not provide the data set {name}: {error}") from None
         log.info("using the cached copy of the data set %s, as the hub did not provide it: %s", name, error)
         return folder
+
+
+def _name_and_revision(model: str) -> tuple[str, str | None]:
+    name, at, revision = model.partition("@")
+    if at and not revision:  # as from a shell variable that is not set
+        raise UserError(f"the model {model} lacks its revision: write a branch, a tag or a commit after the @")
+    return name, revision or None
+
+
+def _from_cache(name: str, kind: str, patterns: list[str], revision: str | None) -> Path | None:
+    with suppress(OSError, ValueError):
+        return Path(
+            snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns, local_files_only=True)
+        )
+    return None
 
 
 def _fetch(name: str, kind: str, patterns: list[str], revision: str | None) -> Path:
@@ -65,5 +82,7 @@ def _fetch(name: str, kind: str, patterns: list[str], revision: str | None) -> P
         # A download's own first request has no timeout, and would wait for ever on a proxy that stays silent.
         repo_info(name, repo_type=kind, revision=revision, timeout=_ANSWER_SECONDS)
         return Path(snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns))
+    except RevisionNotFoundError:
+        raise UserError(f"it has no branch, tag or commit named {revision}") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise UserError(str(error).strip().partition("\n")[0]) from None

@@ -48,6 +48,8 @@ def copy(tmp_path, model):
         ("qwen3", True, torch.float32),
         ("qwen3_moe", False, torch.bfloat16),
         ("qwen3_5_moe", False, torch.bfloat16),
+        ("qwen3_5_text", True, torch.bfloat16),
+        ("qwen3_5_moe_text", False, torch.float32),
     ],
 )
 def test_a_round_trip_returns_every_tensor_and_file(tmp_path, monkeypatch, family, tied, dtype):
@@ -258,7 +260,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(copy, changes, message):
     ("name", "content", "message"),
     [
         ("config.json", None, "no config.json"),
-        ("config.json", "{", "config.json: Expecting"),
+        ("config.json", "{", "config.json cannot be read: Expecting"),
         ("model.safetensors", None, "holds no weights"),
         ("model.safetensors", "version https://git-lfs", "model.safetensors cannot be read"),
         ("tokenizer.json", None, "has no tokenizer"),

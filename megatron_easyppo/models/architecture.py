@@ -1,15 +1,15 @@
 """A model's config.json, and what this package implements of it."""
 
-import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from megatron_easyppo.config import Config
@@ -17,6 +17,8 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.families import FAMILIES
 from megatron_easyppo.models.families.experts import expert_count, is_expert
 from megatron_easyppo.models.families.table import Family, head_size, layer_types
+from megatron_easyppo.models.json_files import read_as_transformers_does
+from megatron_easyppo.models.rope_settings import require_rope_as_stated
 
 # The other types change their frequencies with the sequence's length, so a result would depend on packing.
 ROPE_TYPES = ("default", "llama3", "yarn")
@@ -45,13 +47,11 @@ class Architecture:
     @classmethod
     def read(cls, folder: Path) -> "Architecture":
         path = folder / "config.json"
+        described = read_as_transformers_does(path)
         try:
-            model_type = json.loads(path.read_bytes()).get("model_type")
-            if model_type not in FAMILIES:
+            if (model_type := described.get("model_type")) not in FAMILIES:
                 raise ValueError(f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
-            outer = AutoConfig.from_pretrained(folder)
-            hf = outer.get_text_config()
-            hf.tie_word_embeddings = outer.tie_word_embeddings  # the model that has the head decides
+            outer, hf = _load_configs(folder, described)
             _require_implemented(outer, hf, FAMILIES[model_type])
         except Exception as error:  # transformers' own checks raise many types
             raise UserError(f"{path}: {error}") from None
@@ -62,14 +62,13 @@ class Architecture:
         """Also of a language model that only its own library can run."""
         with suppress(UserError):
             return cls.read(folder)
+        described = read_as_transformers_does(folder / "config.json")
         try:
-            outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            outer, hf = _load_configs(folder, described)
             if type(outer) not in MODEL_FOR_CAUSAL_LM_MAPPING or outer.is_encoder_decoder:
                 raise ValueError(f"{outer.model_type} is not a causal language model")
         except Exception as error:
             raise UserError(f"{folder / 'config.json'}: {error}") from None
-        hf = outer.get_text_config()
-        hf.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)
         if not hasattr(hf, "max_position_embeddings"):
             hf.max_position_embeddings = _NO_POSITION_LIMIT
         return cls(hf, _FOREIGN)
@@ -111,6 +110,29 @@ class Architecture:
     def stages(self, count: int) -> list[list[str]]:
         """The layer types of each pipeline stage. Spare layers go to the first stages, as the last has the head."""
         return [stage.tolist() for stage in np.array_split(layer_types(self.hf), count)]
+
+
+def _load_configs(folder: Path, described: dict[str, Any]) -> tuple[PreTrainedConfig, PreTrainedConfig]:
+    """The whole model's config and its language model's, which are one object unless the file nests them."""
+    _refuse_custom_code(described)
+    outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    hf = outer.get_text_config()
+    hf.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)  # the model that has the head decides
+    if hf is outer:  # its class names the key under which it is usually nested, and vLLM's overrides follow that
+        hf.base_config_key = ""
+    require_rope_as_stated(described, hf)
+    return outer, hf
+
+
+def _refuse_custom_code(described: dict[str, Any]) -> None:
+    if "auto_map" in described and described.get("model_type") not in CONFIG_MAPPING:
+        raise ValueError("this model needs code from its own folder (auto_map), which is never run")
+    for key, value in described.items():
+        # For a name such as ORG/KERNEL, transformers downloads that repository and imports it.
+        if key.endswith(("attn_implementation", "experts_implementation")) and "/" in str(value):
+            raise ValueError(f"{key} = {value!r} names code on the hub, which is never run: delete that key")
+        if key == "text_config" and value:
+            _refuse_custom_code(value | {"model_type": described.get("model_type")})
 
 
 def _rotary_share(hf: PreTrainedConfig) -> float:

@@ -40,9 +40,11 @@ def _from_transformers(folder: Path, like: ModelFolder, tokens: Tensor) -> Tenso
     """By transformers' own loader, which maps the files into memory as long as it has no dtype to change."""
     transformers.logging.disable_progress_bar()
     loader: Any = transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if like.has_value_head:
-        loader = transformers.AutoModelForTokenClassification
-    model, report = loader.from_pretrained(folder, dtype="auto", output_loading_info=True)
+        loader = getattr(transformers, config.architectures[0])  # no Auto class builds it for a text-only Qwen3.5
+    options = {"dtype": "auto", "output_loading_info": True, "trust_remote_code": False}
+    model, report = loader.from_pretrained(folder, **options, **({"config": config} if like.has_value_head else {}))
     if missing := sorted(report["missing_keys"]):
         raise RunError(f"transformers finds no weights for {len(missing)} tensors, such as {missing[0]}")
     stored = ModelFolder(folder, like.has_value_head).weights

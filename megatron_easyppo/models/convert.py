@@ -17,9 +17,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.models.contents import CRITIC_CLASS
 from megatron_easyppo.models.families.experts import stacked
-from megatron_easyppo.models.folder import CRITIC_CLASS, VALUE_BINS, ModelFolder, read_json, write_manifest
+from megatron_easyppo.models.folder import TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
 from megatron_easyppo.models.hf_weights import HuggingFaceWeights
+from megatron_easyppo.models.json_files import read_json
 from megatron_easyppo.models.libraries import hide_gpu_libraries
 from megatron_easyppo.models.storage import in_buckets, write_for_export
 
@@ -50,6 +52,8 @@ def convert(source: ModelFolder, destination: Path, verify: bool = False) -> Non
             _write_megatron(source, staged)
         else:
             _write_hugging_face(source, staged, source.manifest["dtype"])
+            if "step" in source.manifest and not source.has_value_head:
+                _declare_stop_tokens(source, staged)
         if verify:
             _verify(*((staged, source) if source.manifest else (source.path, ModelFolder(staged))))
         staged.rename(destination)
@@ -93,9 +97,8 @@ def _write_megatron(source: ModelFolder, folder: Path) -> None:
         raise RunError(f"cannot write to {folder.parents[1]}; is its disk full? {error.failures[0][0]}") from None
     backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     (folder / "actor/metadata.json").write_text(json.dumps(backends))
-    write_manifest(
-        folder, dtype=None, **write_for_export(weights.untrained(), weights.stacked_experts, folder / "actor")
-    )
+    entries = write_for_export(weights.untrained(), weights.stacked_experts, folder / "actor")
+    write_manifest(folder, dtype=None, **entries, **{TENSOR_PREFIX: source.tensor_prefix})
 
 
 def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None) -> None:
@@ -105,7 +108,8 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None) ->
     def trained() -> Iterator[tuple[str, Tensor]]:
         for row in source.rows:
             whole = stored.read(row.key)
-            yield from row.split(whole.to(row.dtype_in(dtype)) if dtype else whole).items()
+            for name, part in row.split(whole.to(row.dtype_in(dtype)) if dtype else whole).items():
+                yield name.replace(source.architecture.family.prefix, source.tensor_prefix, 1), part
 
     tensors = stacked(trained(), hf.num_experts) if stored.stacked_experts else trained()
     _write_shards(chain(tensors, stored.untrained()), folder)
@@ -117,8 +121,19 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None) ->
         labels = [repr(value) for value in source.value_bins] or ["value"]
         config |= {"architectures": [_critic_class(source)], "classifier_dropout": 0.0}
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: n for n, label in enumerate(labels)}}
+        config.pop("token_classification_bias", None)  # of the classifier that it began from; ours has a bias
         config |= {VALUE_BINS: source.value_bins} if source.value_bins else {}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _declare_stop_tokens(source: ModelFolder, folder: Path) -> None:
+    """Training never shows the model what follows a stop token, so other samplers must stop at the same ones."""
+    path, hf = folder / "generation_config.json", source.architecture.hf
+    implied = {key: getattr(hf, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    generation = read_json(path) if path.exists() else implied
+    declared = generation.get("eos_token_id")
+    if not set(source.stop_tokens) <= set(declared if isinstance(declared, list) else [declared]):
+        path.write_text(json.dumps(generation | {"eos_token_id": source.stop_tokens}, indent=2) + "\n")
 
 
 def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

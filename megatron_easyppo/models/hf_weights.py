@@ -1,6 +1,6 @@
 """Weights on disk in Hugging Face's format, read one whole Megatron tensor at a time."""
 
-import json
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,22 +12,35 @@ from torch import Tensor
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.families.experts import unstacked
-from megatron_easyppo.models.families.table import EMBEDDING, Row, Shape
+from megatron_easyppo.models.families.table import EMBEDDING, Family, Row, Shape
+from megatron_easyppo.models.json_files import read_json
 
 
 class HuggingFaceWeights:
-    """The files must hold exactly the tensors of `rows`, in their shapes, beside any with an `untrained` prefix."""
+    """The files must hold exactly the tensors of `rows`, in their shapes, beside the family's untrained ones."""
 
-    def __init__(self, folder: Path, rows: list[Row], untrained: tuple[str, ...] = ()) -> None:
-        self._untrained, self.stacked_experts = untrained, False
+    def __init__(self, folder: Path, rows: list[Row], family: Family, zero_head_bias: bool = False) -> None:
+        """`zero_head_bias` is for a classifier whose head has no bias, as a value head always has one."""
+        self._family, self._untrained, self.stacked_experts = family, family.untrained, False
+        self.prefix = family.prefix  # of the decoder's tensors in these files
         self._rows = {row.key: row for row in rows}
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._outlines: dict[str, Tensor] = {}  # shapes and dtypes, with no memory
         for path in self._files(folder):
             try:
                 self._open(path)
+            except pickle.UnpicklingError:
+                raise UserError(
+                    f"{path} cannot be read: it is damaged, or holds objects other than tensors, whose loading could "
+                    "run code. Save the model again with save_pretrained, which writes safetensors"
+                ) from None
             except Exception as error:
                 raise UserError(f"{path} cannot be read: {error}") from None
+        if zero_head_bias and (weight := self._outlines.get("score.weight")) is not None:
+            if "score.bias" in self._outlines:
+                raise UserError(f"{folder} holds score.bias, which the class that its config.json names would ignore")
+            bias = torch.zeros(len(weight), dtype=weight.dtype)
+            self._add("score.bias", bias.to("meta"), bias.__getitem__)
         self._check(folder, {name: shape for row in rows for name, shape in row.parts.items()})
 
     def read(self, key: str) -> Tensor:
@@ -46,10 +59,9 @@ class HuggingFaceWeights:
             if (folder / name).exists():
                 return [folder / name]
             if (index := folder / f"{name}.index.json").exists():
-                try:
-                    return sorted({folder / shard for shard in json.loads(index.read_bytes())["weight_map"].values()})
-                except (ValueError, KeyError) as error:
-                    raise UserError(f"{index} cannot be read: {error!r}") from None
+                if not isinstance(shards := read_json(index).get("weight_map"), dict):
+                    raise UserError(f"{index} cannot be read: it has no weight_map")
+                return sorted({folder / shard for shard in shards.values()})
         raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
 
     def _open(self, path: Path) -> None:
@@ -62,6 +74,8 @@ class HuggingFaceWeights:
                 self._add(name, tensor.to("meta"), tensor.__getitem__)
 
     def _add(self, name: str, outline: Tensor, read: Callable[[Any], Tensor]) -> None:
+        if (other := self._family.other_prefix) and name.startswith(other):
+            name, self.prefix = self._family.prefix + name.removeprefix(other), other
         parts = {name: ...} if name.startswith(self._untrained) else unstacked(name, outline.shape)
         self.stacked_experts |= name not in parts
         self._outlines |= {part: outline[index] for part, index in parts.items()}
@@ -71,6 +85,13 @@ class HuggingFaceWeights:
         # Old checkpoints store the rotary frequencies, and some tied ones store the shared matrix twice.
         found = {name: tuple(t.shape) for name, t in self._outlines.items() if not name.endswith("rotary_emb.inv_freq")}
         found = {name: shape for name, shape in found.items() if not name.startswith(self._untrained)}
+        if adapter := [name for name in found if ".lora_" in name]:
+            raise UserError(
+                f"{folder} holds the tensors of a LoRA that was not merged ({_some(adapter)}): "
+                "call merge_and_unload() on the PEFT model before you save it"
+            )
+        if "score.weight" in expected:  # some trainers leave the language model's head beside the classifier's
+            found.pop("lm_head.weight", None)
         (embedding,) = self._rows[EMBEDDING].parts
         if "lm_head.weight" not in expected and {"lm_head.weight", embedding} <= found.keys():
             if not torch.equal(self._readers["lm_head.weight"](), self._readers[embedding]()):

@@ -1,6 +1,7 @@
 """Tiny random models with real tokenizers, and the settings of a tiny run."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
@@ -67,7 +68,9 @@ def make_tokenizer(template=TEMPLATE, adds_bos=True):
     )
 
 
-def make_model(folder, family="qwen3", tied=True, seed=0, dtype=torch.float32, **changes):
+def make_model(
+    folder, family="qwen3", tied=True, seed=0, dtype=torch.float32, loader=transformers.AutoModelForCausalLM, **changes
+):
     settings = {
         "vocab_size": EMBEDDING_ROWS,
         "hidden_size": 64,
@@ -83,10 +86,10 @@ def make_model(folder, family="qwen3", tied=True, seed=0, dtype=torch.float32, *
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    if family.endswith("_moe"):
+    if "_moe" in family:
         del settings["intermediate_size"]
-        settings |= EXPERTS | ({"shared_expert_intermediate_size": 64} if family == "qwen3_5_moe" else {})
-    if family.startswith("qwen3_5"):
+        settings |= EXPERTS | ({"shared_expert_intermediate_size": 64} if "qwen3_5" in family else {})
+    if family in ("qwen3_5", "qwen3_5_moe"):
         # The outer config decides whether the embeddings are tied, so the inner one may well disagree.
         text = settings | DELTA_NET | changes | {"tie_word_embeddings": False}
         nested = {"text_config": text, "vision_config": dict(VISION), "tie_word_embeddings": tied}
@@ -94,14 +97,14 @@ def make_model(folder, family="qwen3", tied=True, seed=0, dtype=torch.float32, *
             transformers.AutoConfig.for_model(family, **nested)
         )
     else:
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(family, **settings | changes)
-        )
+        settings |= deepcopy(DELTA_NET) if family.startswith("qwen3_5") else {}
+        model = loader.from_config(transformers.AutoConfig.for_model(family, **settings | changes))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up between them
             parameter.data += 0.1 * torch.randn_like(parameter)
-    model.generation_config.eos_token_id = STOP_TOKENS
-    model.to(dtype).save_pretrained(folder, save_original_format=family != "qwen3_5_moe")  # as released
+    if model.can_generate():
+        model.generation_config.eos_token_id = STOP_TOKENS
+    model.to(dtype).save_pretrained(folder, save_original_format=not family.startswith("qwen3_5_moe"))  # as released
     make_tokenizer().save_pretrained(folder)
     return folder
 

@@ -89,6 +89,7 @@ class Family:
     megatron_options: Callable[[PreTrainedConfig], dict[str, Any]] = lambda _: {}  # for TransformerConfig
     mlp: Callable[[PreTrainedConfig], list[Row]] = mlp_rows
     prefix: str = "model."  # of the decoder's HF names
+    other_prefix: str | None = None  # that some files have in its place
     untrained: tuple[str, ...] = ()  # prefixes of HF tensors that are only carried through to exports
     partial_rotary: bool = False
     vllm_flags: tuple[str, ...] = ()

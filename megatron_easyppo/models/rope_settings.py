@@ -1,0 +1,54 @@
+"""Finds RoPE settings that a config.json states and that transformers, and with it vLLM, would ignore.
+
+transformers 5 writes `rope_parameters`. Model cards still advise adding a `rope_scaling` block, which then replaces
+those parameters whole, so that even the base frequency falls back to a default.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+_BLOCKS = ("rope_parameters", "rope_scaling")
+_SINGLE_VALUES = ("rope_theta", "partial_rotary_factor")
+_UNSCALED_TYPES = ("default", "mrope")  # any scaling is meant to take their place
+
+
+def require_rope_as_stated(described: dict[str, Any], hf: PreTrainedConfig) -> None:
+    """`described` is the file's content, and `hf` the language model's config that transformers made of it."""
+    text_config = described.get("text_config")
+    if not (text_config or described.get("rope_parameters")):
+        return  # with the older spelling alone, there is nothing to contradict
+    stated = [*_settings(text_config or {}, "text_config."), *_settings(described, "")]
+    in_force = list(_entries(getattr(hf, "rope_parameters", None) or {}))
+    in_force += [(key, getattr(hf, key, None)) for key in _SINGLE_VALUES if key not in dict(in_force)]
+    if ignored := [f"{place}{key} = {value!r}" for place, key, value in stated if (key, value) not in in_force]:
+        inside = " inside text_config" if text_config else ""
+        merged = {"rope_type": "default"} | {key: value for _, key, value in stated}
+        example = "" if _has_layer_types(hf) else f', such as "rope_parameters": {json.dumps(merged)}'
+        raise ValueError(
+            f"RoPE is set in more than one place, and transformers and vLLM would ignore {', '.join(ignored)}. "
+            f"Keep all its settings in one rope_parameters block{inside}{example}, "
+            "and delete rope_scaling and any rope_theta or partial_rotary_factor outside that block"
+        )
+
+
+def _settings(level: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, Any]]:
+    """The place, key and value of each setting at one level of the file."""
+    for block in _BLOCKS:
+        for key, value in _entries(level.get(block) or {}):
+            key = "rope_type" if key == "type" else key
+            if value is not None and not (key == "rope_type" and value in _UNSCALED_TYPES):
+                yield f"{prefix}{block}.", key, value
+    yield from ((prefix, key, level[key]) for key in _SINGLE_VALUES if level.get(key) is not None)
+
+
+def _entries(block: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Some families have an inner block for each type of layer."""
+    for key, value in block.items():
+        yield from value.items() if isinstance(value, dict) else [(key, value)]
+
+
+def _has_layer_types(hf: PreTrainedConfig) -> bool:
+    return any(isinstance(value, dict) for value in (getattr(hf, "rope_parameters", None) or {}).values())
