@@ -247,6 +247,18 @@ def test_calibration_symmetry_and_targets_outside_the_support():
     assert all(expected.values()) and {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("loss", ["hl_gauss", "bernoulli"])
+@pytest.mark.parametrize("setting", [{"advantage.overlong_buffer_fraction": 0.5}, {"advantage.gamma": 0.9}])
+def test_a_penalty_or_a_discount_puts_no_target_outside_the_support(loss, setting):
+    config = config_from(
+        {"critic.loss": loss, "task.reward_range": [1, 2], "rollout.max_response_tokens": 50} | setting
+    )
+    batch = to_batch([make_response(random.Random(0), 0, reward, False, [1, 50]) for reward in (1.0, 2.0)])
+    targets = compute_targets(batch, torch.ones(100), config)
+    assert targets.returns.min() < 0.01
+    assert critic_metrics(batch, batch.episodes(), targets, config)["critic/targets_outside_support"] == 0
+
+
 def test_rounding_puts_no_target_outside_a_bernoulli_critics_support():
     config, rng = config_from({"critic.loss": "bernoulli", "task.reward_range": [0.1, 0.7]}), random.Random(0)
     batch = to_batch([make_response(rng, 0, reward, False, [1, 500]) for reward in (0.1, 0.7)])

@@ -21,7 +21,7 @@ from megatron_easyppo.config.sections import (
     TaskConfig,
 )
 
-# Of the reward range, on each side: room for a Gaussian around the lowest and the highest reward.
+# A share of the returns' range, on each side: room for a Gaussian around the lowest and the highest return.
 _SUPPORT_MARGIN = 0.1
 # For the floor of a predicted spread: the paper's group. With one sample, the floor would make all weights equal.
 _SAMPLES_A_PREDICTION_IS_WORTH = 16
@@ -128,9 +128,17 @@ class Config(Section):
         return self.rollout.prompts_per_step * self.rollout.samples_per_prompt
 
     @property
+    def _possible_returns(self) -> tuple[float, float]:
+        lowest, highest = self.task.reward_range
+        if self.advantage.overlong_buffer_fraction:
+            lowest -= self.advantage.overlong_penalty
+        is_discounted = self.advantage.gamma < 1  # so that a distant reward is worth nearly 0
+        return (min(lowest, 0), max(highest, 0)) if is_discounted else (lowest, highest)
+
+    @property
     def value_support(self) -> tuple[float, float]:
         """The returns that a categorical critic can be trained towards."""
-        lowest, highest = self.task.reward_range
+        lowest, highest = self.critic.value_range or self._possible_returns
         margin = 0 if self.critic.loss == "bernoulli" else _SUPPORT_MARGIN * (highest - lowest)
         return lowest - margin, highest + margin
 

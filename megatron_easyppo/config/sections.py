@@ -50,9 +50,16 @@ def _require_http(url: str) -> str:
     return url
 
 
+def _require_increasing(bounds: list[float]) -> list[float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("must be [lowest, highest]")
+    return bounds
+
+
 _ONE_TURN_TASKS = ("math", "frontiercs", "humaneval")
 TaskName = Annotated[str, _one_of(*_ONE_TURN_TASKS, "math_python", "search", own="CLASS")]
 Url = Annotated[str, AfterValidator(_require_http)]
+Range = Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_require_increasing)]
 SignalName = Literal["reward", "truncation", "critic_gradient", "entropy", "sampler_gap"]
 
 
@@ -196,7 +203,7 @@ class TaskConfig(Section):
     math_rule: Literal["equivalent", "dapo"] = "equivalent"
     """How [the math tasks](math.md) judge an answer: `equivalent` compares it with the reference by value, and
     `dapo` compares the text after the last "Answer:", as the EasyPPO paper's runs do."""
-    reward_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [0.0, 1.0]
+    reward_range: Range = [0.0, 1.0]
     """The lowest and highest reward of an episode. It sets the built-in tasks' scale, the default `critic.std_floor`,
     a critic's bins and what counts as a success, so a reward outside it stops the run."""
     max_identical_rewards: Count | None = 1000
@@ -244,13 +251,6 @@ class TaskConfig(Section):
     """For each Python process there."""
     python_memory_megabytes: Count = 1024
     """Its address space."""
-
-    @field_validator("reward_range")
-    @classmethod
-    def require_increasing(cls, bounds: list[float]) -> list[float]:
-        if bounds[0] >= bounds[1]:
-            raise ValueError("must be [lowest, highest]")
-        return bounds
 
     def is_in_range(self, reward: float) -> bool:
         """A sum of several rewards may pass a bound by its rounding, in single precision too."""
@@ -418,7 +418,10 @@ class CriticConfig(UpdateConfig):
     """How far a value may move within one batch before its loss is clipped; null for no clip. The default grows in
     proportion to a `task.reward_range` that is wider than 2."""
     bins: Annotated[SmallCount, Field(ge=2)] = 101
-    """Of a categorical head."""
+    """The number of bins of a categorical head."""
+    value_range: Range | None = None
+    """The lowest and highest return that a categorical head's bins cover. Null is `task.reward_range`, widened by the
+    overlong penalty, and to 0 if `advantage.gamma` is below 1."""
     sigma_bins: PositiveFloat = 0.75
     """The standard deviation of HL-Gauss's target."""
     head_init_std: NonNegativeFloat = 0.02

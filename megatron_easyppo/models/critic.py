@@ -50,8 +50,8 @@ class Critic:
         if (outside := metrics.get("critic/targets_outside_support")) and not self._warned_of_support:
             self._warned_of_support = True
             log.warning(
-                "%d of the critic's targets lie outside its support [%g, %g], which follows task.reward_range, and are "
-                "moved to its edge; critic/targets_outside_support counts them in every step",
+                "%d of the critic's targets lie outside its support [%g, %g], and are moved to its edge; "
+                "critic/targets_outside_support counts them in every step, and critic.value_range widens the support",
                 *(outside, *self.config.value_support),
             )
         return metrics | {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms), "critic/lr": lr}

@@ -175,8 +175,15 @@ def value_error(value, old, target, limit):
     return max((value - target) ** 2, (clipped - target) ** 2) / 2
 
 
+def return_range(config):
+    options, (lowest, highest) = config.advantage, config.task.reward_range
+    returns = [highest, lowest - options.overlong_penalty if options.overlong_buffer_fraction else lowest]
+    returns += [0] if options.gamma < 1 else []
+    return [min(returns), max(returns)]
+
+
 def edges(config):
-    (lowest, highest), bins = config.task.reward_range, config.critic.bins
+    (lowest, highest), bins = return_range(config), config.critic.bins
     return [lowest + (highest - lowest) * (1.2 * k / bins - 0.1) for k in range(bins + 1)]
 
 
@@ -185,7 +192,7 @@ def centers(config):
     if config.critic.loss in ("hl_gauss", "one_hot", "two_hot"):
         limits = edges(config)
         return [(limits[k] + limits[k + 1]) / 2 for k in range(config.critic.bins)]
-    return config.task.reward_range if config.critic.loss == "bernoulli" else None
+    return return_range(config) if config.critic.loss == "bernoulli" else None
 
 
 def decode(config, outputs):
