@@ -10,9 +10,8 @@ from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.launcher import Plan, open_launcher
 from megatron_easyppo.rollout.replay import require_saved_batches
-from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.folder import RunFolder, step_of
 from megatron_easyppo.runs.origins import open_for_sampling
-from megatron_easyppo.runs.resume import ResumePoint
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +23,13 @@ _NEAR_THE_LIMIT_SECONDS = 120
 def train(config: Config, allocation: Allocation) -> None:
     run, deadline = RunFolder(Path(config.run.dir)), allocation.deadline
     with open_launcher(allocation, run) as launcher:
-        plan = launcher.plan(config)
+        plan = launcher.plan_training(config)
+        first = plan.resumed.progress.step if plan.resumed else 0
 
-        def saved_step() -> int:
-            resumed = ResumePoint.find(plan.config, plan.model)
-            return resumed.progress.step if resumed else 0
+        def has_saved_a_step() -> bool:
+            return any(step_of(checkpoint) > first for checkpoint in run.complete_checkpoints())
 
-        if (first := launcher.peers.from_head(saved_step)) >= config.run.steps:
+        if first >= config.run.steps:
             if not launcher.peers.from_head(run.complete_checkpoints):
                 raise UserError(f"run.fork is at step {first}, so run.steps ({config.run.steps}) must be higher")
             log.info("%s is already at step %d; raise run.steps to go on, or change run.dir", run.path, first)
@@ -49,7 +48,7 @@ def train(config: Config, allocation: Allocation) -> None:
             if (
                 near_the_limit
                 and stopped.exit_status == Stopped.exit_status
-                and launcher.peers.from_head(saved_step) == first
+                and not launcher.peers.from_head(has_saved_a_step)
             ):
                 raise RunError("the time limit is too short to start, finish one step and save it") from None
             raise

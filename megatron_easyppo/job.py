@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.parallel_map import on_ranks
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.config import Config
+from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped
 from megatron_easyppo.guard.keeper import Guard
 from megatron_easyppo.losses.advantages import Targets, compute_targets
@@ -26,14 +27,17 @@ from megatron_easyppo.rollout.archive import Archive
 from megatron_easyppo.rollout.replay import Replay
 from megatron_easyppo.rollout.rollouts import Rollouts, open_rollouts
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
+from megatron_easyppo.runs.fingerprints import take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import inherit
+from megatron_easyppo.runs.last_save import record_last_save
 from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.metrics import MetricsLog
 from megatron_easyppo.runs.pace import Pace
 from megatron_easyppo.runs.probes import PromptGradient, save_probe
 from megatron_easyppo.runs.progress import showing, step_line
 from megatron_easyppo.runs.resume import ResumePoint
+from megatron_easyppo.runs.sources import read_sources
 from megatron_easyppo.tasks.prompts import Prompts
 
 log = logging.getLogger(__name__)
@@ -168,23 +172,45 @@ def build_models(models: dict[str, ModelFolder], config: Config, device: torch.d
     return actor, Critic(models.get("critic", models["actor"]), config, groups)
 
 
+def _find_start(
+    launch: Launch, world: World, model: ModelFolder, report_settings: bool
+) -> tuple[ResumePoint | None, dict[str, Any]]:
+    """The checkpoint to go on from, and what this job's own checkpoints will record of its code and its weights."""
+    config = launch.config
+    # Once, just before the code is imported: a file that is edited later is not the one that runs.
+    sources = world.from_leader(lambda: read_sources(flatten(config)))
+    resumed = world.from_leader(lambda: ResumePoint.find(config, model))
+    fingerprints = launch.fingerprints or take_fingerprints(config, model, on_ranks(world))
+    if resumed:
+        changes = [*(resumed.changes if report_settings else ()), *resumed.review_fingerprints(config, fingerprints)]
+        if resumed.path != launch.verified_checkpoint:  # as when a fork's parent has saved another since
+            resumed.verify_checksums(config, on_ranks(world))
+        if world.is_leader:
+            log.info("resuming from %s", resumed.path)
+            for change in changes:
+                log.warning(change)
+    return resumed, {"sources": sources, **fingerprints}
+
+
 @contextmanager
-def open_job(launch: Launch, world: World) -> Iterator[Job]:
+def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iterator[Job]:
+    """With `report_settings`, each setting that differs from the checkpoint's is shown in a warning."""
     config, model, run = launch.config, ModelFolder(launch.model), launch.run
     pace = Pace(launch.deadline, launch.mailbox.stop_is_requested)
     with ExitStack() as stack:
         with showing("setting up"):
+            resumed, inputs = _find_start(launch, world, model, report_settings)
             # First, so that bad data is reported before any model is built, and so that the servers have measured
             # their GPUs' free memory before the trainer takes any.
-            prompts, archive, resumed, data = None, None, None, {}
+            prompts, archive = None, None
             if world.is_leader:
                 prompts = Prompts(
                     config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings
                 )
-                data = prompts.training_summary()
+                inputs["data"] = prompts.training_summary()
                 archive = stack.enter_context(closing(Archive(config, run, model.tokenizer)))
-                if resumed := ResumePoint.find(config, model):
-                    resumed.review(config, data)
+                for change in resumed.review_data(config, inputs["data"]) if resumed else ():
+                    log.warning(change)
             rollouts: Rollouts | Replay
             if config.run.replay:
                 world.wait_for_all()
@@ -193,7 +219,6 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
                 rollouts = stack.enter_context(
                     open_rollouts(launch, world, model, prompts, pace.check_while_sampling, archive)
                 )
-            resumed = world.from_leader(lambda: resumed)
 
             models = {"actor": model} | ({"critic": ModelFolder(launch.critic, critic=True)} if launch.critic else {})
             memory = MemoryWatch(models, config, world)
@@ -203,7 +228,7 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
                     optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
             latest = resumed.progress if resumed else Progress()
             rollouts.step, rollouts.position = latest.step, latest.data_position
-            checkpoints = Checkpoints(run, config, models, world, latest, data)
+            checkpoints = Checkpoints(run, config, models, world, latest, inputs)
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()
 
@@ -213,6 +238,7 @@ def open_job(launch: Launch, world: World) -> Iterator[Job]:
             if resumed and resumed.path.parent != run.checkpoints:
                 inherit(resumed.path, latest.step, config)
             metrics = stack.enter_context(closing(MetricsLog(run, config, latest.step)))
+            record_last_save(run, latest.step)
             run.write_config(config)
             launch.mailbox.announce_training()
         guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive, pace)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from megatron_easyppo.cluster.environment import (
 )
 from megatron_easyppo.cluster.hardware import choose_for_hardware, count_gpus, gpu_memory_bytes
 from megatron_easyppo.cluster.nodes import Allocation, Peers, join
+from megatron_easyppo.cluster.parallel_map import on_nodes
 from megatron_easyppo.cluster.placement import Placement, place
 from megatron_easyppo.cluster.processes import Child, Children
 from megatron_easyppo.cluster.supervisor import Signals, Supervisor
@@ -27,6 +28,7 @@ from megatron_easyppo.cluster.world import host_store
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.objectives import check_formulas
+from megatron_easyppo.models.checksums import verify_model
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.planning.host import require_host_memory
 from megatron_easyppo.planning.memory import Model, trained_models
@@ -35,9 +37,13 @@ from megatron_easyppo.planning.servers import most_sequences
 from megatron_easyppo.rank import ENDING, rank_command
 from megatron_easyppo.rollout.vllm_plugin import SECRET_VARIABLE
 from megatron_easyppo.rollout.vllm_server import REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.runs.fingerprints import Fingerprints, take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.fork import starting_checkpoint
+from megatron_easyppo.runs.last_save import require_last_save
 from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.origins import open_actor, open_critic
+from megatron_easyppo.runs.resume import ResumePoint, open_starting_checkpoint
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.data.files import named_files
 
@@ -50,6 +56,8 @@ class Plan:
     model: ModelFolder
     critic: ModelFolder | None  # if it does not start from `model`
     placement: Placement
+    fingerprints: Fingerprints | None = None
+    resumed: ResumePoint | None = None  # with its checksums verified
 
     @property
     def trained_models(self) -> dict[str, Model]:
@@ -85,7 +93,23 @@ class Launcher:
         peers.on_all(lambda: check_formulas(config))
         model = self._on_every_node("model.path", lambda: open_model(config, any(self.gpus)))
         critic = self._on_every_node("critic.path", lambda: open_critic(config, model, any(self.gpus)) or model)
+        verify_model(model, on_nodes(peers))
+        # A critic from the checkpoint that the run goes on from is verified with the rest of that.
+        if critic is not model and not peers.from_head(lambda: starting_checkpoint(config)):
+            verify_model(critic, on_nodes(peers))
         return Plan(config, model, None if critic is model else critic, placement)
+
+    def plan_training(self, config: Config) -> Plan:
+        """Also refuse to go on from a checkpoint that is lost, damaged or another experiment's. Writes nothing."""
+        peers = self.peers
+        peers.from_head(lambda: _check_run_folder(config))
+        plan = self.plan(config)
+        resumed = peers.from_head(lambda: ResumePoint.find(plan.config, plan.model))
+        fingerprints = take_fingerprints(plan.config, plan.model, on_nodes(peers))
+        if resumed:
+            resumed.review_fingerprints(plan.config, fingerprints)
+            resumed.verify_checksums(plan.config, on_nodes(peers))
+        return replace(plan, fingerprints=fingerprints, resumed=resumed)
 
     def check_memory(self, plan: Plan) -> None:
         """Refuse a training job that lacks host memory, and warn if its updates may not fit the GPUs."""
@@ -115,6 +139,7 @@ class Launcher:
             launch = Launch(
                 work, config, plan.model.path, peers.nodes, plan.placement, servers, store_port,
                 self.allocation.deadline, scratch, plan.critic.root if plan.critic else None,
+                plan.fingerprints, plan.resumed.path if plan.resumed else None,
             )  # fmt: skip
             children = stack.enter_context(Children())
             own_servers = self._start_servers(children, launch, plan.model, secret)
@@ -181,6 +206,12 @@ class Launcher:
             "NCCL_SOCKET_IFNAME": f"={interface}",
         }
         return {**defaults, **os.environ, SECRET_VARIABLE: secret}
+
+
+def _check_run_folder(config: Config) -> None:
+    """Before the plan, which reads the checkpoint's description of its critic."""
+    require_last_save(RunFolder(Path(config.run.dir)))
+    open_starting_checkpoint(config)
 
 
 def _prepare_data(config: Config) -> bool:

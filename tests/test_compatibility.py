@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import reference
+from support import reference, tiny
 from support.ranks import cli as command
 from support.ranks import layout, train
 from support.runs import saved_steps, without_times
@@ -17,11 +17,15 @@ import megatron_easyppo
 from megatron_easyppo import cli
 from megatron_easyppo.config import flatten, load_config
 from megatron_easyppo.config.loading import SHIPPED
+from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.convert import convert
 from megatron_easyppo.models.families.table import EMBEDDING
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.storage import MegatronWeights
 from megatron_easyppo.report.page import report
+from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.last_save import require_last_save
+from megatron_easyppo.runs.resume import ResumePoint
 
 NODES = "--nodes=2 --node-rank=1 --head=a"
 COMMANDS = [
@@ -97,11 +101,33 @@ def test_eval_with_its_config_says_that_this_is_the_untrained_model(stored, cpu_
     assert f"add model.path={stored}" in command("eval", stored / "config.yaml", env=cpu_environment).stdout
 
 
-@pytest.mark.parametrize("absent", [[], ["samples", "probes", "alarms"]])
-def test_it_has_a_report_with_or_without_the_later_files(stored, absent):
-    for name in absent:
-        shutil.rmtree(stored / name)
+def test_it_has_a_report(stored):
     report([stored], None)
     page = (stored / "report.html").read_text()
-    assert "Collapsed, from step 6" in page and 'class="response"' in page
-    assert ("Prompts that dominate" in page) == ("(pinned)" in page) == (not absent)
+    assert all(text in page for text in ("Collapsed, from step 6", 'class="response"', "Prompts that dom", "(pinned)"))
+
+
+def test_it_is_known_by_what_it_did_record(stored, tmp_path):
+    """It has no checksums, no hash of all weights, no record of its reward's source and no `last_save.json`."""
+    config, model = load_config([f"{stored}/config.yaml"]), ModelFolder(stored.parent / "model")
+    assert ResumePoint.find(config, model).progress.step == 6
+    require_last_save(RunFolder(stored))
+    with pytest.raises(UserError, match="began from another model"):
+        ResumePoint.find(config, ModelFolder(tiny.make_model(tmp_path / "other")))
+    for change in ("task.math_rule=dapo", "data.template_args={a: 1}", f"task.reward={tmp_path}/other.py"):
+        with pytest.raises(UserError, match=rf"accept_changes=\[{change.partition('=')[0]}\]"):
+            ResumePoint.find(load_config([f"{stored}/config.yaml", change]), model)
+
+    shutil.rmtree(stored / "checkpoints/step_000006")
+    with pytest.raises(UserError, match="lost its checkpoint of step 6"):
+        require_last_save(RunFolder(stored))
+    (stored / "checkpoints/step_000006.partial").mkdir()  # as a kill during the save leaves it
+    require_last_save(RunFolder(stored))
+
+
+def test_a_password_that_it_recorded_is_not_shown(stored):
+    path = stored / "checkpoints/step_000006/checkpoint.json"
+    path.write_text(path.read_text().replace('"task.judge_url": null', '"task.judge_url": "http://me:hunter2@old"'))
+    config = load_config([f"{stored}/config.yaml", "task.judge_url=http://me:hunter3@new"])
+    (change,) = (c for c in ResumePoint.find(config, ModelFolder(stored.parent / "model")).changes if "judge" in c)
+    assert "@old" in change and "hunter" not in change

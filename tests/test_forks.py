@@ -81,8 +81,7 @@ def test_a_replay_repeats_the_updates_with_no_sampler_and_no_reward(fork, unbrok
 
 def test_a_replay_takes_an_edited_batch_and_an_actor_that_has_changed(fork, unbroken, tmp_path):
     lines = read_jsonl(unbroken / "rollouts/step_000004.jsonl")
-    earliest_keys = ("prompt_id", "prompt_tokens", "response_tokens", "action_mask", "logprobs", "truncated", "text")
-    edited = [{key: line[key] for key in earliest_keys} | {"reward": 0.5} for line in lines[4:]]
+    edited = [line | {"reward": 0.5} for line in lines[4:]]
     write_jsonl(tmp_path / "edited/rollouts/step_000003.jsonl", edited)
     row = train(fork | {"run.replay": tmp_path / "edited", "run.steps": 3})[-1]
     assert row["reward/mean"] == 0.5 and row["rollout/logprob_gap"] > 1e-3

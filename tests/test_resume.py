@@ -1,6 +1,5 @@
 """Stop anywhere, resume in any layout, and get the same run."""
 
-import json
 import os
 import re
 import shutil
@@ -159,12 +158,12 @@ def test_every_harmless_change_is_named(resumable, model, tmp_path, cpu_environm
     rewrite_rows(resumable["data.train"], lambda rows: [row | {"answer": 7} for row in rows])
     moved = shutil.copytree(model, tmp_path / "moved")
     (moved / "chat_template.jinja").write_text(tiny.TEMPLATE + " ")
-    changes = {"model.path": moved, "critic.noise_normalize": False}
+    changes = {"model.path": moved, "critic.lr": 0.5}
     output = cli("train", *tiny.overrides(resumable | changes), env=cpu_environment).stdout
     for change in (
         "answers of data.train",
         "chat_template.jinja has changed",
-        "noise_normalize was True and is now False",
+        "critic.lr was 0.001 and is now 0.5",
     ):
         assert change in output
 
@@ -175,13 +174,3 @@ def test_a_resume_with_another_vocabulary_is_refused(resumable, model, tmp_path)
     tokenizer.save_pretrained(moved)
     with pytest.raises(RankFailed, match="another vocabulary"):
         train(resumable | {"model.path": moved})
-
-
-def test_a_checkpoint_that_records_no_data_summary_and_fewer_keys_resumes(resumable, unbroken):
-    shutil.rmtree(resumable["run.dir"] / "checkpoints/step_000005")
-    path = resumable["run.dir"] / "checkpoints/step_000004/checkpoint.json"
-    manifest = json.loads(path.read_text())
-    del manifest["data"], manifest["config"]["model.offload"]
-    path.write_text(json.dumps(manifest))
-    train(resumable | {"run.steps": STEPS})
-    assert_same_run(resumable["run.dir"], unbroken)

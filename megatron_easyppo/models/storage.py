@@ -1,19 +1,17 @@
 """Weights on disk in Megatron's format, read one whole tensor at a time."""
 
-import warnings
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
-from unittest.mock import patch
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorProperties
 
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.models.tensor_index import StoredPiece, StoredTensor, read_index
 
 _UNTRAINED_FILE_BYTES = 2**28
 
@@ -28,26 +26,24 @@ class StoredWeights(Protocol):
 
 
 class MegatronWeights:
-    """A Megatron distributed checkpoint, whatever layout wrote it. Reading needs no process group."""
+    """A Megatron distributed checkpoint, whatever layout wrote it. Reading needs no process group, and runs no code."""
 
     def __init__(self, folder: Path, untrained_files: Sequence[Path] = (), stacked_experts: bool = False) -> None:
         self._folder, self._untrained_files, self.stacked_experts = folder, untrained_files, stacked_experts
-        self._reader = _IndexCachingReader(folder)
         if not (folder / ".metadata").is_file():
             raise UserError(f"the checkpoint is damaged: {folder / '.metadata'} is missing")
 
     def read(self, key: str) -> Tensor:
         try:
-            stored: Any = self._reader.read_metadata().state_dict_metadata[key]
-            state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
-            with warnings.catch_warnings(action="ignore"):  # it warns of loading in a single process
-                # Flattening would walk through all the checkpoint's keys for each one that is read.
-                planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)
-                dcp.load(state, storage_reader=self._reader, planner=planner, no_dist=True)
-        except (Exception, dcp.CheckpointException) as error:
-            cause = error.failures[0][0] if isinstance(error, dcp.CheckpointException) else error
-            raise UserError(f"the checkpoint {self._folder} is damaged: cannot read {key} ({cause!r})") from None
-        return state[key]
+            stored = self._index[key]
+            whole = torch.empty(stored.shape, dtype=stored.dtype)
+            for piece in stored.pieces:
+                part = self._read_piece(piece)
+                place = tuple(slice(start, start + size) for start, size in zip(piece.offsets, part.shape, strict=True))
+                whole[place] = part
+        except Exception as error:
+            raise UserError(f"the checkpoint {self._folder} is damaged: cannot read {key} ({error!r})") from None
+        return whole
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         for path in self._untrained_files:
@@ -56,17 +52,14 @@ class MegatronWeights:
             except Exception as error:
                 raise UserError(f"the checkpoint {path.parent} is damaged: cannot read {path.name} ({error})") from None
 
-
-class _IndexCachingReader(dcp.FileSystemReader):
     @cached_property
-    def _index(self) -> dcp.Metadata:
-        """torch 2.16 stores strides as a sixth property, which earlier releases cannot unpack. None is needed."""
-        restore = TensorProperties.__setstate__
-        with patch.object(TensorProperties, "__setstate__", lambda own, state: restore(own, state[:5])):
-            return super().read_metadata()
+    def _index(self) -> dict[str, StoredTensor]:
+        return read_index(self._folder / ".metadata")
 
-    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
-        return self._index
+    def _read_piece(self, piece: StoredPiece) -> Tensor:
+        with (self._folder / piece.file).open("rb") as file:
+            file.seek(piece.start)
+            return torch.load(io.BytesIO(file.read(piece.length)), map_location="cpu", weights_only=True).detach()
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Iterator[dict[str, Tensor]]:

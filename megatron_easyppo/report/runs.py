@@ -5,17 +5,15 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from megatron_easyppo.config import Config, flatten, load_config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.guard.alarms import Watch
-from megatron_easyppo.runs.folder import RunFolder, abridged, read_lines, step_of
+from megatron_easyppo.runs.folder import RunFolder, read_lines, step_of
 from megatron_easyppo.runs.probes import PromptGradient, read_probe
 
-_SHOWN_RESPONSES = 3
 # They differ between the seeds of one experiment, or say nothing about what is learnt.
 _INCIDENTAL = {f"run.{name}" for name in ("dir", "seed", "fork", "accept_changes")}
 
@@ -44,19 +42,10 @@ class Run:
 
     def samples(self) -> dict[int, list[dict[str, Any]]]:
         """Of the first and the last step that have any, and of those around each alarm."""
-        steps = [step for step in self.series("reward/mean") if self._sample_file(step)]
+        steps = [step for step in self.series("reward/mean") if self.folder.samples(step).exists()]
         around = {step for alarm in self.watch.alarms for step in (alarm.last_healthy_step, alarm.step)}
-        return {step: self._responses(step) for step in steps if step in {steps[0], steps[-1], *around}}
-
-    def _sample_file(self, step: int) -> Path | None:
-        return next((path for path in (self.folder.samples(step), self.folder.rollouts(step)) if path.exists()), None)
-
-    def _responses(self, step: int) -> list[dict[str, Any]]:
-        if self.folder.samples(step).exists():
-            return read_lines(self.folder.samples(step))
-        with self.folder.rollouts(step).open("rb") as file:  # an earlier release's run, which has no samples
-            lines = [json.loads(line) for line in islice(file, _SHOWN_RESPONSES) if line.endswith(b"\n")]
-        return [line | {"text": abridged(line["text"])} for line in lines]
+        shown = [step for step in steps if step in {steps[0], steps[-1], *around}]
+        return {step: read_lines(self.folder.samples(step)) for step in shown}
 
 
 @dataclass(frozen=True)
@@ -76,7 +65,9 @@ def read_runs(paths: list[Path]) -> list[Run]:
         found |= dict.fromkeys(Path(os.path.abspath(folder)) for folder in inside)  # noqa: PTH100 (keeps a link's name)
     base = os.path.commonpath([path.parent for path in found])
     folders = {str(path.relative_to(base)): RunFolder(path) for path in found}
-    return [Run(name, run, load_config([str(run.config)]), run.read_metrics()) for name, run in folders.items()]
+    return [
+        Run(name, run, load_config([str(run.config)], "stored"), run.read_metrics()) for name, run in folders.items()
+    ]
 
 
 def experiments(runs: list[Run]) -> list[Experiment]:

@@ -1,7 +1,6 @@
 """Batches in the run folder: a few responses of every step, all of the latest steps, and on request all of all."""
 
 import json
-import pickle
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError, writing
+from megatron_easyppo.rollout.array_pickles import RunLengthEncoded, read_pickle, write_pickle
 from megatron_easyppo.rollout.episodes import Episode, Segment
 from megatron_easyppo.runs.folder import RunFolder, abridged, step_of, write_lines
 from megatron_easyppo.tasks.workers import Score
@@ -64,9 +64,8 @@ class Archive:
         for other in path.parent.glob("step_*.pickle"):
             if step_of(other) not in [*range(step - RECENT_STEPS + 1, step), *spared]:
                 other.unlink()
-        with (draft := path.with_suffix(".partial")).open("wb") as file:
-            lines = [_as_line(episode, _Runs) for episode in episodes]
-            pickle.dump(lines, file, protocol=5)  # which writes arrays without a copy
+        draft = path.with_suffix(".partial")
+        write_pickle(draft, [_as_line(episode, RunLengthEncoded) for episode in episodes])
         draft.replace(path)
 
     def _samples(self, episodes: list[Episode]) -> Iterable[Line]:
@@ -78,18 +77,6 @@ class Archive:
             prompt = str(self._tokenizer.decode(first.tokens[: first.action_mask.argmax()].tolist()))
             texts = {"prompt": abridged(prompt), "text": abridged(episode.text)}
             yield {"prompt_id": episode.prompt_id, "reward": episode.reward, "truncated": episode.truncated} | texts
-
-
-class _Runs:
-    """Pickles an array as its runs of equal numbers, and unpickles as the array."""
-
-    def __init__(self, numbers: np.ndarray) -> None:
-        self._numbers = numbers
-
-    def __reduce__(self) -> tuple[Callable, tuple[np.ndarray, np.ndarray]]:
-        numbers = self._numbers
-        starts = np.flatnonzero(np.append(True, numbers[1:] != numbers[:-1]))
-        return np.repeat, (numbers[starts], np.diff(starts, append=len(numbers)))
 
 
 def saved_batch(run: RunFolder, step: int) -> Path | None:
@@ -120,7 +107,11 @@ def read_batch(path: Path, samples_per_prompt: int, vocab_size: int) -> list[Epi
 
 def _read_lines(path: Path) -> Iterable[tuple[int, Line]]:
     if path.suffix == ".pickle":
-        yield from enumerate(pickle.loads(path.read_bytes()), 1)
+        try:
+            lines = list(read_pickle(path))
+        except Exception as error:
+            raise UserError(f"{path} is not a saved batch: {error}") from None
+        yield from enumerate(lines, 1)
         return
     with path.open("rb") as file:
         for number, text in enumerate(file, 1):
@@ -146,29 +137,29 @@ def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray
 
     first, *later = map(lists, episode.segments)
     outcome = {"reward": episode.reward, "truncated": episode.truncated, "text": episode.text, "later_segments": later}
-    course = {"turns": episode.turns, "calls": episode.calls, "extras": episode.score.extras}
-    return {"prompt_id": episode.prompt_id} | first | outcome | course | {"error": episode.score.error}
+    course = {"turns": episode.turns, "calls": episode.calls, "observation_tokens": episode.observation_tokens}
+    score = {"extras": episode.score.extras, "error": episode.score.error}
+    return {"prompt_id": episode.prompt_id} | first | outcome | course | score
 
 
 def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
-    """A line needs only the keys that the earliest runs wrote."""
-
     def segment(lists: Line) -> Segment:
         tokens = np.concatenate([lists["prompt_tokens"], lists["response_tokens"]]).astype(np.int32)
         mask = np.concatenate([np.zeros(len(lists["prompt_tokens"])), lists["action_mask"]]).astype(bool)
-        logprobs, zeros = np.array(lists["logprobs"], float), np.zeros(mask.sum())
-        rewards = np.array(lists.get("rewards", zeros), float)
+        logprobs, rewards = np.array(lists["logprobs"], float), np.array(lists["rewards"], float)
         if not (len(tokens) == len(mask) and len(logprobs) == len(rewards) == mask.sum() > 0) or mask[0]:
             raise ValueError("the lengths of its lists do not agree")
         if not 0 <= tokens.min() <= tokens.max() < vocab_size:
             raise ValueError(f"it has a token that is not among the model's {vocab_size}")
-        return Segment(tokens, mask, rewards, logprobs, np.array(lists.get("weight_versions", zeros), np.int32))
+        return Segment(tokens, mask, rewards, logprobs, np.array(lists["weight_versions"], np.int32))
 
-    segments = [segment(lists) for lists in (line, *line.get("later_segments", ()))]
+    segments = [segment(line), *map(segment, line["later_segments"])]
     # `reward` has the last word, so that it can be edited.
     segments[-1].rewards[-1] += line["reward"] - sum(segment.rewards.sum() for segment in segments)
     if not all(np.isfinite(numbers).all() for segment in segments for numbers in (segment.rewards, segment.logprobs)):
         raise ValueError("a reward or a log-prob is not finite")
-    score = Score(line["reward"], line.get("extras", {}), line.get("error"))
-    course = line.get("turns", 1), tuple(line.get("calls", ()))
+    score = Score(line["reward"], line["extras"], line["error"])
+    # The first release did not count the observations' tokens, but its masks show those that the model saw.
+    seen = sum(np.count_nonzero(~own.action_mask[own.action_mask.argmax() :]) for own in segments)
+    course = line["turns"], tuple(line["calls"]), line.get("observation_tokens", int(seen))
     return Episode(line["prompt_id"], group, segments, bool(line["truncated"]), line["text"], score, *course)

@@ -17,9 +17,11 @@ from megatron_easyppo.cluster.hardware import free_host_bytes
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import RunError, UserError
-from megatron_easyppo.models.folder import SEPARATE_CRITIC, VALUE_BINS, ModelFolder, write_manifest
+from megatron_easyppo.models.checksums import file_checksum, write_checksums
+from megatron_easyppo.models.folder import SEPARATE_CRITIC, TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
 from megatron_easyppo.models.storage import write_for_export
 from megatron_easyppo.runs.folder import RunFolder, flush_to_disk
+from megatron_easyppo.runs.last_save import record_last_save
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +69,14 @@ class Checkpoints:
         models: dict[str, ModelFolder],
         world: World,
         latest: Progress,
-        data: dict[str, Any],
+        inputs: dict[str, Any],
     ) -> None:
-        """`models` are those that the run began from: the actor's, and the critic's if that is another."""
+        """`models` are those that the run began from: the actor's, and the critic's if that is another.
+
+        `inputs` are the manifest's entries on the data, code and weights that this job started with.
+        """
         self._run, self._config, self._models, self._world = run, config, models, world
-        self._origin = {"base_model": models["actor"].fingerprint, "data": data, "config": flatten(config)}
+        self._origin = {"base_model": models["actor"].fingerprint, **inputs, "config": flatten(config)}
         # In memory, like the model's description: the folder may be gone by the time of a save.
         self._untrained = {name: list(model.weights.untrained()) for name, model in models.items() if world.is_leader}
         self.latest = latest  # saved, or being saved
@@ -94,8 +99,9 @@ class Checkpoints:
 
         def complete() -> None:
             self._write(draft, writers)
+            checksums = self._hash_tensor_files(draft)
             if self._world.is_leader:
-                self._commit(draft, progress, counters)
+                self._commit(draft, progress, counters, checksums)
                 self._delete_old(last_calm_step)
             dist.barrier()  # a rank that has failed reports only after this, and so cannot cut the commit short
             self.longest_save_seconds = max(self.longest_save_seconds, seconds := time.monotonic() - started)
@@ -137,17 +143,29 @@ class Checkpoints:
             writers.pop(name)(draft / name)
         dist.barrier()
 
-    def _commit(self, draft: Path, progress: Progress, counters: dict[str, dict[str, int]]) -> None:
+    def _hash_tensor_files(self, draft: Path) -> dict[Path, str]:
+        """Each rank hashes the files that it has written, which its node is likely still to have in memory."""
+        own = {path: file_checksum(path) for path in draft.glob(f"*/__{self._world.rank}_*.distcp")}
+        by_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(by_rank, own)
+        return {path: checksum for checksums in by_rank for path, checksum in checksums.items()}
+
+    def _commit(
+        self, draft: Path, progress: Progress, counters: dict[str, dict[str, int]], checksums: dict[Path, str]
+    ) -> None:
         entries: dict[str, Any] = {VALUE_BINS: bins} if (bins := self._config.value_bins) else {}
         for name, model in self._models.items():
             model.copy_description(draft if name == "actor" else draft / name)
             extras = write_for_export(self._untrained[name], model.weights.stacked_experts, draft / name)
+            extras[TENSOR_PREFIX] = model.tensor_prefix
             entries |= extras if name == "actor" else {SEPARATE_CRITIC: extras}
         write_manifest(draft, dtype=self._config.model.dtype, **entries, **vars(progress), **counters, **self._origin)
+        write_checksums(draft, known=checksums)
         for path in [*draft.rglob("*"), draft]:
             flush_to_disk(path)
         draft.rename(draft.with_suffix(""))
         flush_to_disk(self._run.checkpoints)
+        record_last_save(self._run, progress.step)
 
     def _delete_old(self, last_calm_step: int | None) -> None:
         spared = [*self._run.pinned_checkpoints(), last_calm_step and self._run.checkpoint_up_to(last_calm_step)]

@@ -24,6 +24,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.evaluation = path / "eval.json"
         self.checkpoints = path / "checkpoints"
+        self.last_save = path / "last_save.json"
+        self.lease = path / ".lease"
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
@@ -76,24 +78,23 @@ class RunFolder:
         return rows
 
     def is_in_use(self) -> bool:
-        return is_held(self.path / ".lock")
+        return is_held(self.lease)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder and keep other jobs out of it. A new folder that nothing was put in is removed again."""
-        is_new, lock = not self.path.exists(), self.path / ".lock"
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = lock.open("a")
         except OSError as error:
             raise UserError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
         try:
-            with file, hold(file, f"run.dir: another job is running in {self.path}"):
+            with hold(self.lease):
                 yield
         except UserError:
-            if is_new and list(self.path.iterdir()) == [lock] and not lock.read_text():
-                lock.unlink()
-                self.path.rmdir()
+            if is_new:
+                with suppress(OSError):  # which it raises unless the folder is empty
+                    self.path.rmdir()
             raise
 
     def write_config(self, config: Config) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError, writing
 from megatron_easyppo.runs.folder import RunFolder, step_of, write_lines
+from megatron_easyppo.runs.last_save import record_last_save
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ def inherit(checkpoint: Path, step: int, config: Config) -> None:
         shutil.copytree(checkpoint, draft, copy_function=_link_or_copy)
         for folder, _, _ in draft.walk():  # a parent that is write-protected must not keep us from deleting our copy
             folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
+        record_last_save(run, 0)  # or a kill before the rename would leave metrics that seem to have lost their save
         run.rewrite(run.metrics, b"")
         write_lines(run.metrics, (row for row in rows if row["step"] <= step))
         origin = {"fork": config.run.fork, "checkpoint": str(checkpoint), "step": step}

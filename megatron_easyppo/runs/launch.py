@@ -12,6 +12,7 @@ from megatron_easyppo.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from megatron_easyppo.rollout.vllm_server import Server
+    from megatron_easyppo.runs.fingerprints import Fingerprints
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Launch:
     deadline: float | None
     scratch: Path  # private to this job and this node
     critic: Path | None = None  # if it does not start from `model`
+    # What the launchers have already read, so that the ranks need not.
+    fingerprints: "Fingerprints | None" = None
+    verified_checkpoint: Path | None = None
 
     @property
     def mailbox(self) -> Mailbox:

@@ -1,67 +1,82 @@
-"""A lock that ends with its process, however that ends, and that holds across nodes on any shared file system.
+"""One job at a time in a run folder.
 
-Cluster file systems are often mounted with no locks, or with locks that each node keeps to itself. So the holder also
-keeps rewriting the file, and a newcomer that cannot trust `flock` watches it for a while.
+Cluster file systems are often mounted with no locks, or with locks that each node keeps to itself. So a job holds a
+lease: a file that it keeps touching, and that the next job takes over once that has stopped.
 """
 
-import fcntl
 import os
 import socket
-import threading
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
-from megatron_easyppo.errors import UserError
+import psutil
+from filelock import SoftFileLease, Timeout
 
-BEAT_SECONDS = 2.0
-_BEATS_WATCHED = 5
+from megatron_easyppo.errors import RunError, UserError
+
+# filelock refuses to wait for a lease of another duration, so all releases must agree on this one.
+LEASE_SECONDS = 30.0
+HEARTBEAT_SECONDS = 2.0
 
 
 def is_held(path: Path) -> bool:
     """By the heartbeat alone, with room for clocks that differ and a file system that caches."""
-    return path.exists() and bool(path.read_text()) and time.time() - path.stat().st_mtime < 30 * BEAT_SECONDS
+    return time.time() - _last_heartbeat(path) < 2 * LEASE_SECONDS
 
 
 @contextmanager
-def hold(file: IO[str], refusal: str) -> Iterator[None]:
-    path, host = Path(file.name), socket.gethostname()
-    last_beat = path.read_text()
-    holder = last_beat.partition("\n")[0]
-    refused = UserError(f"{refusal} ({holder})" if holder else refusal)
+def hold(path: Path) -> Iterator[None]:
+    """The lease of a job that was killed is taken over: at once on its own node, and elsewhere when it expires."""
+
+    def exit_if_overtaken(_: object) -> None:
+        """Two jobs would spoil each other's files, so nothing more is saved. The ranks end with this process."""
+        if (owner := lease.owner) and owner.token != lease.token:
+            print(f"error: this job stalled, and another has taken over {path.parent}", file=sys.stderr, flush=True)
+            os._exit(RunError.exit_status)
+
+    def holder_is_alive() -> bool:
+        return _last_heartbeat(path) not in (first_heartbeat, 0) or _holder_is_suspended(lease)
+
+    lease = SoftFileLease(
+        path,
+        lease_duration=LEASE_SECONDS,
+        heartbeat_interval=HEARTBEAT_SECONDS,
+        on_compromise=exit_if_overtaken,
+        thread_local=False,  # the heartbeat's thread reads the token
+    )
+    first_heartbeat = _last_heartbeat(path)
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        proven = holder.endswith(f" on {host}")
-    except BlockingIOError:
-        raise refused from None
-    except OSError:
-        proven = False
-    for _ in range(_BEATS_WATCHED if holder and not proven else 0):
-        time.sleep(BEAT_SECONDS)
-        if path.read_text() != last_beat:
-            raise refused
-
-    job = os.environ.get("SLURM_JOB_ID")
-    owner = f"{f'Slurm job {job}' if job else f'process {os.getpid()}'} on {host}"
-    released = threading.Event()
-
-    def write(text: str) -> None:
-        """In place, so that a reader never finds the file empty while it is held."""
-        with suppress(OSError), path.open("r+") as beat:  # a full disk is reported by whatever meets it next
-            beat.write(text)
-            beat.truncate()
-
-    def keep_beating() -> None:
-        while not released.wait(BEAT_SECONDS):
-            write(f"{owner}\n{time.time()}\n")
-
-    write(f"{owner}\n")
-    (beating := threading.Thread(target=keep_beating, daemon=True)).start()
+        lease.acquire(timeout=2 * LEASE_SECONDS, poll_interval=HEARTBEAT_SECONDS / 10, cancel_check=holder_is_alive)
+    except Timeout:
+        holder = f" (process {owner.pid} on {_host_of(owner.hostname)})" if (owner := lease.owner) else ""
+        raise UserError(f"run.dir: another job is running in {path.parent}{holder}") from None
+    except OSError as error:
+        raise UserError(f"run.dir: cannot write to {path.parent}: {error.strerror}") from None
     try:
         yield
     finally:
-        released.set()
-        beating.join()
-        write("")
+        lease.release()
+
+
+def _last_heartbeat(path: Path) -> float:
+    """0 if nobody holds the lease."""
+    with suppress(OSError), path.open("rb") as file:  # only opening a file makes NFS refresh its attributes
+        return os.fstat(file.fileno()).st_mtime
+    return 0
+
+
+def _holder_is_suspended(lease: SoftFileLease) -> bool:
+    """A launcher that was suspended with Ctrl-Z has no heartbeat, but its ranks go on writing."""
+    if not (owner := lease.owner) or _host_of(owner.hostname) != socket.gethostname():
+        return False
+    with suppress(psutil.Error):
+        return psutil.Process(owner.pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def _host_of(recorded_name: str) -> str:
+    """In a container, filelock adds the process namespace to the host's name."""
+    return recorded_name.partition("?")[0]

@@ -1,39 +1,41 @@
 """The checkpoint that a job goes on from, and whether what has changed since allows it to."""
 
-import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_easyppo.config import Config, flatten
+from megatron_easyppo.cluster.parallel_map import ParallelMap
+from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.models.checksums import CHECKSUMS, DamagedCheckpoint, verify_checkpoint, verify_small_files
+from megatron_easyppo.models.folder import MANIFEST, ModelFolder
+from megatron_easyppo.runs.changes import Change, find_changes, saved_settings
 from megatron_easyppo.runs.checkpoints import Progress
+from megatron_easyppo.runs.fingerprints import Fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import is_inherited, starting_checkpoint
-
-log = logging.getLogger(__name__)
+from megatron_easyppo.runs.last_save import how_to_fall_back
 
 _WRONG_POSITION = "the saved data position would skip some prompts and repeat others"
 _WRONG_VALUES = "the saved critic predicts a different return, so the advantages would be wrong"
-# What gives the saved state its meaning. Any other setting only changes what happens from here on.
-_HARM = {
-    "data.train": _WRONG_POSITION,
-    "run.seed": _WRONG_POSITION,
+# These keys give the saved state its meaning, so not even a fork may change them unasked.
+_HARM_TO_THE_DATA_POSITION = {"data.train": _WRONG_POSITION, "run.seed": _WRONG_POSITION}
+_HARM_TO_THE_CRITIC = {
     "advantage.gamma": _WRONG_VALUES,
     "task.reward_range": _WRONG_VALUES,
     "critic.path": "the run would go on with its saved critic, and not start from this one",
 }
-# What a run used, if its checkpoint does not record the key.
-_BEFORE_THE_KEY_EXISTED = {"critic.path": None, "task.math_rule": "equivalent"}
 
 
 @dataclass(frozen=True)
 class ResumePoint:
     path: Path
     manifest: dict[str, Any]
-    changes: list[str]  # that the run can bear
+    is_inherited: bool  # from another run, so that this one has no saved step of its own yet
+    changes: list[str]  # to the settings and the model's description; the run can bear them
 
     @property
     def progress(self) -> Progress:
@@ -41,18 +43,15 @@ class ResumePoint:
 
     @classmethod
     def find(cls, config: Config, model: ModelFolder) -> "ResumePoint | None":
-        """A damaged checkpoint is an error, never a reason to start again."""
-        if not (path := starting_checkpoint(config)):
+        """Makes the checks that take no time. A damaged checkpoint is an error, never a reason to start again."""
+        if not (saved := open_starting_checkpoint(config)):
             return None
-        saved, inherited = ModelFolder(path), is_inherited(path, RunFolder(Path(config.run.dir)))
-        if not (manifest := saved.manifest) or "step" not in manifest:
-            raise UserError(f"the checkpoint {saved.path} is damaged: it does not record a step")
-        before, files = _BEFORE_THE_KEY_EXISTED | manifest["config"], model.files_that_differ(saved)
-        if manifest["base_model"] != model.fingerprint:
-            raise UserError(
-                f"the run of {path} began from another model ({before['model.path']}) "
-                f"than model.path now holds ({config.model.path}); {_way_out(config)}"
-            )
+        assert saved.manifest
+        path, manifest = saved.path, saved.manifest
+        inherited = is_inherited(path, RunFolder(Path(config.run.dir)))
+        # The hash of one tensor is all that a checkpoint of the first release knows of its starting model.
+        if "base_weights" not in manifest and manifest["base_model"] != model.fingerprint:
+            raise _another_model(path, manifest, config)
         # A fork may leave its critic behind, as its parent still has that.
         if ("critic" in manifest) != bool(config.critic.loss) and (config.critic.loss or not inherited):
             then, now = ("a", "none") if "critic" in manifest else ("no", "one")
@@ -61,35 +60,106 @@ class ResumePoint:
                 f"critic.loss={config.critic.loss or 'null'} has {now}: give the run's own method, "
                 f"or {_way_out(config)}, perhaps from model.path={path}"
             )
+        files = model.files_that_differ(saved)
         if files and model.tokenizer.get_vocab() != saved.tokenizer.get_vocab():
             raise UserError(
                 f"the run of {path} began with another vocabulary than model.path now holds; "
-                f"{saved.path} has its copies of {', '.join(files)}"
+                f"{path} has its copies of {', '.join(files)}"
             )
-        changes = {
-            k: f"{k} was {before[k]} and is now {v}" for k, v in flatten(config).items() if before.get(k, v) != v
-        }
-        if _place_of(before["critic.path"]) == _place_of(config.critic.path):
-            changes.pop("critic.path", None)
-        for key in ("run.dir", "run.fork") if inherited else ():
-            changes.pop(key, None)
-        # The training files may move. It is their prompts that must stay. The other keys concern the critic.
-        harmless = {"data.train"} | (set() if config.critic.loss else _HARM.keys() - {"run.seed"})
-        _refuse_harm({key: change for key, change in changes.items() if key not in harmless}, config)
-        return cls(saved.path, manifest, [*changes.values(), *(f"the model's {name} has changed" for name in files)])
+        unchanged = {"run.dir", "run.fork"} if inherited else set()
+        if _place_of(saved_settings(manifest)["critic.path"]) == _place_of(config.critic.path):
+            unchanged.add("critic.path")
+        changes = [change for change in find_changes(manifest, config) if change.key not in unchanged]
+        descriptions = [change.description for change in changes] + [f"the model's {n} has changed" for n in files]
+        point = cls(path, manifest, inherited, descriptions)
+        # The training files may move. It is their prompts that must stay, which `review_data` compares.
+        point._refuse_unless_accepted([change for change in changes if change.key != "data.train"], config)
+        return point
 
-    def review(self, config: Config, data: dict[str, Any]) -> None:
-        """Say what differs. `data` sums up the training prompts; the earliest checkpoints do not record it."""
-        changes, before = list(self.changes), self.manifest.get("data", data)
-        if before["prompts"] != data["prompts"]:
-            counts = f"{before['count']} then, {data['count']} now"
-            changes.append(f"the prompts of data.train, or their order, have changed ({counts})")
-            _refuse_harm({"data.train": changes[-1]}, config)
-        elif before["answers"] != data["answers"]:
-            changes.append("the answers of data.train have changed")
-        log.info("resuming from %s", self.path)
+    def verify_checksums(self, config: Config, parallel_map: ParallelMap) -> None:
+        """Reads the whole checkpoint, so every node or rank calls this."""
+        with _offering_to_fall_back(self.path, config):
+            verify_checkpoint(self.path, parallel_map)
+
+    def review_fingerprints(self, config: Config, fingerprints: Fingerprints) -> list[str]:
+        """Refuse another model or corpus. Returns the changes that are let through."""
+        weights, corpus = fingerprints["base_weights"], fingerprints["corpus"]
+        if self.manifest.get("base_weights", weights) != weights:
+            raise _another_model(self.path, self.manifest, config)
+        saved_corpus = self.manifest.get("corpus")
+        if not (saved_corpus and corpus) or saved_corpus == corpus:
+            return []
+        change = Change("task.corpus", "the passages of task.corpus have changed", "task")
+        self._refuse_unless_accepted([change], config)
+        return [change.description]
+
+    def review_data(self, config: Config, data: dict[str, Any]) -> list[str]:
+        """Refuse other training prompts, which `data` sums up. Returns the changes that are let through."""
+        before = self.manifest["data"]
+        if before["prompts"] == data["prompts"]:
+            return [] if before["answers"] == data["answers"] else ["the answers of data.train have changed"]
+        counts = f"{before['count']} then, {data['count']} now"
+        change = Change("data.train", f"the prompts of data.train, or their order, have changed ({counts})")
+        self._refuse_unless_accepted([change], config)
+        return [change.description]
+
+    def _refuse_unless_accepted(self, changes: list[Change], config: Config) -> None:
+        harm = _HARM_TO_THE_DATA_POSITION | (_HARM_TO_THE_CRITIC if config.critic.loss else {})
+        refused = {}
         for change in changes:
-            log.warning(change)
+            if change.key in config.run.accept_changes:
+                continue
+            if change.key in harm:
+                refused[change.key] = f"{change.description}: {harm[change.key]}"
+            elif change.part and not self.is_inherited:  # a fork is there to try another method, reward or task
+                refused[change.key] = f"{change.description}: the run would go on with another {change.part}"
+        if not refused:
+            return
+        run = config.run
+        action = f"fork the run in {run.fork}" if self.is_inherited and run.fork else f"resume the run in {run.dir}"
+        ways = [f"undo {'these changes' if len(refused) > 1 else 'this change'}", _way_out(config)]
+        if not self.is_inherited and refused.keys().isdisjoint(harm):
+            ways.append(f"change run.dir and set run.fork={self.path} to go on in a fork")
+        accepted = ", ".join([*run.accept_changes, *refused])
+        raise UserError(
+            f"cannot {action}:\n"
+            + "".join(f"  {reason}\n" for reason in refused.values())
+            + f"Either {', or '.join(ways)}, or go on regardless with 'run.accept_changes=[{accepted}]'"
+        )
+
+
+def open_starting_checkpoint(config: Config) -> ModelFolder | None:
+    """Its small files are verified before they are parsed, so that damage to them is not taken for a change."""
+    if not (path := starting_checkpoint(config)):
+        return None
+    with _offering_to_fall_back(path, config):
+        verify_small_files(path)
+        saved = ModelFolder(path)
+        if not saved.manifest or "step" not in saved.manifest:
+            raise DamagedCheckpoint(
+                f"the checkpoint {path} is damaged: it does not record a step. Restore its {MANIFEST}"
+            )
+        if "base_weights" in saved.manifest and not (path / CHECKSUMS).exists():  # the two are written together
+            raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {CHECKSUMS} is missing. Restore it from a copy")
+    return saved
+
+
+@contextmanager
+def _offering_to_fall_back(checkpoint: Path, config: Config) -> Iterator[None]:
+    try:
+        yield
+    except DamagedCheckpoint as error:
+        is_own = checkpoint.parent == RunFolder(Path(config.run.dir)).checkpoints
+        remedy = how_to_fall_back(checkpoint) if is_own else "Or name another checkpoint in run.fork"
+        raise DamagedCheckpoint(f"{error}. {remedy}") from None
+
+
+def _another_model(checkpoint: Path, manifest: dict[str, Any], config: Config) -> UserError:
+    return UserError(
+        f"the run of {checkpoint} began from another model ({saved_settings(manifest)['model.path']}) "
+        f"than model.path now holds ({config.model.path}): their weights differ. "
+        f"Name the model that it began from, or {_way_out(config)}"
+    )
 
 
 def _place_of(name: str | None) -> str | None:
@@ -99,12 +169,3 @@ def _place_of(name: str | None) -> str | None:
 
 def _way_out(config: Config) -> str:
     return f"change run.dir{' and set run.fork=null' if config.run.fork else ''} to begin a new run"
-
-
-def _refuse_harm(changes: dict[str, str], config: Config) -> None:
-    if harmful := [key for key in changes if key in _HARM and key not in config.run.accept_changes]:
-        raise UserError(
-            f"cannot {'fork' if config.run.fork else 'resume'} the run in {config.run.fork or config.run.dir}:\n"
-            + "".join(f"  {changes[key]}: {_HARM[key]}\n" for key in harmful)
-            + f"Either {_way_out(config)}, or go on regardless with 'run.accept_changes=[{', '.join(harmful)}]'"
-        )

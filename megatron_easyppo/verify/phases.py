@@ -16,7 +16,6 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.job import Job, open_job
 from megatron_easyppo.rollout.rollouts import Rollouts
-from megatron_easyppo.runs import resume
 from megatron_easyppo.runs.folder import RunFolder, read_lines
 from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.progress import showing
@@ -50,8 +49,7 @@ def _phases_file(run: RunFolder) -> Path:
 
 def _open_quietly(launch: Launch, world: World) -> AbstractContextManager[Job]:
     """A resume would report the rehearsal's own shortened settings as changes. The launcher has reported the user's."""
-    resume.log.addFilter(lambda record: " was " not in record.getMessage())
-    return open_job(launch, world)
+    return open_job(launch, world, report_settings=False)
 
 
 def first_job(launch: Launch, world: World) -> None:

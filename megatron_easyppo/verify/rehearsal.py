@@ -13,7 +13,6 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.launcher import Launcher, Plan, open_launcher
 from megatron_easyppo.rollout.replay import require_saved_batches
 from megatron_easyppo.runs.folder import RunFolder
-from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.verify.forecast import describe
 from megatron_easyppo.verify.phases import Phase, most_responses, read_phases
 
@@ -26,9 +25,9 @@ def rehearse(config: Config, allocation: Allocation) -> None:
     with open_launcher(allocation, RunFolder(home)) as launcher:
         peers = launcher.peers
         peers.from_head(lambda: _keep_only_logs(home))  # a rehearsal that was killed has left its checkpoint
-        plan = launcher.plan(config)
+        plan = launcher.plan_training(config)
         launcher.check_memory(plan)
-        resumed = peers.from_head(lambda: ResumePoint.find(plan.config, plan.model))
+        resumed = plan.resumed
         first_step = resumed.progress.step + 1 if resumed else 1
         if first_step > config.run.steps:
             raise UserError(f"the run is already at step {first_step - 1}, so run.steps leaves nothing to rehearse")

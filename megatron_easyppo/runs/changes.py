@@ -1,0 +1,90 @@
+"""The settings that differ from a checkpoint's, and which of them make the run another experiment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_easyppo.config import Config, flatten
+from megatron_easyppo.config.secrets import without_secrets
+from megatron_easyppo.runs.sources import CODE_KEYS, Sources, edited_files, read_sources, split_name
+
+_METHOD_KEYS = {
+    "rollout.dynamic_sampling",
+    *(f"advantage.{name}" for name in ("estimator", "gamma", "whiten")),
+    *(f"actor.{name}" for name in ("loss", "averaging", "filter_truncated", "kl_in_reward")),
+    *(f"critic.{name}" for name in ("loss", "filter_truncated", "noise_normalize", "spread")),
+}
+# Each is a term or a clip of a loss. To switch one on or off changes the method, but another size is only tuning.
+_METHOD_SWITCHES = {
+    *(f"actor.{name}" for name in ("dual_clip", "importance_cap", "kl_coef", "entropy_coef", "positive_example_coef")),
+    "critic.value_clip",
+}
+_REWARD_KEYS = {
+    *(f"task.{name}" for name in ("reward", "math_rule", "reward_range", "truncated_reward")),
+    *(f"advantage.{name}" for name in ("overlong_buffer_fraction", "overlong_penalty")),
+    "data.answer_key",
+}
+_TASK_KEYS = {
+    *(f"task.{name}" for name in ("name", "by_source", "max_turns", "max_turn_tokens", "max_observation_tokens")),
+    *(f"task.{name}" for name in ("max_context_tokens", "compaction", "summary_request", "top_k")),
+    *(f"data.{name}" for name in ("source_key", "apply_chat_template", "template_args")),
+}
+# What a run used, if its checkpoint is older than the key.
+_BEFORE_THE_KEY_EXISTED = {"task.math_rule": "equivalent", "data.prompt_template": None, "data.template_args": {}}
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    description: str
+    part: str | None = None  # of the experiment: "method", "reward" or "task". None for tuning, hardware and the like.
+
+
+def saved_settings(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Like `flatten`, with no secrets: checkpoints of the first release hold them in the clear."""
+    return _BEFORE_THE_KEY_EXISTED | {key: without_secrets(value) for key, value in manifest["config"].items()}
+
+
+def find_changes(manifest: dict[str, Any], config: Config) -> list[Change]:
+    """Each setting that differs from the checkpoint's, or whose source files do."""
+    before, now = saved_settings(manifest), flatten(config)
+    # If the checkpoint has no record of its sources, the best evidence is what their files hold today.
+    saved = manifest["sources"] if "sources" in manifest else read_sources(before)
+    present, changes = read_sources(now), []
+    for key, new in now.items():
+        old = before.get(key, new)
+        description = f"{key} was {old} and is now {new}"
+        if key in CODE_KEYS and not _is_same_code(key, old, new, saved, present):
+            if old == new and (edited := edited_files(key, saved, present)):
+                description = f"the source of {key} has changed, in {', '.join(edited)}"
+            changes.append(Change(key, description, _part_of_experiment(key, old, new, config)))
+        elif old != new:
+            has_only_moved = key in CODE_KEYS
+            part = None if has_only_moved else _part_of_experiment(key, old, new, config)
+            changes.append(Change(key, description, part))
+    return changes
+
+
+def _part_of_experiment(key: str, old: Any, new: Any, config: Config) -> str | None:
+    if key.startswith("critic.") and not config.critic.loss and key != "critic.loss":
+        return None
+    if key in _METHOD_KEYS or (key in _METHOD_SWITCHES and bool(old) != bool(new)):
+        return "method"
+    if key in _REWARD_KEYS:
+        return "reward"
+    return "task" if key in _TASK_KEYS else None
+
+
+def _is_same_code(key: str, old: Any, new: Any, saved: Sources, present: Sources) -> bool:
+    """A file may move and be renamed. What counts is the function's name, and the content of its source files."""
+    if isinstance(old, dict):  # whose first pattern to match wins, so the order counts
+        return list(old) == list(new) and all(_is_same_code(key, old[name], new[name], saved, present) for name in old)
+    old_parts, new_parts = split_name(key, old), split_name(key, new)
+    if not (old_parts and new_parts):
+        return old == new
+    (old_source, old_function), (new_source, new_function) = old_parts, new_parts
+    if old_function != new_function:
+        return False
+    if not (old_files := saved.get(key, {}).get(old)):  # they are gone, and only their name is left to go by
+        return Path(old_source).name == Path(new_source).name
+    return list(old_files.values()) == list(present[key][new].values())

@@ -1,0 +1,130 @@
+"""The source files of a user's reward, task, loss or estimator. They are parsed, and never imported."""
+
+import ast
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from megatron_easyppo.models.checksums import file_checksum
+
+# For each key that names a user's code: by that name, the checksum of each of its files, the one that it names first.
+Sources = dict[str, dict[str, dict[str, str]]]
+
+CODE_KEYS = ("task.name", "task.by_source", "task.reward", "advantage.estimator", "actor.loss", "critic.loss")
+_NEVER_FOLLOWED = {*sys.stdlib_module_names, "megatron_easyppo"}
+
+
+def read_sources(settings: dict[str, Any]) -> Sources:
+    """`settings` is a flattened config."""
+    sources: Sources = {}
+    for key in CODE_KEYS:
+        value = settings[key]
+        for name in value.values() if isinstance(value, dict) else [value]:
+            if parts := split_name(key, name):
+                sources.setdefault(key, {})[name] = {str(path): file_checksum(path) for path in _files_of(parts[0])}
+    return sources
+
+
+def edited_files(key: str, then: Sources, now: Sources) -> list[str]:
+    """Those of a key's files that have changed, gone or been added."""
+    old, new = ({entry for files in own.get(key, {}).values() for entry in files.items()} for own in (then, now))
+    return sorted({path for path, _ in old ^ new})
+
+
+def split_name(key: str, name: str | None) -> tuple[str, str] | None:
+    """The file or module, and the function or class in it. None if the name is that of something built in."""
+    if not name:
+        return None
+    if key == "task.reward" and (":" not in name or name.endswith(".py")):
+        return name, "compute_score"
+    source, _, function = name.rpartition(":" if ":" in name else ".")
+    return (source, function) if source else None
+
+
+def _files_of(source: str) -> list[Path]:
+    """The named file, and the user's own modules that it imports, directly or not. Empty if it cannot be found."""
+    folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if _is_users_folder(folder)]
+    package = ""
+    if source.endswith(".py"):
+        files = [Path(source)] if Path(source).is_file() else []
+        folders.append(str(Path(source).parent))
+    else:
+        package = source.partition(".")[0]
+        files = _module_files(source, _installed_in(package))[::-1]
+    for file in files:  # which grows meanwhile
+        tree = _parse(file)
+        folders += _added_to_the_path(tree, file)
+        for module, level in _imports(tree):
+            top = module.partition(".")[0]
+            if level:
+                found = _module_files(module, [str(parent) for parent in file.parents[level - 1 : level]])
+            elif top == package:
+                found = _module_files(module, _installed_in(package))
+            else:
+                found = [] if top in _NEVER_FOLLOWED else _module_files(module, folders)
+            files += [path for path in found if path not in files]
+    return files
+
+
+def _is_users_folder(folder: str) -> bool:
+    """Installed libraries are not followed: they are large, and an upgrade is no edit."""
+    return bool(folder) and not any(Path(folder).glob("*.dist-info"))
+
+
+def _installed_in(package: str) -> list[str]:
+    """The folders that Python would import a top-level module from. Finding that one's spec does not import it."""
+    with suppress(ImportError, ValueError):
+        if package not in _NEVER_FOLLOWED and (spec := find_spec(package)):
+            places = spec.submodule_search_locations or [spec.origin]
+            return [str(Path(place).parent) for place in places if place]
+    return []
+
+
+def _module_files(module: str, folders: list[str]) -> list[Path]:
+    """What importing it would run: each package's `__init__.py`, and then the module, as far as they exist."""
+    files = []
+    for part in module.split("."):
+        if not part or not (spec := PathFinder.find_spec(part, folders)):
+            break
+        if spec.origin:
+            files.append(Path(spec.origin))
+        folders = [str(Path(folder, part)) for folder in folders if Path(folder, part).is_dir()]
+    return files
+
+
+def _parse(file: Path) -> ast.Module:
+    """A file that is not valid Python imports nothing. Whatever loads it will report the mistake."""
+    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return ast.parse(file.read_bytes())
+    return ast.Module([], [])
+
+
+def _imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
+    """Each name that may be a module's, with the number of dots before it. Imports inside functions count too."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                yield from ((alias.name, 0) for alias in names)
+            case ast.ImportFrom(module=module, names=names, level=level):
+                yield from ((f"{module}.{alias.name}" if module else alias.name, level) for alias in names)
+            case ast.Call(
+                func=ast.Attribute(attr="import_module") | ast.Name(id="import_module" | "__import__"),
+                args=[ast.Constant(value=str(module)), *_],
+            ):
+                yield module, 0
+
+
+def _added_to_the_path(tree: ast.Module, file: Path) -> list[str]:
+    """The folders that a file may have put on `sys.path`: its own, the one above, and those that it names there."""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    calls = [call for call in calls if ast.unparse(call.func) in ("sys.path.insert", "sys.path.append")]
+    words = [node.value for call in calls for node in ast.walk(call) if isinstance(node, ast.Constant)]
+    names = ["", *(word for word in words if isinstance(word, str))] if calls else []
+    folders = [os.path.normpath(base / name) for base in file.parents[:2] for name in names]
+    return [folder for folder in folders if _is_users_folder(folder)]
