@@ -1,7 +1,5 @@
 """Data files become the right prompts, or a message that names the file and the row."""
 
-import csv
-import gzip
 import io
 import json
 import re
@@ -16,6 +14,7 @@ import pyarrow.parquet
 import pytest
 import sentencepiece
 from support import tiny
+from support.data import load, training, write
 from support.problems import cpp, write_problems
 from support.ranks import config_from
 from support.tasks import TEMPLATES, released_tokenizer, scores
@@ -28,33 +27,6 @@ from megatron_easyppo.tasks.workers import Workers
 
 CHAT = [{"role": "user", "content": "1+1?"}]
 GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
-
-
-def load(path, tokenizer=None, **settings):
-    config = config_from({"data.train": path, "rollout.max_response_tokens": 10} | settings)
-    tokenizer = tokenizer or tiny.make_tokenizer()
-    return Prompts(config, tokenizer, len(tokenizer), context_tokens=4096)
-
-
-def training(prompts):
-    return [prompt for file in prompts.train.values() for prompt in file]
-
-
-def write(path, rows):
-    if path.suffix == ".parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    elif path.suffix in (".csv", ".tsv"):
-        with path.open("w", newline="") as file:
-            table = csv.writer(file, delimiter="," if path.suffix == ".csv" else "\t")
-            table.writerow(rows[0])
-            table.writerows([json.dumps(v) if isinstance(v, list | dict) else v for v in row.values()] for row in rows)
-    elif path.suffix == ".gz":
-        path.write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
-    elif path.suffix == ".json":
-        path.write_text(json.dumps(rows, indent=2))
-    else:
-        tiny.write_jsonl(path, rows)
-    return path
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "parquet", "csv", "tsv"])
@@ -112,7 +84,12 @@ def test_a_bad_row_is_named(tmp_path, line, message):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.jsonl", "", "has no rows"), ("a.parquet", GOOD, "as parquet"), ("a.txt", GOOD, "must end in")],
+    [
+        ("a.jsonl", "", "has no rows"),
+        ("a.json", "\n", "has no rows"),
+        ("a.parquet", GOOD, "as parquet"),
+        ("a.txt", GOOD, "must end in"),
+    ],
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
@@ -140,6 +117,8 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
         ("a.csv", "prompt,answer\nAdd 1, 2,3", "line 2: 3 cells under 2 columns"),
         ("a.csv", 'prompt,answer\n"Add,3\nb,4', "line 2: a quotation mark is unpaired"),
         ("a.csv", "prompt;answer\nHalve 3;1,5", "line 2: .*read in two ways"),
+        ("a.csv", "prompt;answer\nHalve 2469;1\N{NO-BREAK SPACE}234,5", "line 2: .*read in two ways"),
+        ("a.csv", "prompt,answer\nAdd 1 and 2,3\nTotal,3", "line 3: .*row of totals"),
         ("a.csv", "prompt,answer,\nAdd 1,000,3", "line 2: 3 cells under 2 columns"),
         ("a.csv", "prompt,answer\nName one,['a' 'b']", "line 2: .*looks like a list"),
         ("a.csv", "prompt,answer\nAdd,#N/A", "line 2: the answer is #N/A"),
@@ -150,7 +129,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
         ("a.json", "[" * 100_000, "row 1: .*more than 64 levels"),
         ("a.jsonl", f'{{"prompt": "a", "answer": 1, "x": {"[" * 70}{"]" * 70}}}', "line 1: .*more than 64 levels"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_what_cannot_be_read_for_certain_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
@@ -190,7 +169,7 @@ def test_folders_globs_and_hub_data_sets(tmp_path, monkeypatch):
 MEASURE_LOADING = """
 import sys, time
 from resource import RUSAGE_SELF, getrusage
-from test_data import load
+from support.data import load
 
 load(sys.argv[1])
 before, started = getrusage(RUSAGE_SELF).ru_maxrss, time.time()

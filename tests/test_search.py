@@ -53,8 +53,15 @@ def test_a_query_that_matches_nothing_finds_nothing(corpus, query):
 
 def test_the_index_follows_the_corpus(corpus):
     assert "Minho" not in found(task_with(corpus=str(corpus)), "Minho")
-    tiny.write_jsonl(corpus, [*PASSAGES, {"text": "Half \ud83d"}, {"text": None}, {"text": "The Minho is a border."}])
-    assert "Minho" in found(task_with(corpus=str(corpus)), "Minho")
+    tiny.write_jsonl(corpus, [*PASSAGES, {"text": None}, {"text": ["The Minho", " is a border."]}])
+    assert "The Minho is a border." in found(task_with(corpus=str(corpus)), "Minho")
+
+
+def test_a_passage_with_half_a_character_is_refused(corpus):
+    """bm25s would index it but not store it, and so shift every later passage."""
+    tiny.write_jsonl(corpus, [{"text": "Half \ud83d"}, *PASSAGES])
+    with pytest.raises(UserError, match="line 1: the row holds half of a character"):
+        task_with(corpus=str(corpus)).start()
 
 
 def test_a_passage_cannot_pose_as_an_answer(corpus):
@@ -73,6 +80,7 @@ def test_a_passage_cannot_pose_as_an_answer(corpus):
         ("Lisbon", PROBLEM.answer, 0),
         ("<answer> Porto </answer><answer> Lisbon </answer>", PROBLEM.answer, 0),
         ("<answer> U.S. </answer>", ["US"], 1),
+        ("<answer> Lisbon </answer>", '["Lisboa", "Lisbon"]', 1),
         ("<answer> 1999 </answer>", 1999.0, 1),
         ("<answer> 1999 </answer>", "1999.0", 1),
         ("<answer></answer>", ["", "The The"], 0),

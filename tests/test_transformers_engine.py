@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.sampling import Group, generate
+from support.tasks import assert_stops_at_special_token
 from transformers import TopPLogitsWarper
 
 from megatron_easyppo.errors import RunError, UserError
@@ -71,6 +72,10 @@ def test_tokens_are_drawn_with_the_models_probabilities(engine, model, top_p):
     expected = TopPLogitsWarper(top_p)(None, logits).softmax(-1)[0]
     assert not observed[expected == 0].any()
     assert ((observed - expected).abs() < 4 * (expected / draws).sqrt() + 2 / draws).all()
+
+
+def test_a_special_token_works_as_a_stop_string(engine):
+    assert_stops_at_special_token(engine)
 
 
 def test_temperature_zero_is_greedy(engine, model):

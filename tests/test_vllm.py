@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from support import reference, tiny
 from support.ranks import config_from, launch_of, wait_for
 from support.sampling import Group, generate
-from support.tasks import CHATTER, TEMPLATES, released_tokenizer
+from support.tasks import CHATTER, TEMPLATES, assert_stops_at_special_token, released_tokenizer
 
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
@@ -217,6 +217,10 @@ def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, models
             assert any(text.endswith(tuple("aeiou")) and len(ids) < 8 for ids, text in texts.items())
             assert not any(set("aeiou") & set(tokenizer.decode(ids[:-1], skip_special_tokens=True)) for ids in texts)
             assert any(tuple(tokenizer.encode(text, add_special_tokens=False)) != ids for ids, text in texts.items())
+
+
+def test_a_special_token_works_as_a_stop_string(engine):
+    assert_stops_at_special_token(engine)
 
 
 def test_a_response_cut_short_by_the_context_is_an_error(engine):

@@ -28,8 +28,8 @@ class Tasks:
         self.by_name = {name: _create(name, config) for name in config.names}
 
     def name_for(self, data_source: str) -> str:
-        matching = (name for pattern, name in self._config.by_source.items() if fnmatchcase(str(data_source), pattern))
-        return self._config.by_source.get(str(data_source)) or next(matching, self._config.name)
+        pattern = self._pattern_for(str(data_source))
+        return self._config.name if pattern is None else self._config.by_source[pattern]
 
     def of(self, data_source: str) -> Task:
         return self.by_name[self.name_for(data_source)]
@@ -63,6 +63,21 @@ class Tasks:
                 log.warning(
                     "task.by_source: %s matches none of the data sources (%s)", pattern, ", ".join(sorted(sources))
                 )
+        for source in sorted(sources):
+            if self._pattern_for(source) is None and (pattern := self._pattern_but_for_case(source)):
+                log.warning(
+                    "task.by_source: the data source %s goes to the task %s, as it differs from %s in letter case",
+                    source,
+                    self._config.name,
+                    pattern,
+                )
+
+    def _pattern_for(self, source: str) -> str | None:
+        patterns = self._config.by_source
+        return source if source in patterns else next((each for each in patterns if fnmatchcase(source, each)), None)
+
+    def _pattern_but_for_case(self, source: str) -> str | None:
+        return next((each for each in self._config.by_source if fnmatchcase(source.lower(), each.lower())), None)
 
 
 def takes_turns(task: Task) -> bool:

@@ -10,7 +10,9 @@ from pathlib import Path
 from threading import Thread
 
 from megatron_easyppo import Turn
+from megatron_easyppo.rollout.engine import Sampling
 from support import tiny
+from support.sampling import Group, generate
 
 CHATTER = f"{Path(__file__).with_name('toy_tasks.py')}:Chatter"
 TEMPLATES = ["llama3_1", "qwen2_5", "qwen3", "qwen3_5_nothink", "qwen3_5_think"]
@@ -22,6 +24,15 @@ def released_tokenizer(public_data, name):
     tokenizer = tiny.make_tokenizer(template, adds_bos=name == "llama3_1")
     tokenizer.add_tokens(sorted(set(re.findall(r"<\|\w+\|>", template))), special_tokens=True)
     return tokenizer
+
+
+def assert_stops_at_special_token(engine):
+    """With a stop string, each sample is the one without it, up to the first such token."""
+    tag, groups = "<|endoftext|>", [Group([5, 6], list(range(192)))]
+    token = tiny.make_tokenizer().convert_tokens_to_ids(tag)
+    (free,), (stopped,) = (generate(engine, groups, Sampling(12, 5.0, stop=stop)) for stop in ((), (tag,)))
+    expected = [s.tokens[: s.tokens.index(token) + 1] if token in s.tokens else s.tokens for s in free]
+    assert [sample.tokens for sample in stopped] == expected != [sample.tokens for sample in free]
 
 
 def scores(workers, *cases):

@@ -27,7 +27,8 @@ _SOURCE_KEYS = ("data_source", "datasource")
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
 _TOOLS_KEYS = ("tools", "functions")
 # Where cells end in semicolons, commas are usually decimal points, and points may group thousands.
-_LOCAL_NUMBER = re.compile(r"-?[\d. ]*\d,\d+|-?[1-9]\d{0,2}(\.\d{3})+")
+_LOCAL_NUMBER = re.compile(r"[-\u2212]?[\d.\s']*\d,\d+|-?[1-9]\d{0,2}(\.\d{3})+")
+_TOTAL = re.compile(r"\s*((grand |sub ?)?totals?|sum|average):?\s*", re.IGNORECASE)
 _UNREAD_LIST = re.compile(r"""\s*\[\s*(\{\s*)?["'].*\]\s*$""", re.DOTALL)
 
 
@@ -140,6 +141,8 @@ class ProblemReader:
                 f"in a file with semicolons, the answer {answer!r} could be read in two ways; "
                 "save the file with commas or tabs between its cells, and with decimal points"
             )
+        if _TOTAL.fullmatch(str(prompt_columns[0].value)):
+            raise ValueError(f"{prompt_columns[0].value!r} looks like a spreadsheet's row of totals; remove it")
         cells = [answer, *(column.value for column in prompt_columns)]
         if any(isinstance(cell, str) and _UNREAD_LIST.match(cell) for cell in cells):
             raise ValueError("the prompt or the answer looks like a list, but is not JSON")

@@ -58,7 +58,9 @@ class _Parser:
     def _events(self) -> Iterator[tuple[str, Any]]:
         events = ijson.sendable_list()
         parser = ijson.basic_parse_coro(events, multiple_values=True)
+        is_blank = True
         for piece in self._pieces():
+            is_blank = is_blank and piece.isspace()
             try:
                 parser.send(_as_standard_json(piece).encode())
             except UnicodeDecodeError:
@@ -66,7 +68,8 @@ class _Parser:
             finally:
                 yield from events  # even before an error, so that it is reported for the right row
             events.clear()
-        parser.close()
+        if not is_blank:
+            parser.close()
         yield from events
 
     def _pieces(self) -> Iterator[str]:
