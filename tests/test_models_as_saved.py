@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from codecs import BOM_UTF8
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -15,6 +16,7 @@ from support.batches import to_batch, uneven_responses
 from support.parity import assert_parity
 from support.ranks import config_from, on_ranks, train
 from test_model_folders import convert_and_verify, edit_json, tensors_in
+from test_vllm_runs import assert_each_step_sampled_from_the_last_update
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from megatron_easyppo.errors import UserError
@@ -92,6 +94,14 @@ def test_the_rope_block_that_the_refusal_suggests_keeps_every_setting(copy):
         assert ModelFolder(copy).architecture.hf.rope_parameters == YARN | {"rope_theta": 5e5}
 
 
+def test_a_stored_checkpoint_opens_with_the_rope_settings_that_it_was_trained_with(tmp_path):
+    checkpoint = shutil.copytree(
+        Path(__file__).parent / "fixtures/format_1/run/checkpoints/step_000004", tmp_path / "c"
+    )
+    edit_json(checkpoint / "config.json", rope_parameters=PLAIN_ROPE, rope_scaling=YARN)
+    assert ModelFolder(checkpoint).architecture.hf.rope_parameters == YARN | {"rope_theta": 10_000}
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
 @pytest.mark.parametrize("inside", [False, True])
 def test_rope_settings_around_a_nested_config_are_not_ignored(tmp_path, family, inside):
@@ -167,6 +177,17 @@ def test_a_text_only_qwen3_5_with_the_whole_models_tensor_names_trains_and_expor
     for name in ("actor", "critic"):
         checkpoint = settings["run.dir"] / "checkpoints/step_000002"
         on_ranks(1, convert_and_verify, checkpoint, tmp_path / name, name == "critic")
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_vllm_serves_a_text_only_qwen3_5_and_stays_in_step(tmp_path, vllm_environment, family):
+    """vLLM's CPU kernels for Gated DeltaNet need bf16 and heads of 128."""
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = tiny.make_model(tmp_path / "model", family, tied=family == "qwen3_5_text", **heads)
+    settings = tiny.run_settings(tmp_path, model) | {"model.dtype": "bfloat16"}
+    assert_each_step_sampled_from_the_last_update(settings, vllm_environment, 0.03)
 
 
 def critic_values(world, folder, config):
@@ -251,6 +272,13 @@ def test_a_byte_order_mark_reaches_neither_prompts_nor_exports(tmp_path, model, 
     assert folder.stop_tokens == tiny.STOP_TOKENS
     convert(folder, tmp_path / "converted")
     assert (tmp_path / "converted/chat_template.jinja").read_bytes() == (model / "chat_template.jinja").read_bytes()
+
+
+def test_an_emptied_template_and_a_quoted_length_are_refused(copy):
+    (copy / "chat_template.jinja").write_text("")
+    assert_refused(copy, "chat_template.jinja is empty")
+    edit_json(copy / "tokenizer_config.json", model_max_length="4096")
+    assert_refused(copy, "model_max_length must be a number")
 
 
 def test_a_setting_pasted_in_above_the_same_key_is_refused(copy):

@@ -18,7 +18,7 @@ from megatron_easyppo.models.families import FAMILIES
 from megatron_easyppo.models.families.experts import expert_count, is_expert
 from megatron_easyppo.models.families.table import Family, head_size, layer_types
 from megatron_easyppo.models.json_files import read_as_transformers_does
-from megatron_easyppo.models.rope_settings import require_rope_as_stated
+from megatron_easyppo.models.rope_settings import check_rope_settings
 
 # The other types change their frequencies with the sequence's length, so a result would depend on packing.
 ROPE_TYPES = ("default", "llama3", "yarn")
@@ -45,26 +45,26 @@ class Architecture:
     family: Family
 
     @classmethod
-    def read(cls, folder: Path) -> "Architecture":
+    def read(cls, folder: Path, is_checkpoint: bool = False) -> "Architecture":
         path = folder / "config.json"
         described = read_as_transformers_does(path)
         try:
             if (model_type := described.get("model_type")) not in FAMILIES:
                 raise ValueError(f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
-            outer, hf = _load_configs(folder, described)
+            outer, hf = _load_configs(folder, described, is_checkpoint)
             _require_implemented(outer, hf, FAMILIES[model_type])
         except Exception as error:  # transformers' own checks raise many types
             raise UserError(f"{path}: {error}") from None
         return cls(hf, FAMILIES[model_type])
 
     @classmethod
-    def read_any(cls, folder: Path) -> "Architecture":
+    def read_any(cls, folder: Path, is_checkpoint: bool = False) -> "Architecture":
         """Also of a language model that only its own library can run."""
         with suppress(UserError):
-            return cls.read(folder)
+            return cls.read(folder, is_checkpoint)
         described = read_as_transformers_does(folder / "config.json")
         try:
-            outer, hf = _load_configs(folder, described)
+            outer, hf = _load_configs(folder, described, is_checkpoint)
             if type(outer) not in MODEL_FOR_CAUSAL_LM_MAPPING or outer.is_encoder_decoder:
                 raise ValueError(f"{outer.model_type} is not a causal language model")
         except Exception as error:
@@ -112,7 +112,9 @@ class Architecture:
         return [stage.tolist() for stage in np.array_split(layer_types(self.hf), count)]
 
 
-def _load_configs(folder: Path, described: dict[str, Any]) -> tuple[PreTrainedConfig, PreTrainedConfig]:
+def _load_configs(
+    folder: Path, described: dict[str, Any], is_checkpoint: bool
+) -> tuple[PreTrainedConfig, PreTrainedConfig]:
     """The whole model's config and its language model's, which are one object unless the file nests them."""
     _refuse_custom_code(described)
     outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -120,7 +122,7 @@ def _load_configs(folder: Path, described: dict[str, Any]) -> tuple[PreTrainedCo
     hf.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)  # the model that has the head decides
     if hf is outer:  # its class names the key under which it is usually nested, and vLLM's overrides follow that
         hf.base_config_key = ""
-    require_rope_as_stated(described, hf)
+    check_rope_settings(described, hf, is_checkpoint)
     return outer, hf
 
 

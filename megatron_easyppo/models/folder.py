@@ -53,7 +53,7 @@ class ModelFolder:
         # A checkpoint describes its critic separately if that did not begin as a copy of the actor.
         self.is_separate_critic = critic and SEPARATE_CRITIC in (self.manifest or {})
         self.path = path / "critic" if self.is_separate_critic else path
-        self.architecture = self._read_architecture(self.path)
+        self.architecture = self._read_architecture(self.path, is_checkpoint="step" in (self.manifest or {}))
         # Held in memory, because a run saves these for days, and the folder may be gone by then.
         files = [file for pattern in _DESCRIPTION_FILES for file in self.path.glob(pattern)]
         self._description = {file.relative_to(self.path): file.read_bytes().removeprefix(BOM_UTF8) for file in files}

@@ -5,30 +5,39 @@ those parameters whole, so that even the base frequency falls back to a default.
 """
 
 import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedConfig
+
+log = logging.getLogger(__name__)
 
 _BLOCKS = ("rope_parameters", "rope_scaling")
 _SINGLE_VALUES = ("rope_theta", "partial_rotary_factor")
 _UNSCALED_TYPES = ("default", "mrope")  # any scaling is meant to take their place
 
 
-def require_rope_as_stated(described: dict[str, Any], hf: PreTrainedConfig) -> None:
-    """`described` is the file's content, and `hf` the language model's config that transformers made of it."""
+def check_rope_settings(described: dict[str, Any], hf: PreTrainedConfig, is_checkpoint: bool) -> None:
+    """`described` is the file's content, and `hf` the language model's config that transformers made of it.
+
+    A checkpoint's weights have been trained with the settings that are in force, so it opens with those.
+    """
     text_config = described.get("text_config")
     if not (text_config or described.get("rope_parameters")):
         return  # with the older spelling alone, there is nothing to contradict
     stated = [*_settings(text_config or {}, "text_config."), *_settings(described, "")]
     in_force = list(_entries(getattr(hf, "rope_parameters", None) or {}))
     in_force += [(key, getattr(hf, key, None)) for key in _SINGLE_VALUES if key not in dict(in_force)]
-    if ignored := [f"{place}{key} = {value!r}" for place, key, value in stated if (key, value) not in in_force]:
+    ignored = ", ".join(f"{place}{key} = {value!r}" for place, key, value in stated if (key, value) not in in_force)
+    if ignored and is_checkpoint:
+        log.warning("this checkpoint opens with the RoPE settings %s, which ignore %s", hf.rope_parameters, ignored)
+    elif ignored:
         inside = " inside text_config" if text_config else ""
         merged = {"rope_type": "default"} | {key: value for _, key, value in stated}
         example = "" if _has_layer_types(hf) else f', such as "rope_parameters": {json.dumps(merged)}'
         raise ValueError(
-            f"RoPE is set in more than one place, and transformers and vLLM would ignore {', '.join(ignored)}. "
+            f"RoPE is set in more than one place, and transformers and vLLM would ignore {ignored}. "
             f"Keep all its settings in one rope_parameters block{inside}{example}, "
             "and delete rope_scaling and any rope_theta or partial_rotary_factor outside that block"
         )

@@ -34,8 +34,12 @@ def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
             if path.suffix == ".json" and path.exists():
                 read_as_transformers_does(path)  # raises an error that names the file, if this one is at fault
         raise UserError(f"the tokenizer in {folder} cannot be loaded: {error}") from None
+    if not isinstance(tokenizer.model_max_length, int | float):
+        raise UserError(f"{folder / 'tokenizer_config.json'}: model_max_length must be a number")
     if isinstance(tokenizer.chat_template, str):  # an editor's byte-order mark would begin every prompt
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
+    if (template := folder / "chat_template.jinja").exists() and not tokenizer.chat_template:
+        raise UserError(f"{template} is empty: restore it, or delete it if the model has no chat template")
     _require_text_to_survive(tokenizer, folder)
     return tokenizer
 
