@@ -11,6 +11,12 @@ from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import Problem, Turn
 from megatron_easyppo.tasks.workers import Score, Workers
 
+MATH = Tasks(TaskConfig()).of("")
+
+
+def verdict(response, answer, rendered_prompt=""):
+    return MATH.score(Problem("", answer, rendered_prompt=rendered_prompt), [Turn(response)])
+
 
 def scores(pool, *pairs):
     return tasks.scores(pool, *((Problem("", answer, "source", {"id": 4}), response) for response, answer in pairs))
@@ -52,6 +58,359 @@ def math_pool():
 )
 def test_the_math_reward(math_pool, response, answer, reward):
     assert scores(math_pool, (response, answer)) == [Score(reward)]
+
+
+def pairs(table):
+    return [tuple(side.strip() for side in line.split(" | ")) for line in table.strip().splitlines()]
+
+
+EQUAL = r"""
+    -3h + 8 | 8 - 3h
+    2ba | 2ab
+    n^2 + n | n(n+1)
+    \frac{1}{\sqrt2} | \frac{\sqrt{2}}{2}
+    \sqrt{3+2\sqrt2} | 1+\sqrt2
+    \sin^2 x + \cos^2 x | 1
+    \sin \pi | 0
+    \sin 30^\circ | 0.5
+    \sin^{-1} 1 | \frac{\pi}{2}
+    \log_2 8 | 3
+    \ln(x^2) | 2\ln|x|
+    e^{i\pi} | -1
+    (1+i)^2 | 2i
+    \frac{1}{1+i} | \frac12 - \frac{i}{2}
+    2\mathrm{e} | e + e
+    \sqrt[3]{-27} | -3
+    2(3) | 6
+    2\binom{4}{2} | 12
+    5! | 120
+    \lfloor 7/2 \rfloor | 3
+    \gamma + 1 | 1 + \gamma
+    \frac{2b}{2} | b
+    \max(2, 7) | 7
+    x_1 + x_2 | x_{2} + x_{1}
+    2f(x) | f(x) + f(x)
+    2\theta | \theta + \theta
+    2^{3000} | 4^{1500}
+    2^10 | 1024
+    3\cdot 2^{n-1} | \frac32 \cdot 2^n
+    \frac{\frac12}{\frac14} | 2
+    -2\frac{1}{4} | -2.25
+    5 3/4 | 5.75
+    2½ | 2.5
+    0.1\overline{6} | \frac16
+    0.142857 | \frac17
+    1.732051 | \sqrt3
+    0.6666666666666666 | \frac23
+    0.50 | .5
+    4.8 \times 10^{-30} | 4.8e-30
+    70000 | 7E4
+    98\,765 | 98765
+    1{,}234{,}567.5 | 1234567.5
+    \frac{1,000}{8} | 125
+    3√2 | \sqrt{18}
+    x² | x \cdot x
+    45 \text{ km} | 45
+    45km | 45 \text{ kilometers}
+    9 \mathrm{~m} / \mathrm{s}^2 | 9
+    12\,\text{cm}^2 | 12 square centimeters
+    60 miles per hour | 60
+    18 dollars | \$18.00
+    7 (goats) | 7
+    7 (cm^2) | 7
+    7 \text{ more goats} | 7
+    7\text{ 个} | 7
+    4\pi \text{ square units} | 4\pi
+    25^\circ\text{C} | 25
+    21st | 21
+    3^{\text{rd}} | 3
+    2.5 million | 2500000
+    37.5\% | 37.5
+    37.5\% | \frac38
+    40 percent | 0.4
+    9:15 \text{ a.m.} | 9:15 AM
+    7 pm | 7:00 p.m.
+    6:8 | \frac34
+    1101_2 | 1101_{2}
+    1101 | 1101_2
+    \textbf{(D)}\ 40 | D
+    \textbf{(D) } 40 | 40
+    \text{(C)} | c
+    FALSE | \text{false}
+    \text{No real roots} | no real roots
+    -3 \le y < 5 | [-3, 5)
+    x < 6 \text{ and } x \ge 4 | [4, 6)
+    x > 4 | (4, \infty)
+    x < 0 \text{ or } x \geq 2 | (-\infty, 0) \cup [2, \infty)
+    x \in (1, 3] | 3 \ge x > 1
+    x \neq 2 | (-\infty, 2) \cup (2, \infty)
+    2x > 6 | x > 3
+    y = 2x + 3 | 4x - 2y + 6 = 0
+    k = 9 | 9
+    1 \pm \sqrt2 | 1 - \sqrt2, 1 + \sqrt2
+    x = \pm 3 | \{3, -3\}
+    x = 1 \text{ or } x = 6 | 6, 1
+    x = 1, y = 6 | (1, 6)
+    (1,200) | (1, 200.0)
+    \frac{2}{3} \approx 0.67 | \frac46
+    \begin{bmatrix} 0.5 & 1 \\ 0 & 2 \end{bmatrix} | \begin{pmatrix} \frac12 & 1 \\ 0 & 2 \end{pmatrix}
+"""
+DIFFERENT = r"""
+    8 - 3h | 5
+    5m | 5
+    5 s | 5
+    3c | 3d
+    3bc | 3
+    2mg | 2
+    4 xyz | 4
+    4 abcd | 4
+    a + 2cm | a + 2
+    2\text{i} | 2
+    R - r | 0
+    |x| | x
+    \sqrt{x^2} | x
+    \max(x, 50) | 50
+    0.00000003 | 0.00000002
+    10^{-40} | 0
+    e^{-900} | e^{-901}
+    \frac{1}{5^{60}} | \frac{1}{5^{61}}
+    2^{3000} + 1 | 2^{3000}
+    12345678901234567891.0 | 12345678901234567890
+    \pi + 10^{-60} | \pi
+    1.0000001 | 1
+    0.1234567 | 0.1234568
+    0.007813 | \frac{1}{128}
+    0.333 | \frac13
+    0.333334 | \frac13
+    0.000003 | \frac{1}{300000}
+    \frac{355}{113} | \pi
+    2(3) | 5
+    5 6 | 11
+    5 6 | 30
+    5 6 | 56
+    121_3 | 121_4
+    121_3 + 1 | 122
+    5 \text{ cm} | 5 \text{ m}
+    5 \text{ cm}^2 | 5 \text{ cm}^3
+    3 \text{ million} | 3
+    3 \text{ squared} | 3
+    3 \text{ or more} | 3
+    9:15 \text{ a.m.} | 9:15 \text{ p.m.}
+    4:30 | 2:15
+    1:2:3 | 1:3:2
+    0.4\% | 40\%
+    40 | 0.4
+    PRQ | PQR
+    \text{listen} | \text{silent}
+    \text{(D) } 40 | C
+    \text{(D) } 40 | \text{(D) } 41
+    \text{(A) } 3, \text{(B) } 4 | A
+    \text{(A) or (B)} | B
+    -3 < y < 5 | [-3, 5)
+    -3 < y < 5 | -3, 5
+    x > 3 | x < 3
+    x > 3 | 3
+    x > 3 \text{ and } x < 1 | x > 3 \text{ or } x < 1
+    \gamma + 1 | 1
+    x = 3 | y = 3
+    (2, 1) | (1, 2)
+    x = 1, y = 6 | 6, 1
+    1, 2, 3 | 1, 2
+    \pm 3 | 3
+    \frac10 | \frac20
+"""
+
+
+@pytest.mark.parametrize(("one", "other"), pairs(EQUAL))
+def test_equal_answers_match_either_way(one, other):
+    assert (verdict(rf"\boxed{{{one}}}", other), verdict(rf"\boxed{{{other}}}", one)) == (1, 1)
+
+
+@pytest.mark.parametrize(("one", "other"), pairs(DIFFERENT))
+def test_different_answers_match_neither_way(one, other):
+    assert (verdict(rf"\boxed{{{one}}}", other), verdict(rf"\boxed{{{other}}}", one)) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        ("I tried 8.\n<answer>\n31\n</answer> That took 2 tries.", "31", "2"),
+        (r"\boxed{8} <answer>5\sqrt{3}</answer>", r"\sqrt{75}", "8"),
+        (r"<answer>It is $\boxed{6}$, not 7.</answer>", "6", "7"),
+        ("<answer>With 3 bags she has 24 pears.</answer>", "24", "3"),
+        ("<answer>6</answer> goes in <answer></answer> tags.", "6", "7"),
+        ("<answer>6</answer><answer>7</answer>", "7, 6", "7"),
+        (r"<think>\boxed{8}</think>So it is 9.", "9", "8"),
+        (r"\boxed{8}</think>So it is 9.", "9", "8"),
+        (r"\boxed{9}, in \boxed{ } or \boxed{\text{your answer}}.", "9", "8"),
+        (r"\boxed{9}. Let me check: \boxed{8", "9", "8"),
+        (r"$\boxed{8}$ or $\boxed{9}$", "9, 8", "9"),
+        (r"It could be \boxed{8}. Or perhaps it is \boxed{9}.", "9, 8", "9"),
+        ("\\[\\boxed{7}\\]\n\\[\\boxed{8}\\]\n\\[\\boxed{9}\\]", "7, 8, 9", "9"),
+        (r"The smaller root is \boxed{8} and the larger one is \boxed{9}.", "8, 9", "9"),
+        (r"The answer is \boxed{8}. The answer is \boxed{9}.", "8, 9", "9"),
+        (r"The side is \boxed{3}. The answer is \boxed{9}.", "9", "3, 9"),
+        ("<answer>abc + 1</answer>", "1 + abc", "1"),
+        (r"\boxed{\frac12}, or \boxed{0.5}", "0.5", "2"),
+        (r"I had \boxed{8}. Wait, it is \boxed{9}.", "9", "8, 9"),
+        (r"The side is \boxed{3}, so the area is \boxed{9}.", "9", "3, 9"),
+        ("The answer is 8 or maybe 9.", "8, 9", "8"),
+        ("So she has 8 pears or 9 pears.", "8, 9", "9"),
+        ("The answer is $8$ and $-9$, as 72 shows.", "8, -9", "8"),
+        ("The answer is 6t.", "6t", "6"),
+        ("So the height is 9 - 4h", "-4h + 9", "5"),
+        ("The answer is 30 m.", "30", r"30 \text{ cm}"),
+        ("The answer is 3 million dollars.", "3000000", "3"),
+        ("They arrive at 5:10 p.m.", "5:10 pm", "5:10 am"),
+        ("The answer is C, since 4 is even.", "C", "4"),
+        ("The answer is (C) 14.", "C", "B"),
+        ("Answer: Yes, since 4 is even.", "yes", "4"),
+        ("The answer is:\n\\[\n\\frac{3}{4}\n\\]\nThat took 2 tries.", "0.75", "2"),
+        ("The answer is **42**.", "42", "4"),
+        ("It costs $5 today and $6 tomorrow.", "6", "5"),
+        ("So 12 is the value of $x$.", "12", "x"),
+        ("She has 14!", "14", "1"),
+        ("所以一共有18个。", "18", "1"),
+    ],
+)
+def test_the_final_answer_of_a_response(response, right, wrong):
+    assert (verdict(response, right), verdict(response, wrong)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        r"<think>It is \boxed{9}.",
+        r"<think>Hm.</think>\boxed{9}<think>But",
+        "<think><answer>9</answer></think>I give up.",
+        r"It is \boxed{9",
+        "The answer is not 9.",
+    ],
+)
+def test_a_response_without_a_conclusion_earns_nothing(response):
+    assert verdict(response, 9) == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_open"),
+    [
+        ("<|user|>Add.<|assistant|><think>\n", True),
+        ("Think between <think> and </think>. Add.\nAssistant: <think>", True),
+        ("<|user|>Add.<|assistant|><think>\nOkay, ", True),
+        ("<|user|>Add.<|assistant|><think>\n\n</think>\n\n", False),
+        ("<|user|>Add. Begin with <think><|end|><|assistant|>", False),
+        ("You may use a <think> tag. Add.\n", False),
+    ],
+)
+def test_reasoning_that_the_prompt_opens_must_be_closed(prompt, is_open):
+    assert verdict(r"\boxed{9}", 9, prompt) == (0 if is_open else 1)
+    assert verdict(r"Hm.</think>\boxed{9}", 9, prompt) == 1
+    assert verdict(MATH.reference(Problem("", 9, rendered_prompt=prompt)), 9, prompt) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "first_turn", "last_turn", "reward"),
+    [
+        ("<think>\n", "<python>print(9)</python>", r"\boxed{9}", 0),
+        ("<think>\n", "<python>print(9)</python>", r"Good.</think>\boxed{9}", 1),
+        ("<think>\n", "Run it.</think><python>print(9)</python>", r"\boxed{9}", 1),
+        ("<think>\n", "<python>print('</think>')</python>", r"\boxed{9}", 0),
+        ("", "<think><python>print(9)</python>", r"\boxed{9}", 0),
+        ("", r"\boxed{9}<python>print(9)</python>", "I give up.", 0),
+    ],
+)
+def test_reasoning_goes_on_across_programs(prompt, first_turn, last_turn, reward):
+    task = Tasks(TaskConfig(name="math_python")).of("")
+    assert task.score(Problem("", 9, rendered_prompt=prompt), [Turn(first_turn), Turn(last_turn)]) == reward
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (r"Either $n=\boxed{2}$ or $n=\boxed{7}$.", "7, 2", "7"),
+        ("#### Plan\nWe get $\\boxed{56}$.\n#### Test\n56/8 = 7", "56", "7"),
+        ("Halve it.\n#### \\frac12", "0.5", "2"),
+        ("Add 3 and 5 to see how many there are. The answer is 8.", "8", "5"),
+        ("['17']", "17", "1"),
+        ("[17]", "17", "1"),
+        (r'["\\frac{1}{4}"]', "0.25", "4"),
+        (r"['\frac{1}{4}']", "0.25", "4"),
+        ("\N{FULLWIDTH DIGIT FOUR}", "4", "5"),
+        (0.1 + 0.2, "0.3", "0.31"),
+        (1e22, "10^{22}", "10^{22} + 1"),
+    ],
+)
+def test_the_final_answer_of_a_reference(reference, right, wrong):
+    assert (verdict(rf"\boxed{{{right}}}", reference), verdict(rf"\boxed{{{wrong}}}", reference)) == (1, 0)
+
+
+@pytest.mark.parametrize("rule", ["equivalent", "dapo"])
+@pytest.mark.parametrize(
+    "reference",
+    [
+        '{"inputs": ["2"], "outputs": ["4"]}',
+        "[{'input': '2', 'output': '4'}]",
+        {"inputs": ["2"], "outputs": ["4"]},
+        "def double(n):\n    answer = 2 * n\n    return answer",
+        "assert double(2) == 4",
+        '["assert double(2) == 4"]',
+        "#include <cstdio>\nint main() {}",
+    ],
+)
+def test_a_row_of_a_coding_task_is_refused(reference, rule):
+    with pytest.raises(ValueError, match=r"task\.by_source"):
+        Tasks(TaskConfig(math_rule=rule)).of("").prompt(Problem("Double it.", reference))
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("Each of the 4 boxes holds 6 eggs, which makes 24 eggs in all.", "worked solution"),
+        ("She has 4 * 6 = 24 eggs.", "worked solution"),
+        ("#### Plan\nMultiply.\n#### Test\n24/6 = 4", "worked solution"),
+        ("1+" * 300 + "1", "long text"),
+        (r"\boxed{}", "empty"),
+        ("2}{3", "unbalanced"),
+        (r"It is \boxed{24", "unbalanced"),
+        ("['3', '4']", "is a list"),
+    ],
+)
+def test_a_reference_that_no_response_could_match_is_refused(reference, message):
+    with pytest.raises(ValueError, match=message):
+        MATH.prompt(Problem("", reference))
+
+
+def test_a_doubtful_reference_brings_a_warning():
+    def warnings(reference, task=MATH):
+        return " ".join(task.warnings(Problem("Answer:", reference)))
+
+    assert "a sentence" in warnings("She sold 24 eggs") and "a sentence" in warnings("It is 24")
+    assert "read as a variable" in warnings("24 m")
+    assert not any(map(warnings, ["24 miles per hour", r"She sold \boxed{24} eggs", "24m", "1, 2 and 3"]))
+    assert "a sentence" in warnings(r"She sold \boxed{24} eggs", Tasks(TaskConfig(math_rule="dapo")).of(""))
+
+
+@pytest.mark.parametrize(
+    "answer", ["9^{9^{9^9}}", "(10^{9})!", r"\binom{10^{12}}{10^{11}}", "(" * 400 + "2" + ")" * 400]
+)
+def test_an_answer_that_is_too_large_to_compute_is_wrong(answer):
+    assert verdict(rf"\boxed{{{answer}}}", 3) == 0
+
+
+@pytest.mark.parametrize("piece", [r"\boxed{3} ", "<answer> ", "see <python> ", "answer: ", "{", r"\( "])
+def test_a_megabyte_of_repeats_is_judged(piece):
+    """A search that starts afresh at each repeat would take hours."""
+    task = Tasks(TaskConfig(name="math_python")).of("")
+    turns = [Turn(piece * (10**6 // len(piece)) + r"\boxed{3}")]
+    assert task.observe(Problem("", 3), turns) is None
+    assert task.score(Problem("", 3), turns) == 1
+
+
+def test_every_public_reference_is_accepted_and_matches_itself(public_data):
+    files = sorted((public_data / "math").glob("*.jsonl"))
+    problems = [Problem("", row["answer"]) for file in files for row in read_jsonl(file)]
+    assert problems and not [problem.answer for problem in problems if MATH.warnings(problem)]
+    assert not [problem.answer for problem in problems if not verdict(MATH.reference(problem), problem.answer)]
 
 
 def test_every_math_500_answer_is_recognised_after_a_colon(math_pool, public_data):

@@ -2,16 +2,19 @@
 
 import re
 
-from megatron_easyppo.tasks import math_answers, math_dapo
+from megatron_easyppo.tasks import math_dapo, math_extraction, math_references
 from megatron_easyppo.tasks.code.python import Python
 from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, mentions, with_instruction
 
-_CALL = re.compile(r".*<python>(.*?)</python>", re.DOTALL)
-# One that is cut off must begin a line, since a sentence may mention the tag.
-_PROGRAMS = re.compile(r"<python>.*?</python>|^<python>.*", re.DOTALL | re.MULTILINE)
+_PROGRAM = re.compile(r"<python>.*?</python>", re.DOTALL)
+_CUT_OFF_PROGRAM = re.compile(r"^<python>", re.MULTILINE)  # it must begin a line, since a sentence may mention the tag
+_NUMBER_AND_LETTER = re.compile(r"-?[\d.,]+ [mgshlL]")
 _ANSWER_LABEL = "Answer:"
 _ASK_FOR_ANSWER_LINE = 'End with a line that holds only "Answer:" and your final answer.\n\n'
 _ASK_FOR_BOX = "End with your final answer in \\boxed{}.\n\n"
+_SENTENCE_WARNING = (
+    "have a sentence as the answer, which a response matches only word for word; give the final answer alone"
+)
 
 
 class Math(BuiltInTask):
@@ -21,7 +24,7 @@ class Math(BuiltInTask):
 
     def start(self) -> str | None:
         if self.needs_answer and not self.uses_dapo_rule:
-            math_answers.is_correct("1", "1")
+            _is_equivalent("x + 1", "1 + x")
         return None
 
     def prompt(self, problem: Problem) -> Chat:
@@ -29,19 +32,33 @@ class Math(BuiltInTask):
             math_dapo.reference_text(problem.answer)
             return with_instruction(problem.prompt, _ASK_FOR_ANSWER_LINE, unless=_ANSWER_LABEL)
         if self.needs_answer:
-            math_answers.reference_text(problem.answer)
+            math_references.reference_text(problem.answer)
         return problem.prompt
 
     def warnings(self, problem: Problem) -> list[str]:
-        if not self.uses_dapo_rule:
+        if not self.needs_answer:
             return []
-        found = []
+        if self.uses_dapo_rule:
+            return self._dapo_warnings(problem)
+        reference = math_references.reference_text(problem.answer)
+        if math_references.is_sentence(reference):
+            return [f"{_SENTENCE_WARNING}, or mark it with \\boxed{{}}"]
+        if _NUMBER_AND_LETTER.fullmatch(reference):
+            return [
+                'have an answer like "30 m", whose letter is read as a variable; if it is a unit, leave it out or '
+                "write 30 \\text{ m}"
+            ]
+        return []
+
+    def _dapo_warnings(self, problem: Problem) -> list[str]:
+        reference = math_dapo.reference_text(problem.answer)
+        found = [_SENTENCE_WARNING] if math_references.is_sentence(reference) else []
         if not mentions(problem.prompt, _ANSWER_LABEL):
             found.append(
                 f'do not ask for "{_ANSWER_LABEL}", which task.math_rule=dapo needs, so an instruction is put before '
                 "their prompts; with task.math_rule=equivalent they stay as they are"
             )
-        if math_dapo.is_unusual_number(math_dapo.reference_text(problem.answer)):
+        if math_dapo.is_unusual_number(reference):
             found.append(
                 "have a number in an unusual form as the answer, like 025 or 25.0, for which task.math_rule=dapo "
                 "counts 25 as wrong; write such numbers plainly, or set task.math_rule=equivalent"
@@ -51,15 +68,19 @@ class Math(BuiltInTask):
     def score(self, problem: Problem, turns: list[Turn]) -> float:
         if self.uses_dapo_rule:
             return self._reward(math_dapo.is_correct(turns[-1].text, math_dapo.reference_text(problem.answer)))
-        return self._reward(math_answers.is_correct(turns[-1].text, problem.answer))
+        conclusion = math_extraction.after_reasoning(problem.rendered_prompt, [turn.text for turn in turns])
+        answer = math_extraction.final_answer(conclusion)
+        return self._reward(_is_equivalent(answer, math_references.reference_text(problem.answer)))
 
     def reference(self, problem: Problem) -> str | None:
         if self.uses_dapo_rule:
             return f"{_ANSWER_LABEL} {math_dapo.reference_text(problem.answer)}"
         try:
-            return math_answers.reference_text(problem.answer)
+            reference = math_references.reference_text(problem.answer)
         except ValueError:  # a user's own reward takes any answer
             return None
+        end_of_reasoning = "</think>\n\n" if math_extraction.opens_reasoning(problem.rendered_prompt) else ""
+        return f"{end_of_reasoning}\\boxed{{{reference}}}"
 
 
 class MathWithPython(Math):
@@ -81,10 +102,27 @@ class MathWithPython(Math):
         return Python(self._config).limits.wall_seconds
 
     def observe(self, problem: Problem, turns: list[Turn]) -> Observation | None:
-        if not (call := _CALL.match(turns[-1].text)):
+        _, opening_tag, rest = turns[-1].text.rpartition("</python>")[0].rpartition("<python>")
+        if not opening_tag:
             return None
-        return Observation(f"\n<output>\n{Python(self._config).output_of(call[1]).strip()}\n</output>\n")
+        output = Python(self._config).output_of(rest.partition("</python>")[0])
+        return Observation(f"\n<output>\n{output.strip()}\n</output>\n")
 
     def score(self, problem: Problem, turns: list[Turn]) -> float:
         """A number in a program is no answer."""
-        return super().score(problem, [Turn(_PROGRAMS.sub("", turns[-1].text))])
+        return super().score(problem, [Turn(_without_programs(turn.text)) for turn in turns])
+
+
+def _without_programs(text: str) -> str:
+    # Searching past the last closing tag would read the rest of the text again for each opening tag.
+    head, closing_tag, _ = text.rpartition("</python>")
+    end = len(head + closing_tag)
+    cut_off = _CUT_OFF_PROGRAM.search(text, end)
+    return _PROGRAM.sub("", text[:end]) + text[end : cut_off.start() if cut_off else None]
+
+
+def _is_equivalent(answer: str, reference: str) -> bool:
+    # With SymPy the import takes a second, which only a process that scores should pay.
+    from megatron_easyppo.tasks.math_answers import is_equivalent
+
+    return is_equivalent(answer, reference)

@@ -1,77 +1,166 @@
-"""The verdict of `task.math_rule=equivalent`: does a response end in the value of the reference answer?"""
+"""The verdict of `task.math_rule=equivalent`: does a final answer say the same as the reference?"""
 
-import logging
-import math
 import re
-from decimal import Decimal
-from typing import Any
 
-# It warns that its timeouts are off.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+from megatron_easyppo.tasks import math_structure, math_values
+from megatron_easyppo.tasks.math_notation import normalised, spelling
+from megatron_easyppo.tasks.math_references import LONGEST_ANSWER
+from megatron_easyppo.tasks.math_structure import UNORDERED, Answer, Group, Relation, parse, solution_set
+from megatron_easyppo.tasks.math_units import Quantity, quantity
 
-# A number alone, since a Markdown heading begins in the same way.
-_GSM8K_ANSWER = re.compile(r"####[ \t]*\$?(-?\d[\d,]*(?:\.\d+)?)[ \t]*$", re.MULTILINE)
-_STATED_ANSWER = re.compile(r"(?s:.*)(?i:answer)[ \t*]*(?:is\b[ \t]*:?|:)[\s*]*(.+)")  # the last one's line
-_WORD = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,}(?![^{]*})")  # neither a command nor inside braces
-_NO_ANSWER = ("#n/a", "n/a", "nan", "#value!", "#ref!", "#div/0!")  # what spreadsheets and pandas leave
-
-
-def answer_text(answer: Any) -> str:
-    """A data file's answer as text, if it is an answer at all."""
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float | Decimal):
-        raise ValueError(f"the math task needs a number or text as the answer, not {answer!r}")
-    if isinstance(answer, float):
-        if not math.isfinite(answer):
-            raise ValueError(f"the answer is {answer}")
-        answer = f"{Decimal(repr(answer)):f}"  # as LaTeX, 1e-07 would be a multiple of e
-    if str(answer).strip().lower() in _NO_ANSWER:
-        raise ValueError(f"the answer is {answer}")
-    return str(answer)
+_DEEPEST_NESTING = 8  # the LaTeX parser's time grows steeply with it
+_CHOICE = re.compile(r"\(([A-J])\)[.:]? ?(.*)|([A-J])(?:\)|[.:] |$) ?(.*)")
+_NO_CHOICE_TEXT = re.compile(r"^[+*/^,=<>≤≥]|\b[A-J]\b")  # a formula goes on, or a second choice follows
+_CLOCK_TIME = re.compile(r"0?(\d{1,2}):([0-5]\d)")
+_NAME = re.compile(r"(?:\\?[a-zA-Z]+ ?)+(?:_\{\w+\})?(?:\([\w, ]*\))?|\([a-zA-Z, ]+\)|\\text\{[^{}]*\}")
 
 
-def reference_text(answer: Any) -> str:
-    """A data file's answer as LaTeX for math-verify. It may be a worked solution, in GSM8K's or MATH's form."""
-    text = answer_text(answer_text(answer).rpartition("####")[2].strip().removesuffix("."))
-    if re.fullmatch(r"-?\d(\.\d+)?e[-+]\d\d", text):  # a float in a table
-        text = f"{Decimal(text):f}"
-    if re.fullmatch(r"-?\d{1,3}(\s\d{3})+", text):
-        text = "".join(text.split())
-    braces = re.sub(r"\\[{}]", "", text)
-    if not text or braces.count("{") != braces.count("}"):
-        raise ValueError(f"the answer {answer!r} is empty or has unbalanced braces")
-    return text if "\\boxed" in text else f"\\boxed{{{text.strip('$')}}}"
+def is_equivalent(answer: str, reference: str) -> bool:
+    if not answer.strip() or len(answer) > 2 * LONGEST_ANSWER:
+        return False
+    if _is_published_exception(answer, reference):
+        return False
+    answer, reference = normalised(answer), normalised(reference)
+    if spelling(answer) == spelling(reference):
+        return True
+    is_too_long = len(answer) > 100 + 4 * len(reference)
+    if is_too_long or max(map(math_structure.depth, (answer, reference))) > _DEEPEST_NESTING:
+        return False
+    (letter, answer), (right_letter, reference) = _choice(answer), _choice(reference)
+    if _is_lower_case_choice(answer, right_letter) or _is_lower_case_choice(reference, letter):
+        return True
+    if letter and right_letter:
+        return letter == right_letter and (not (answer and reference) or _same(parse(answer), parse(reference)))
+    return _same(parse(answer or letter), parse(reference or right_letter))
 
 
-def is_correct(response: str, answer: Any) -> bool:
-    import math_verify  # with SymPy it takes a second, which only a process that scores should pay
-
-    reference = _final_answer(reference_text(answer))
-    if not reference:
-        raise ValueError(f"the reference answer {answer!r} cannot be parsed")
-    return math_verify.verify(reference, _final_answer(response), timeout_seconds=None)
+def _is_published_exception(answer: str, reference: str) -> bool:
+    r"""The published verdicts, with which ours must agree, reject 4:30 \text{ p.m.} for \text{4:30 p.m.}."""
+    return bool(re.match(r"\\text\{\d+:\d\d [ap]\.m\.\}", reference) and re.match(r"\d+:\d\d \\text", answer))
 
 
-def _final_answer(text: str) -> list[Any]:
-    import math_verify
-
-    if "\\boxed" not in text and (marked := _GSM8K_ANSWER.findall(text)):
-        text = marked[-1]
-    elif "\\boxed" not in text and (stated := _STATED_ANSWER.match(text)):
-        text = _boxed_if_a_formula(stated[1]) or text
-    # Left to itself, math-verify joins all boxes into a set, and takes the first number after any "answer", as in
-    # "To find the answer, add 3 and 15".
-    _, box, rest = text.rpartition("\\boxed")
-    conclusion = box + rest if box else re.sub(r"(?i)answer(?![\s*]*(is\b|:|=))", "", text)
-    # It would also report its own timeouts as wrong answers. The reward pool keeps the time instead.
-    box_first = [math_verify.LatexExtractionConfig(boxed_match_priority=0), math_verify.ExprExtractionConfig()]
-    return math_verify.parse(conclusion, box_first, parsing_timeout=None)
+def _choice(answer: str) -> tuple[str, str]:
+    """The letter and the rest of a multiple-choice answer, such as "(B) 12". Either may be empty."""
+    if not (choice := _CHOICE.fullmatch(answer)) or _NO_CHOICE_TEXT.search(rest := choice[2] or choice[4] or ""):
+        return "", answer
+    return choice[1] or choice[3], rest
 
 
-def _boxed_if_a_formula(line: str) -> str | None:
-    """Outside a box or dollar signs, math-verify would read 2\\sqrt{3} as 2."""
-    line = line.strip().rstrip("*.").strip()
-    if "$" in line.replace("\\$", "") or "\\(" in line or "\\[" in line:
-        return None
-    if _WORD.search(line) and re.search(r"\d", line):  # a sentence, or a number and its unit
-        line = _WORD.sub("", line) if re.search(r"[\\^]", line) else ""
-    return f"\\boxed{{{line}}}" if line else None
+def _is_lower_case_choice(answer: str, letter: str) -> bool:
+    return bool(letter) and answer in (letter.lower(), f"({letter.lower()})")
+
+
+def _same(answer: Answer, reference: Answer) -> bool:
+    if isinstance(answer, Relation) and isinstance(reference, Relation):
+        return _same_relation(answer, reference)
+    if _is_unordered(answer) or _is_unordered(reference):
+        return _same_collection(answer, reference)
+    if isinstance(answer, Relation):
+        return (value := _value_of(answer)) is not None and _same(value, reference)
+    if isinstance(reference, Relation):
+        # The equation of a curve is more than its right side.
+        is_a_value = "=" not in reference.signs or _NAME.fullmatch(reference.sides[0]) or _is_arithmetic(reference)
+        return bool(is_a_value) and (value := _value_of(reference)) is not None and _same(answer, value)
+    if isinstance(answer, str) and isinstance(reference, str):
+        return _same_quantity(quantity(answer), quantity(reference))
+    if isinstance(answer, Group) and isinstance(reference, Group):
+        return answer.kind == reference.kind and _same_in_order(answer.parts, reference.parts)
+    return False
+
+
+def _is_unordered(answer: Answer) -> bool:
+    return isinstance(answer, Group) and answer.kind in UNORDERED
+
+
+def _is_arithmetic(equation: Relation) -> bool:
+    return not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", equation.sides[0])
+
+
+def _value_of(relation: Relation) -> Answer | None:
+    """The last side of an equation, or the interval of an inequality."""
+    if set(relation.signs) == {"="}:
+        return parse(relation.sides[-1])
+    solved = solution_set(relation)
+    return solved[1] if solved else None
+
+
+def _same_in_order(answers: list[Answer], references: list[Answer]) -> bool:
+    return len(answers) == len(references) and all(map(_same, answers, references))
+
+
+def _same_collection(answer: Answer, reference: Answer) -> bool:
+    for one, other in ((answer, reference), (reference, answer)):
+        if isinstance(one, Group) and one.kind == "list" and isinstance(other, Group):
+            is_a_tuple = other.kind == "()" and r"\infty" not in str(other)
+            lists_values = other.kind == "list" and all(isinstance(part, str) for part in other.parts)
+            if (is_a_tuple and not any(map(_is_a_range, one.parts))) or (lists_values and _names_unknowns(one)):
+                return _same_in_order(one.parts, other.parts)
+    answers, references = _members(answer), _members(reference)
+    # Every member must be right, so that several guesses earn nothing.
+    return all(any(_same(one, other) for other in references) for one in answers) and all(
+        any(_same(one, other) for one in answers) for other in references
+    )
+
+
+def _is_a_range(answer: Answer) -> bool:
+    return isinstance(answer, Group) or (isinstance(answer, Relation) and "=" not in answer.signs)
+
+
+def _names_unknowns(values: Group) -> bool:
+    """Whether it is like "x = 1, y = 2", in which the order counts, and unlike "x_1 = 1, x_2 = 2"."""
+    names = {part.sides[0].partition("_")[0] for part in values.parts if isinstance(part, Relation)}
+    return len(names) > 1
+
+
+def _members(answer: Answer) -> list[Answer]:
+    if isinstance(answer, Relation) and (value := _value_of(answer)) is not None and _is_unordered(value):
+        return _members(value)
+    return answer.parts if isinstance(answer, Group) and answer.kind in UNORDERED else [answer]
+
+
+def _same_relation(answer: Relation, reference: Relation) -> bool:
+    if set(answer.signs + reference.signs) == {"="}:
+        has_same_subject = spelling(answer.sides[0]) == spelling(reference.sides[0])
+        if has_same_subject and _same(parse(answer.sides[-1]), parse(reference.sides[-1])):
+            return True
+    if answer.signs == reference.signs and len(answer.sides) == 2:
+        differences = ("({}) - ({})".format(*relation.sides) for relation in (answer, reference))
+        if (ratio := math_values.constant_ratio(*differences)) is not None:
+            return answer.signs[0] in "=≠" or bool(ratio > 0)
+    if answer.signs == reference.signs:
+        return _same_in_order(list(map(parse, answer.sides)), list(map(parse, reference.sides)))
+    # One may be an inequality, and the other say that its variable is in an interval.
+    (variable, value), (right_variable, right_value) = _assignment(answer), _assignment(reference)
+    return variable == right_variable and value is not None and right_value is not None and _same(value, right_value)
+
+
+def _assignment(relation: Relation) -> tuple[str, Answer | None]:
+    return solution_set(relation) or (relation.sides[0], _value_of(relation))
+
+
+def _same_quantity(answer: Quantity, reference: Quantity) -> bool:
+    if not answer.has_units_like(reference):
+        return False
+    units = answer.units | reference.units
+    if _same_value(answer.value, reference.value, is_a_time=bool(units & {"am", "pm"})):
+        return True
+    if ("%" in answer.units) == ("%" in reference.units):
+        return False
+    percentage, share = (answer, reference) if "%" in answer.units else (reference, answer)
+    return math_values.equal(f"({percentage.value})/100", share.value)
+
+
+def _same_value(answer: str, reference: str, is_a_time: bool) -> bool:
+    one, other = spelling(answer), spelling(reference)
+    if one == other:
+        return bool(one)
+    if _is_words(one) and _is_words(other):
+        return one.casefold() == other.casefold()
+    if is_a_time or (_CLOCK_TIME.fullmatch(one) and _CLOCK_TIME.fullmatch(other)):  # as ratios, 4:30 would be 2:15
+        return one.lstrip("0").removesuffix(":00") == other.lstrip("0").removesuffix(":00")
+    return math_values.equal(answer, reference)
+
+
+def _is_words(text: str) -> bool:
+    """Whether the order of its letters counts, as in ABC or "east", and unlike in xy."""
+    return bool(re.fullmatch(r"[^\W\d_]{2,}", text)) and not re.fullmatch("(?!no|on)[a-z]{2}", text)

@@ -9,7 +9,7 @@ import reprlib
 import unicodedata
 from typing import Any
 
-from megatron_easyppo.tasks.math_answers import answer_text
+from megatron_easyppo.tasks.math_references import answer_text, refuse_program
 
 _TAIL_CHARACTERS = 300
 _ANSWER_LINE = re.compile(r"answer\s*:\s*(.+)", re.IGNORECASE)
@@ -28,6 +28,8 @@ _DECORATIONS = r"""
 def reference_text(answer: Any) -> str:
     """A data file's answer as it is written. Nothing is extracted from a worked solution."""
     text = answer_text(int(answer) if isinstance(answer, float) and answer.is_integer() else answer)
+    if "\\boxed" not in text:
+        refuse_program(text)
     if "\n" in text.strip() or not _normalised(text) or not is_correct(f"Answer: {text}", text):
         raise ValueError(
             f"task.math_rule=dapo needs the final answer alone, on one line, not {reprlib.repr(answer)}; "

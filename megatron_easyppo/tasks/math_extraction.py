@@ -1,0 +1,222 @@
+"""Where a text gives its final answer. Every pattern here takes time in proportion to the text."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from megatron_easyppo.tasks import math_units
+
+_OPEN_REASONING = re.compile(r"<think>(?:\s*|\n[^<\[\n]*)\Z")  # a template may also write the first words
+_ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL | re.IGNORECASE)
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox|framebox)\s*+\{)|\\.|[{}]")
+_PLACEHOLDER = re.compile(r"(?i)(?:\\(?:text\w*+|boxed|[lc]?dots|[,; ])|(?:your|final|the) |answer|here|[\s{}.?$])*+")
+# A number alone, since a Markdown heading begins in the same way.
+_GSM8K_ANSWER = re.compile(r"####[ \t]*+\$?(-?\d[\d,]*+(?:\.\d++)?)[ \t\r]*+$", re.MULTILINE)
+_ANSWER_LABEL = re.compile(r"answer[ \t*]*+(?:is\b[ \t*]*+:?|[:=])[\s*]*+", re.IGNORECASE)
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")  # GSM8K's solutions have them, and models that learned from those
+
+# What stands between two answers tells whether the second adds to the first or takes its place.
+_LONGEST_LINK = 100
+_RETRACTS = re.compile(r"\b(?:wrong|incorrect|mistake|error|correct\w*|rather|instead|actually|wait|oops|no|not)\b")
+_ADDS = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|otherwise|also|could|might|second|(?:an)?other)\b")
+_CONCLUDES = re.compile(r"\b(?:so|thus|hence|therefore|(?<!and )then|answer|final\w*)\b")
+_WORD = re.compile(r"(?<![\\a-z])[a-z]{3,}")
+_CONJUNCTION = re.compile(r"[\s,(]*+(?:(?:and|or|maybe|perhaps|possibly)\s*+)*+")
+
+_TOKEN = re.compile(
+    r"""
+      (?P<formula>
+          \$\$[^$]++\$\$
+        | \\\[(?:(?!\\[][]).)++\\\]
+        | \\\((?:(?!\\[()]).)++\\\)
+        | (?<!\d)\$(?!\d[\d,.]*+\s++[a-zA-Z]{2})(?:\\\$|[^$\n])++\$(?!\d)  # but not two prices
+      )
+    | (?:sqrt|sin|cos|tan|log|ln|exp|pi)\b
+    | (?P<word>
+          [ap]\.m\b\.? | [a-zA-Z]++'[a-z]++ | [a-zA-Z]{3,} | [aAI](?=\ [a-zA-Z]{2})
+        | (?i:a[mnst]|b[ey]|do|[hmw]e|i[fnst]|my|no|o[fnr]|pm|[st]o|u[ps])\b | [\u0400-\u1fff\u3040-\ud7ff]++
+      )
+    | (?P<stop>
+          [.;:?](?![\w\\]) | [\n"`\#\u3002\uff0c\uff1a] | </?[a-zA-Z]++>
+        | (?<![^\n])[-*]\ (?=\S) | (?<!\w)\*\* | \*\*(?![\w(])  # Markdown's bullets and bold type
+      )
+    | \\[a-zA-Z]++(?:\{[^{}]*+\})? | \\. | \d++[a-zA-Z]*+ | [a-zA-Z]++ | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether the model begins inside <think>. An instruction that names the tag is followed by more text."""
+    return bool(_OPEN_REASONING.match(prompt, max(prompt.rfind("<think>"), 0)))
+
+
+def after_reasoning(prompt: str, turns: list[str]) -> str:
+    """What the last turn says once the reasoning has ended, which is nothing if it never does."""
+    is_reasoning = opens_reasoning(prompt)
+    conclusion = ""
+    for turn in turns:
+        _, closing_tag, conclusion = turn.rpartition("</think>")
+        is_reasoning = "<think>" in conclusion or (is_reasoning and not closing_tag)
+    return "" if is_reasoning else conclusion
+
+
+def final_answer(text: str) -> str:
+    """The answer that a response ends with. Answers that are given together come as one list."""
+    if (marked := marked_answer(text)) is not None:
+        return marked
+    if numbers := _GSM8K_ANSWER.findall(text):
+        return numbers[-1]
+    text = _CALCULATOR_NOTE.sub("", text)
+    return stated_answer(text) or _last_formula(text) or text
+
+
+def marked_answer(text: str) -> str | None:
+    """What the last answer tags hold, or else the last boxes. None if there are neither."""
+    tags = [_Span(*tag.span(), tag[1]) for tag in _ANSWER_TAGS.finditer(text) if not _PLACEHOLDER.fullmatch(tag[1])]
+    if tags:
+        return _listed([_tagged_answer(tag.content) for tag in _last_group(text, tags, _adds_an_answer)])
+    boxes, is_cut_off = _boxes(text)
+    if boxes:
+        return _listed([box.content for box in _last_group(text, boxes, _adds_an_answer)])
+    return "" if is_cut_off else None
+
+
+def stated_answer(text: str) -> str | None:
+    """What follows the last "answer is" or "Answer:"."""
+    labels = list(_ANSWER_LABEL.finditer(text))
+    return _opening_answer(text[labels[-1].end() :]) if labels else None
+
+
+def _tagged_answer(content: str) -> str:
+    content = content.strip()
+    if (boxed := marked_answer(content)) is not None:
+        return boxed
+    if content[0].isalpha() and len(_WORD.findall(content.lower())) > 1:  # a sentence ends with its result
+        return final_answer(content)
+    return _opening_answer(" ".join(content.replace(";", ",").split())) or content
+
+
+def _opening_answer(text: str) -> str | None:
+    """The answer in the first line, which may go on to explain it."""
+    text = re.sub(r"(?i)\A(?:option|choice) ", "", text)
+    line = text.partition("\n")[0].strip()
+    if line.startswith("that "):  # a clause, which ends with its result
+        return _last_formula(line)
+    if denial_or_truth := re.match(r"(yes|no|true|false)(?=[*,.;!]|$)|not\b", line, re.IGNORECASE):
+        return denial_or_truth[0]
+    if re.match(r"\([A-J]\)|[A-J][).:] ", line):  # a choice, and what it stands for
+        return _first_sentence(line)
+    formulas = [span for span in _formulas(text) if span.start == 0 or _is_a_value(span.content)]
+    if not formulas or formulas[0].start > len(line):
+        return None if line.endswith(":") else _first_sentence(line)
+    group = formulas[:1]
+    for formula in formulas[1:]:
+        if not _are_listed(text, group[-1], formula):
+            break
+        group.append(formula)
+    return _listed([formula.content for formula in group])
+
+
+def _first_sentence(line: str) -> str:
+    return re.split(r"(?<=..)\. |, (?:as|since|because|which) | because ", line)[0]
+
+
+def _last_formula(text: str) -> str:
+    formulas = [span for span in _formulas(text) if _is_a_value(span.content)]
+    # At the end of a sentence, an exclamation mark is seldom a factorial.
+    return _listed([span.content.rstrip("!") for span in _last_group(text, formulas, _are_listed)])
+
+
+def _is_a_value(formula: str) -> bool:
+    """A letter alone, as in "the value of $x$", only names something."""
+    return bool(re.search(r"\d|\\[a-zA-Z]|\$[^$]{2}|\\\([^\\]{4}", formula))
+
+
+def _boxes(text: str) -> tuple[list[_Span], bool]:
+    """The outermost boxes that hold something, and whether the text ends inside one."""
+    boxes = []
+    opening, depth = None, 0
+    for token in _BOX_OR_BRACE.finditer(text):
+        if opening is None:
+            if token["box"]:
+                opening, depth = token, 1
+        elif token["box"] or token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+            if depth == 0:
+                boxes.append(_Span(opening.start(), token.end(), text[opening.end() : token.start()]))
+                opening = None
+    return [box for box in boxes if not _PLACEHOLDER.fullmatch(box.content)], opening is not None
+
+
+def _formulas(text: str) -> Iterator[_Span]:
+    """The mathematics in running text: what stands between delimiters, and what is left between words."""
+    start = 0
+    for token in _TOKEN.finditer(text):
+        if not token.lastgroup or (token["word"] and _goes_on(text, start, token)):
+            continue
+        yield from _bare_formula(text, start, token.start())
+        if token["formula"]:
+            yield _Span(*token.span(), token[0])
+        start = token.end()
+    yield from _bare_formula(text, start, len(text))
+
+
+def _goes_on(text: str, start: int, word: re.Match[str]) -> bool:
+    """Whether the word is part of the formula that begins at `start`, as a unit or a product of variables."""
+    if len(word[0]) > 2 and math_units.is_product(word[0]):
+        return True
+    before = text[max(start, word.start() - 3) : word.start()].rstrip(" /")
+    return bool(before) and before[-1] not in ",-(" and math_units.belongs_to_a_number(word[0])
+
+
+def _bare_formula(text: str, start: int, end: int) -> Iterator[_Span]:
+    """It loses the punctuation of the sentence around it."""
+    content = text[start:end].lstrip(" \t,)*/").rstrip(" \t\r,(-*/=")
+    if content.count(")") + content.count("]") > content.count("(") + content.count("["):
+        content = content.removesuffix(")")
+    if re.search(r"\w", content):
+        start = text.index(content, start)
+        # Outside a formula a space counts, so that "30 m" is a length and "30m" a product.
+        with_unit = re.sub(r"^([\d.,]++) ([mgshlL](?:\^\d)?)$", r"\1 \\text{\2}", content)
+        yield _Span(start, start + len(content), with_unit)
+
+
+def _last_group(text: str, spans: list[_Span], joins: Callable[[str, _Span, _Span], bool]) -> list[_Span]:
+    first = len(spans) - 1
+    while first > 0 and joins(text, spans[first - 1], spans[first]):
+        first -= 1
+    return spans[first:]
+
+
+def _are_listed(text: str, first: _Span, second: _Span) -> bool:
+    link = text[first.end : second.start]
+    if re.fullmatch(r"(?: [a-z]++){1,2},? or(?: maybe| perhaps)? ", link):  # as in "7 apples or 8 apples"
+        return True
+    return bool(link.strip()) and "\n" not in link and bool(_CONJUNCTION.fullmatch(link))
+
+
+def _adds_an_answer(text: str, first: _Span, second: _Span) -> bool:
+    link = text[first.end : second.start].lower()
+    if len(link) > _LONGEST_LINK or _RETRACTS.search(link):
+        return False
+    lead_in = re.split(r"[.\n]", link)[-1].lstrip()
+    has_same_lead_in = text[max(first.start - len(lead_in), 0) : first.start].lower() == lead_in
+    if _ADDS.search(link) or ("answer" in lead_in and has_same_lead_in):
+        return True
+    if _CONCLUDES.search(link):
+        return False
+    is_one_sentence = not re.search(r"\.\W*\s", link)
+    return len(_WORD.findall(link)) <= 1 or (is_one_sentence and bool(re.search(r"\band\b|[,;]", link)))
+
+
+def _listed(answers: list[str]) -> str:
+    return ", ".join(dict.fromkeys(answer.strip() for answer in answers))
