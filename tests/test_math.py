@@ -430,7 +430,9 @@ def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):
         ]
     results = scores(math_pool, *(case[:2] for case in cases))
     disagreements = [case for case, score in zip(cases, results, strict=True) if (score.reward > 0) != case[2]]
-    assert len(cases) == 2000 and not disagreements
+    # The published grader wrongly rejects all eight answers to one problem, which spell the same time of day.
+    mistakes = [case for case in cases if case[1] == r"\text{4:30 p.m.}" and r"\boxed{4:30 \text{ p.m.}}" in case[0]]
+    assert (len(cases), len(mistakes)) == (2000, 8) and disagreements == mistakes
 
 
 @pytest.fixture(scope="module")

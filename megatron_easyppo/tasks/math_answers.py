@@ -18,8 +18,6 @@ _NAME = re.compile(r"(?:\\?[a-zA-Z]+ ?)+(?:_\{\w+\})?(?:\([\w, ]*\))?|\([a-zA-Z,
 def is_equivalent(answer: str, reference: str) -> bool:
     if not answer.strip() or len(answer) > 2 * LONGEST_ANSWER:
         return False
-    if _is_published_exception(answer, reference):
-        return False
     answer, reference = normalised(answer), normalised(reference)
     if spelling(answer) == spelling(reference):
         return True
@@ -32,11 +30,6 @@ def is_equivalent(answer: str, reference: str) -> bool:
     if letter and right_letter:
         return letter == right_letter and (not (answer and reference) or _same(parse(answer), parse(reference)))
     return _same(parse(answer or letter), parse(reference or right_letter))
-
-
-def _is_published_exception(answer: str, reference: str) -> bool:
-    r"""The published verdicts, with which ours must agree, reject 4:30 \text{ p.m.} for \text{4:30 p.m.}."""
-    return bool(re.match(r"\\text\{\d+:\d\d [ap]\.m\.\}", reference) and re.match(r"\d+:\d\d \\text", answer))
 
 
 def _choice(answer: str) -> tuple[str, str]:
