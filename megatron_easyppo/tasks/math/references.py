@@ -12,7 +12,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from megatron_easyppo.tasks import math_extraction
+from megatron_easyppo.tasks.math import extraction
 
 LONGEST_ANSWER = 500  # characters
 _MOST_WORDS = 7
@@ -59,13 +59,13 @@ def reference_text(answer: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def _final_answer(answer: str) -> str:
-    text = math_extraction.after_reasoning("", [_without_list(answer)]).strip()
+    text = extraction.after_reasoning("", [_without_list(answer)]).strip()
     marked = _marked_answer(text)
     if marked is None:
         refuse_program(text)
-        marked = math_extraction.stated_answer(text)
+        marked = extraction.stated_answer(text)
     final = answer_text(text if marked is None else marked).strip()
-    if not final or math_extraction.marked_answer(f"\\boxed{{{final}}}") != final:
+    if not final or extraction.marked_answer(f"\\boxed{{{final}}}") != final:
         raise ValueError(f"the answer {reprlib.repr(answer)} is empty or has unbalanced braces")
     if len(final) > LONGEST_ANSWER or (marked is None and _is_worked_solution(final)):
         raise ValueError(
@@ -96,7 +96,7 @@ def _is_worked_solution(text: str) -> bool:
 
 
 def _marked_answer(text: str) -> str | None:
-    if (marked := math_extraction.marked_answer(text)) is not None:
+    if (marked := extraction.marked_answer(text)) is not None:
         return marked
     _, mark, rest = text.rpartition("####")
     is_a_heading = "\n" in rest.strip()

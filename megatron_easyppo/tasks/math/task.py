@@ -2,9 +2,9 @@
 
 import re
 
-from megatron_easyppo.tasks import math_dapo, math_extraction, math_references
 from megatron_easyppo.tasks.code.python import Python
 from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, mentions, with_instruction
+from megatron_easyppo.tasks.math import dapo, extraction, references
 
 _PROGRAM = re.compile(r"<python>.*?</python>", re.DOTALL)
 _CUT_OFF_PROGRAM = re.compile(r"^<python>", re.MULTILINE)  # it must begin a line, since a sentence may mention the tag
@@ -29,10 +29,10 @@ class Math(BuiltInTask):
 
     def prompt(self, problem: Problem) -> Chat:
         if self.uses_dapo_rule:
-            math_dapo.reference_text(problem.answer)
+            dapo.reference_text(problem.answer)
             return with_instruction(problem.prompt, _ASK_FOR_ANSWER_LINE, unless=_ANSWER_LABEL)
         if self.needs_answer:
-            math_references.reference_text(problem.answer)
+            references.reference_text(problem.answer)
         return problem.prompt
 
     def warnings(self, problem: Problem) -> list[str]:
@@ -40,8 +40,8 @@ class Math(BuiltInTask):
             return []
         if self.uses_dapo_rule:
             return self._dapo_warnings(problem)
-        reference = math_references.reference_text(problem.answer)
-        if math_references.is_sentence(reference):
+        reference = references.reference_text(problem.answer)
+        if references.is_sentence(reference):
             return [f"{_SENTENCE_WARNING}, or mark it with \\boxed{{}}"]
         if _NUMBER_AND_LETTER.fullmatch(reference):
             return [
@@ -51,14 +51,14 @@ class Math(BuiltInTask):
         return []
 
     def _dapo_warnings(self, problem: Problem) -> list[str]:
-        reference = math_dapo.reference_text(problem.answer)
-        found = [_SENTENCE_WARNING] if math_references.is_sentence(reference) else []
+        reference = dapo.reference_text(problem.answer)
+        found = [_SENTENCE_WARNING] if references.is_sentence(reference) else []
         if not mentions(problem.prompt, _ANSWER_LABEL):
             found.append(
                 f'do not ask for "{_ANSWER_LABEL}", which task.math_rule=dapo needs, so an instruction is put before '
                 "their prompts; with task.math_rule=equivalent they stay as they are"
             )
-        if math_dapo.is_unusual_number(reference):
+        if dapo.is_unusual_number(reference):
             found.append(
                 "have a number in an unusual form as the answer, like 025 or 25.0, for which task.math_rule=dapo "
                 "counts 25 as wrong; write such numbers plainly, or set task.math_rule=equivalent"
@@ -67,19 +67,19 @@ class Math(BuiltInTask):
 
     def score(self, problem: Problem, turns: list[Turn]) -> float:
         if self.uses_dapo_rule:
-            return self._reward(math_dapo.is_correct(turns[-1].text, math_dapo.reference_text(problem.answer)))
-        conclusion = math_extraction.after_reasoning(problem.rendered_prompt, [turn.text for turn in turns])
-        answer = math_extraction.final_answer(conclusion)
-        return self._reward(_is_equivalent(answer, math_references.reference_text(problem.answer)))
+            return self._reward(dapo.is_correct(turns[-1].text, dapo.reference_text(problem.answer)))
+        conclusion = extraction.after_reasoning(problem.rendered_prompt, [turn.text for turn in turns])
+        answer = extraction.final_answer(conclusion)
+        return self._reward(_is_equivalent(answer, references.reference_text(problem.answer)))
 
     def reference(self, problem: Problem) -> str | None:
         if self.uses_dapo_rule:
-            return f"{_ANSWER_LABEL} {math_dapo.reference_text(problem.answer)}"
+            return f"{_ANSWER_LABEL} {dapo.reference_text(problem.answer)}"
         try:
-            reference = math_references.reference_text(problem.answer)
+            reference = references.reference_text(problem.answer)
         except ValueError:  # a user's own reward takes any answer
             return None
-        end_of_reasoning = "</think>\n\n" if math_extraction.opens_reasoning(problem.rendered_prompt) else ""
+        end_of_reasoning = "</think>\n\n" if extraction.opens_reasoning(problem.rendered_prompt) else ""
         return f"{end_of_reasoning}\\boxed{{{reference}}}"
 
 
@@ -123,6 +123,6 @@ def _without_programs(text: str) -> str:
 
 def _is_equivalent(answer: str, reference: str) -> bool:
     # With SymPy the import takes a second, which only a process that scores should pay.
-    from megatron_easyppo.tasks.math_answers import is_equivalent
+    from megatron_easyppo.tasks.math.equivalence import is_equivalent
 
     return is_equivalent(answer, reference)

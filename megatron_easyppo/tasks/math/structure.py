@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from megatron_easyppo.tasks.math_notation import GROUPED_DIGITS
+from megatron_easyppo.tasks.math.notation import GROUPED_DIGITS
 
 UNORDERED = ("list", "set", "union")
 _BRACKET = r"(?P<opens>[([{]|\\begin)|(?P<closes>[)\]}]|\\end)"

@@ -9,7 +9,7 @@ import reprlib
 import unicodedata
 from typing import Any
 
-from megatron_easyppo.tasks.math_references import answer_text, refuse_program
+from megatron_easyppo.tasks.math.references import answer_text, refuse_program
 
 _TAIL_CHARACTERS = 300
 _ANSWER_LINE = re.compile(r"answer\s*:\s*(.+)", re.IGNORECASE)

@@ -14,7 +14,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy
 from sympy.core.function import AppliedUndef
 from sympy.functions.elementary.trigonometric import TrigonometricFunction
 
-from megatron_easyppo.tasks.math_notation import GROUPED_DIGITS
+from megatron_easyppo.tasks.math.notation import GROUPED_DIGITS
 
 _DIGITS = 300  # to which irrational numbers are computed
 _ROUNDING_ERROR = sympy.Rational(1, 10**250)  # a difference this much smaller than its terms is zero

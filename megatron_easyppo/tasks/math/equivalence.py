@@ -2,11 +2,12 @@
 
 import re
 
-from megatron_easyppo.tasks import math_structure, math_values
-from megatron_easyppo.tasks.math_notation import normalised, spelling
-from megatron_easyppo.tasks.math_references import LONGEST_ANSWER
-from megatron_easyppo.tasks.math_structure import UNORDERED, Answer, Group, Relation, parse, solution_set
-from megatron_easyppo.tasks.math_units import Quantity, quantity
+from megatron_easyppo.tasks.math import structure
+from megatron_easyppo.tasks.math.notation import normalised, spelling
+from megatron_easyppo.tasks.math.references import LONGEST_ANSWER
+from megatron_easyppo.tasks.math.structure import UNORDERED, Answer, Group, Relation, parse, solution_set
+from megatron_easyppo.tasks.math.units import Quantity, quantity
+from megatron_easyppo.tasks.math.values import constant_ratio, equal
 
 _DEEPEST_NESTING = 8  # the LaTeX parser's time grows steeply with it
 _CHOICE = re.compile(r"\(([A-J])\)[.:]? ?(.*)|([A-J])(?:\)|[.:] |$) ?(.*)")
@@ -22,7 +23,7 @@ def is_equivalent(answer: str, reference: str) -> bool:
     if spelling(answer) == spelling(reference):
         return True
     is_too_long = len(answer) > 100 + 4 * len(reference)
-    if is_too_long or max(map(math_structure.depth, (answer, reference))) > _DEEPEST_NESTING:
+    if is_too_long or max(map(structure.depth, (answer, reference))) > _DEEPEST_NESTING:
         return False
     (letter, answer), (right_letter, reference) = _choice(answer), _choice(reference)
     if _is_lower_case_choice(answer, right_letter) or _is_lower_case_choice(reference, letter):
@@ -118,7 +119,7 @@ def _same_relation(answer: Relation, reference: Relation) -> bool:
             return True
     if answer.signs == reference.signs and len(answer.sides) == 2:
         differences = ("({}) - ({})".format(*relation.sides) for relation in (answer, reference))
-        if (ratio := math_values.constant_ratio(*differences)) is not None:
+        if (ratio := constant_ratio(*differences)) is not None:
             return answer.signs[0] in "=≠" or bool(ratio > 0)
     if answer.signs == reference.signs:
         return _same_in_order(list(map(parse, answer.sides)), list(map(parse, reference.sides)))
@@ -140,7 +141,7 @@ def _same_quantity(answer: Quantity, reference: Quantity) -> bool:
     if ("%" in answer.units) == ("%" in reference.units):
         return False
     percentage, share = (answer, reference) if "%" in answer.units else (reference, answer)
-    return math_values.equal(f"({percentage.value})/100", share.value)
+    return equal(f"({percentage.value})/100", share.value)
 
 
 def _same_value(answer: str, reference: str, is_a_time: bool) -> bool:
@@ -151,7 +152,7 @@ def _same_value(answer: str, reference: str, is_a_time: bool) -> bool:
         return one.casefold() == other.casefold()
     if is_a_time or (_CLOCK_TIME.fullmatch(one) and _CLOCK_TIME.fullmatch(other)):  # as ratios, 4:30 would be 2:15
         return one.lstrip("0").removesuffix(":00") == other.lstrip("0").removesuffix(":00")
-    return math_values.equal(answer, reference)
+    return equal(answer, reference)
 
 
 def _is_words(text: str) -> bool:

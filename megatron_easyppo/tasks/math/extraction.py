@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from megatron_easyppo.tasks import math_units
+from megatron_easyppo.tasks.math import units
 
 _OPEN_REASONING = re.compile(r"<think>(?:\s*|\n[^<\[\n]*)\Z")  # a template may also write the first words
 _ANSWER_TAGS = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL | re.IGNORECASE)
@@ -172,10 +172,10 @@ def _formulas(text: str) -> Iterator[_Span]:
 
 def _goes_on(text: str, start: int, word: re.Match[str]) -> bool:
     """Whether the word is part of the formula that begins at `start`, as a unit or a product of variables."""
-    if len(word[0]) > 2 and math_units.is_product(word[0]):
+    if len(word[0]) > 2 and units.is_product(word[0]):
         return True
     before = text[max(start, word.start() - 3) : word.start()].rstrip(" /")
-    return bool(before) and before[-1] not in ",-(" and math_units.belongs_to_a_number(word[0])
+    return bool(before) and before[-1] not in ",-(" and units.belongs_to_a_number(word[0])
 
 
 def _bare_formula(text: str, start: int, end: int) -> Iterator[_Span]:
