@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 
 import pytest
@@ -28,6 +29,12 @@ def offered(function):
 def calling(name, arguments):
     call = {"role": "assistant", "tool_calls": offered({"name": name, "arguments": arguments})}
     return [USER, call, {"role": "tool", "content": "7"}]
+
+
+@pytest.fixture(autouse=True)
+def warnings_reach_caplog(monkeypatch):
+    """A command that an earlier test ran in this process keeps the package's log to itself."""
+    monkeypatch.setattr(logging.getLogger("megatron_easyppo"), "propagate", True)
 
 
 @pytest.fixture
@@ -286,3 +293,10 @@ def test_a_prompt_template_chooses_the_columns_but_blanks_and_pictures_are_count
     read(COLUMNS | {"image": "figs.png"}, settings={"data.prompt_template": "{note} {Question}"})
     blank, picture = caplog.messages
     assert "have nothing under 'note'" in blank and "under 'image', which is left out" in picture
+
+
+@pytest.mark.parametrize(("field", "warnings"), [("{options}", 1), ("{options:lettered}", 0), ("{labelled}", 0)])
+def test_options_need_letters_if_the_answer_is_one(tmp_path, caplog, field, warnings):
+    row = {"options": ["A fig", "A pear"], "labelled": ["(A) fig", "(B) pear"], "answer": "A"}
+    load(write(tmp_path / "a.jsonl", [row]), **{"data.prompt_template": f"Which?\\n{field}"})
+    assert caplog.text.count("{options:lettered}") == warnings

@@ -57,6 +57,14 @@ def test_the_index_follows_the_corpus(corpus):
     assert "The Minho is a border." in found(task_with(corpus=str(corpus)), "Minho")
 
 
+def test_an_accent_matches_however_it_is_stored(corpus):
+    joined, apart = "\N{LATIN CAPITAL LETTER E WITH ACUTE}vora", "E\N{COMBINING ACUTE ACCENT}vora"
+    tiny.write_jsonl(corpus, [{"text": f"{apart} is a town."}])
+    task = task_with(corpus=str(corpus))
+    assert "is a town" in found(task, joined) and "is a town" in found(task, apart)
+    assert task.score(Problem("", apart), [Turn(f"<answer>{joined}</answer>")])["score"] == 1
+
+
 def test_a_passage_with_half_a_character_is_refused(corpus):
     """bm25s would index it but not store it, and so shift every later passage."""
     tiny.write_jsonl(corpus, [{"text": "Half \ud83d"}, *PASSAGES])

@@ -64,12 +64,12 @@ class Tasks:
                     "task.by_source: %s matches none of the data sources (%s)", pattern, ", ".join(sorted(sources))
                 )
         for source in sorted(sources):
-            if self._pattern_for(source) is None and (pattern := self._pattern_but_for_case(source)):
+            if self._pattern_for(source) is None and (similar := self._pattern_but_for_case(source)):
                 log.warning(
                     "task.by_source: the data source %s goes to the task %s, as it differs from %s in letter case",
                     source,
                     self._config.name,
-                    pattern,
+                    similar,
                 )
 
     def _pattern_for(self, source: str) -> str | None:

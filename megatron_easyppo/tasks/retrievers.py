@@ -4,9 +4,10 @@ import hashlib
 import json
 import shutil
 import tempfile
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 from urllib.parse import urlsplit
 
 from megatron_easyppo.errors import UserError
@@ -19,6 +20,7 @@ from megatron_easyppo.tasks.services import cache_folder, request_json, server_l
 _MAX_PASSAGE_MEGABYTES = 64
 _SECONDS_PER_FURTHER_QUERY = 1
 _TEXT_KEYS = ("contents", "text")
+_NORMAL_FORM: Final = "NFC"  # so that a word matches whether its accents are stored with their letters or after them
 _WORDS: dict[str, Any] = {"stopwords": "en", "token_pattern": r"\w+", "show_progress": False}
 
 
@@ -54,6 +56,7 @@ class Index:
         state = [
             bm25s.__version__,
             _WORDS,
+            _NORMAL_FORM,
             *((path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in files),
         ]
         self._folder = (
@@ -72,6 +75,7 @@ class Index:
     def _best_passages(self, query: str, count: int) -> list[str]:
         import bm25s
 
+        query = unicodedata.normalize(_NORMAL_FORM, query)
         if not (words := self._index.get_tokens_ids(bm25s.tokenize(query, return_ids=False, **_WORDS)[0])):
             return []
         scores = self._index.get_scores_from_ids(words)
@@ -83,7 +87,8 @@ class Index:
 def _build(files: list[Path], folder: Path) -> None:
     import bm25s
 
-    if not (passages := [passage for path in files for passage in _read_passages(path)]):
+    passages = [unicodedata.normalize(_NORMAL_FORM, passage) for path in files for passage in _read_passages(path)]
+    if not passages:
         raise UserError(f"task.corpus has no passages: {', '.join(map(str, files))}")
     index = bm25s.BM25()
     index.index(bm25s.tokenize(passages, **_WORDS), show_progress=False)

@@ -2,6 +2,7 @@
 
 import re
 import string
+import unicodedata
 from functools import cached_property
 from typing import Any
 
@@ -92,6 +93,7 @@ def _gold_answers(answer: Any) -> list[str]:
 
 
 def _normalised(text: str) -> str:
+    text = unicodedata.normalize("NFC", text)
     words = text.lower().translate(str.maketrans("", "", string.punctuation))
     # An answer such as "The The" would otherwise equal an empty one.
     return " ".join(re.sub(r"\b(a|an|the)\b", " ", words).split() or words.split() or text.split())

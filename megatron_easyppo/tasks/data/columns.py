@@ -15,7 +15,7 @@ from megatron_easyppo.tasks.data.messages import holds_messages, read_chat, read
 from megatron_easyppo.tasks.data.prompt_template import PromptTemplate
 from megatron_easyppo.tasks.data.unseen import TEXT_ONLY, media_column
 from megatron_easyppo.tasks.data.values import is_empty, without_nulls
-from megatron_easyppo.tasks.interface import Chat, Problem, as_messages, mentions
+from megatron_easyppo.tasks.interface import Chat, Problem, as_messages, mentions, question_of
 
 # In order of precedence. A dot reaches into a nested column.
 PROMPT_KEYS = ("prompt", "question", "problem", "input", "messages", "conversations", "conversation", "instruction")
@@ -88,6 +88,11 @@ class ProblemReader:
         used = {column.name for column in (*prompt_columns, answer_column, source_column) if column}
         unused = {name: value for name, value in row.items() if name not in used}
         warnings = self._review_prompt(prompt, prompt_columns, unused)
+        if _names_unlabelled_option(answer, prompt, prompt_columns):
+            warnings.append(
+                "have a letter as the answer, but show their options without letters; "
+                "in data.prompt_template, write the list as in {options:lettered}"
+            )
         if (system := find(unused, _SYSTEM_KEYS)) and not is_empty(system.value):
             if not isinstance(system.value, str):
                 raise ValueError(f"the column {system.name!r} must hold the text of a system message")
@@ -141,7 +146,7 @@ class ProblemReader:
                 f"in a file with semicolons, the answer {answer!r} could be read in two ways; "
                 "save the file with commas or tabs between its cells, and with decimal points"
             )
-        if _TOTAL.fullmatch(str(prompt_columns[0].value)):
+        if not self._template and _TOTAL.fullmatch(str(prompt_columns[0].value)):
             raise ValueError(f"{prompt_columns[0].value!r} looks like a spreadsheet's row of totals; remove it")
         cells = [answer, *(column.value for column in prompt_columns)]
         if any(isinstance(cell, str) and _UNREAD_LIST.match(cell) for cell in cells):
@@ -186,6 +191,13 @@ def _require_unseen(answer: Column, prompt_columns: list[Column]) -> None:
                 f"the prompt would show the answer, as both come from the column {column.name!r}; "
                 "change data.prompt_template, data.prompt_key or data.answer_key"
             )
+
+
+def _names_unlabelled_option(answer: Any, prompt: Chat, prompt_columns: list[Column]) -> bool:
+    if not (isinstance(answer, str) and len(answer) == 1 and answer.isupper()):
+        return False
+    has_list = any(isinstance(column.value, list) and not holds_messages(column.value) for column in prompt_columns)
+    return has_list and not re.search(rf"(?m)^\W*{answer}(\W*$|[.):\]])", question_of(prompt))
 
 
 def _without_null_arguments(prompt: Chat) -> Chat:
