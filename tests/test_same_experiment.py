@@ -79,6 +79,7 @@ def test_another_method_reward_or_task_needs_the_setting_that_the_refusal_gives_
     with pytest.raises(UserError, match=rf"{key} was .* another (method|reward|task)") as refusal:
         find(changed)
     accepted = re.search(r"'run.accept_changes=(.*)'", str(refusal.value))[1]
+    assert accepted == f"[run.seed, {key}]"
     fork = {"run.fork": resumable["run.dir"], "run.dir": resumable["run.dir"].parent / "fork"}
     for way in ({"run.accept_changes": accepted}, fork):
         assert any(change.startswith(key) for change in find(changed | way).changes)

@@ -1,6 +1,6 @@
 """The settings that differ from a checkpoint's, and which of them make the run another experiment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,12 @@ _METHOD_SWITCHES = {
     *(f"actor.{name}" for name in ("dual_clip", "importance_cap", "kl_coef", "entropy_coef", "positive_example_coef")),
     "critic.value_clip",
 }
+# Choosing a loss or an estimator sets these keys too, so accepting that choice accepts them.
+_SET_BY = {
+    "actor.loss": ("actor.dual_clip", "actor.importance_cap"),
+    "critic.loss": ("critic.value_clip",),
+    "advantage.estimator": ("advantage.whiten", "actor.importance_cap"),
+}
 _REWARD_KEYS = {
     *(f"task.{name}" for name in ("reward", "math_rule", "reward_range", "truncated_reward")),
     *(f"advantage.{name}" for name in ("overlong_buffer_fraction", "overlong_penalty")),
@@ -30,7 +36,11 @@ _TASK_KEYS = {
     *(f"data.{name}" for name in ("source_key", "apply_chat_template", "template_args")),
 }
 # What a run used, if its checkpoint is older than the key.
-_BEFORE_THE_KEY_EXISTED = {"task.math_rule": "equivalent", "data.prompt_template": None, "data.template_args": {}}
+_BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
+    "task.math_rule": "equivalent",
+    "data.prompt_template": None,
+    "data.template_args": {},
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,8 @@ def find_changes(manifest: dict[str, Any], config: Config) -> list[Change]:
             has_only_moved = key in CODE_KEYS
             part = None if has_only_moved else _part_of_experiment(key, old, new, config)
             changes.append(Change(key, description, part))
-    return changes
+    implied = {key for change in changes if change.part for key in _SET_BY.get(change.key, ())}
+    return [replace(change, part=None) if change.key in implied else change for change in changes]
 
 
 def _part_of_experiment(key: str, old: Any, new: Any, config: Config) -> str | None:

@@ -151,7 +151,7 @@ def _offering_to_fall_back(checkpoint: Path, config: Config) -> Iterator[None]:
     except DamagedCheckpoint as error:
         is_own = checkpoint.parent == RunFolder(Path(config.run.dir)).checkpoints
         remedy = how_to_fall_back(checkpoint) if is_own else "Or name another checkpoint in run.fork"
-        raise DamagedCheckpoint(f"{error}. {remedy}") from None
+        raise UserError(f"{error}. {remedy}") from None
 
 
 def _another_model(checkpoint: Path, manifest: dict[str, Any], config: Config) -> UserError:

@@ -81,8 +81,8 @@ def _installed_in(package: str) -> list[str]:
     """The folders that Python would import a top-level module from. Finding that one's spec does not import it."""
     with suppress(ImportError, ValueError):
         if package not in _NEVER_FOLLOWED and (spec := find_spec(package)):
-            places = spec.submodule_search_locations or [spec.origin]
-            return [str(Path(place).parent) for place in places if place]
+            places = spec.submodule_search_locations or ([spec.origin] if spec.origin else [])
+            return [str(Path(place).parent) for place in places]
     return []
 
 
