@@ -67,6 +67,43 @@ def pairs(table):
 EQUAL = r"""
     -3h + 8 | 8 - 3h
     2ba | 2ab
+    pqr | rqp
+    bca | abc
+    nRT | TnR
+    ad - bc | da - cb
+    \frac13 mg | \frac{gm}{3}
+    3^T | 3 \cdot 3^{T-1}
+    \ln 3 \cdot y | y \ln 3
+    \sqrt{uv} | \sqrt{u}\sqrt{v}
+    {6 \choose 2} | 15
+    \lg 1000 | 3
+    \operatorname{arctan} 1 | \frac{\pi}{4}
+    2\varepsilon | \epsilon + \epsilon
+    \Large \color{blue}{7} | 7
+    \\frac{3}{4} | 0.75
+    4 x 10^3 | 4000
+    \frac16 \text{ (about 0.17)} | \frac16
+    \frac14 \text{ (or 0.25)} | \frac14
+    Rs. 40 | 40
+    3 \text{ T} | 3
+    8\,\Omega | 8
+    8\,\mu\text{m} | 8
+    8 \frac{\text{km}}{\text{h}} | 8
+    40 \text{ (D)} | D
+    \text{(D) I only} | D
+    g(x) = 3x - 1 | y = -1 + 3x
+    x_1 = 4, x_2 = 5 | x = 5, x = 4
+    (p, q) = (3, 8) | p = 3, q = 8
+    x = \{\pm 2, 7\} | 7, 2, -2
+    t > 2 \text{ and } t \ne 5 | t \ne 5, t > 2
+    \{x \mid x \le 4\} | (-\infty, 4]
+    \mathbb{R} \setminus \{3\} | x \ne 3
+    \begin{cases} x = 3 \\ y = 8 \end{cases} | x = 3, y = 8
+    \left\{\begin{array}{l} x = 3 \\ y = 8 \end{array}\right. | (3, 8)
+    \frac13 \begin{pmatrix} 1 \\[4pt] -6 \end{pmatrix} | \begin{pmatrix} 1/3 \\ -2 \end{pmatrix}
+    d(n - 1) | nd - d
+    f(x) = 2x \text{ for all } x \in \mathbb{R} | f(x) = 2x
+    3或4 | 4, 3
     n^2 + n | n(n+1)
     \frac{1}{\sqrt2} | \frac{\sqrt{2}}{2}
     \sqrt{3+2\sqrt2} | 1+\sqrt2
@@ -158,6 +195,18 @@ EQUAL = r"""
 DIFFERENT = r"""
     8 - 3h | 5
     5m | 5
+    3x - 8y = 0 | 0
+    x^2 + y^2 = 9 | 9
+    \frac13 mg | \frac13
+    2\Omega | 2
+    8\,\mu\text{m} | 8 \text{ m}
+    \frac{dy}{dx} | \frac{y}{x}
+    \text{tea} | \text{eat}
+    no | on
+    AB | ab
+    f(x) = 2x | g(x) = 2x
+    x_1 = 4 | x_2 = 4
+    (p, q) = (3, 8) | p = 8, q = 3
     5 s | 5
     3c | 3d
     3bc | 3
@@ -270,6 +319,38 @@ def test_different_answers_match_neither_way(one, other):
         ("It costs $5 today and $6 tomorrow.", "6", "5"),
         ("So 12 is the value of $x$.", "12", "x"),
         ("She has 14!", "14", "1"),
+        (r"\boxed{m + n = 14}", "14", "7"),
+        (r"\boxed{f^{-1}(x) = 2x}", "2x", "2"),
+        ("**Final Answer:** The cost of 4 hats is $36.\n\nThat took 2 tries.", "36", "4"),
+        ("Answer:\n1. She has 4 + 2 = 6 hats.\n\n2. They cost $36.", "36", "1"),
+        ("Answer: She earns $36 in 4 days.", "36", "4"),
+        ("Answer: After 4 days, she has 36 hats.", "36", "4"),
+        ("It takes 2 hours (120 minutes).", "2", "240"),
+        ("Answer: 4 hats * $9 = $36", "36", "4"),
+        ("So she earns **$36** in 4 days.", "36", "4"),
+        ("**1. Multiply** 4 * 9 = 36", "36", "1"),
+        ("The answer is 36 (4 hats at $9).", "36", "4"),
+        ("The answer is 36 — 4 times 9.", "36", "4"),
+        ("The answer is 36 ✅", "36", "3"),
+        ("The total is 36<|im_end|>", "36", "3"),
+        ('{"answer": 36}', "36", "3"),
+        ("So 2x = 72 => x = 36", "36", "72"),
+        (r"\begin{align*} x &= 4 \cdot 9 \\ &= 36 \end{align*}", "36", "9"),
+        ("Thus\n\\[ a - b \\]", "a - b", "a"),
+        ("The answer is 36. This answer is reasonable.", "36", "reasonable"),
+        ("The force is 36 N.", "36", r"36 \text{ J}"),
+        ("He has 36 T-shirts.", "36", "36T"),
+        ("The answer is $4$ million.", "4000000", "4"),
+        ("The answer is negative 4.", "-4", "4"),
+        ("The answer is arctan(4).", r"\arctan 4", "4"),
+        ("The answer is 4 : 9.", "4:9", "4"),
+        ("The answer is ax + by.", "by + ax", "ax"),
+        ("The answer is **4** or **9**.", "4, 9", "4"),
+        ("As 4 is even, the correct option is (D).", "D", "4"),
+        ("The answer is A because 4 is even.", "A", "4"),
+        ("4是偶数。故选D。", "D", "4"),
+        (r"One is \boxed{4}. The second is twice that, so the answer is \boxed{8}.", "8", "4, 8"),
+        (r"We get \boxed{36}, which is \boxed{D}.", "D", "C"),
         ("所以一共有18个。", "18", "1"),
     ],
 )
@@ -285,6 +366,7 @@ def test_the_final_answer_of_a_response(response, right, wrong):
         "<think><answer>9</answer></think>I give up.",
         r"It is \boxed{9",
         "The answer is not 9.",
+        "The answer is less than 9.",
     ],
 )
 def test_a_response_without_a_conclusion_earns_nothing(response):
@@ -380,6 +462,11 @@ def test_a_reference_that_no_response_could_match_is_refused(reference, message)
         MATH.prompt(Problem("", reference))
 
 
+def test_words_inside_a_formula_make_no_worked_solution():
+    cases = "\\begin{cases}\n1 & \\text{if it is odd} \\\\\n2 & \\text{if it is even}\n\\end{cases}"
+    assert verdict(rf"\boxed{{{cases}}}", cases) == 1
+
+
 def test_a_doubtful_reference_brings_a_warning():
     def warnings(reference, task=MATH):
         return " ".join(task.warnings(Problem("Answer:", reference)))
@@ -397,7 +484,7 @@ def test_an_answer_that_is_too_large_to_compute_is_wrong(answer):
     assert verdict(rf"\boxed{{{answer}}}", 3) == 0
 
 
-@pytest.mark.parametrize("piece", [r"\boxed{3} ", "<answer> ", "see <python> ", "answer: ", "{", r"\( "])
+@pytest.mark.parametrize("piece", [r"\boxed{3} ", "<answer> ", "see <python> ", "answer: ", "{", r"\( ", "1 ("])
 def test_a_megabyte_of_repeats_is_judged(piece):
     """A search that starts afresh at each repeat would take hours."""
     task = Tasks(TaskConfig(name="math_python")).of("")

@@ -6,14 +6,19 @@ from megatron_easyppo.tasks.math import structure
 from megatron_easyppo.tasks.math.notation import normalised, spelling
 from megatron_easyppo.tasks.math.references import LONGEST_ANSWER
 from megatron_easyppo.tasks.math.structure import UNORDERED, Answer, Group, Relation, parse, solution_set
-from megatron_easyppo.tasks.math.units import Quantity, quantity
+from megatron_easyppo.tasks.math.units import Quantity, is_product, quantity
 from megatron_easyppo.tasks.math.values import constant_ratio, equal
 
 _DEEPEST_NESTING = 8  # the LaTeX parser's time grows steeply with it
-_CHOICE = re.compile(r"\(([A-J])\)[.:]? ?(.*)|([A-J])(?:\)|[.:] |$) ?(.*)")
-_NO_CHOICE_TEXT = re.compile(r"^[+*/^,=<>≤≥]|\b[A-J]\b")  # a formula goes on, or a second choice follows
+_CHOICES = [
+    re.compile(r"(?:[oO]ption )?\((?P<letter>[A-J])\)[.:]? ?(?P<rest>.*)"),
+    re.compile(r"(?:[oO]ption )?(?P<letter>[A-J])(?:[).]|: |(?= \(\d+\)$)|$) ?(?P<rest>.*)"),
+    re.compile(r"(?P<rest>[^,]*[\d}]),? \((?P<letter>[A-J])\)"),
+]
+# A formula goes on, or a second choice follows.
+_NO_CHOICE_TEXT = re.compile(r"^[+*/^,=<>≤≥]|(?:^|[,(] ?)[A-J]\b(?! [a-z])|\b[A-J][).:]")
 _CLOCK_TIME = re.compile(r"0?(\d{1,2}):([0-5]\d)")
-_NAME = re.compile(r"(?:\\?[a-zA-Z]+ ?)+(?:_\{\w+\})?(?:\([\w, ]*\))?|\([a-zA-Z, ]+\)|\\text\{[^{}]*\}")
+_NAME = re.compile(r"(?:\\?[a-zA-Z]+ ?)+(?:_\{\w+\})?(?:\([-\w, ]*\))?|\([a-zA-Z, ]+\)|\|\w+\||\\text\{[^{}]*\}")
 
 
 def is_equivalent(answer: str, reference: str) -> bool:
@@ -35,9 +40,10 @@ def is_equivalent(answer: str, reference: str) -> bool:
 
 def _choice(answer: str) -> tuple[str, str]:
     """The letter and the rest of a multiple-choice answer, such as "(B) 12". Either may be empty."""
-    if not (choice := _CHOICE.fullmatch(answer)) or _NO_CHOICE_TEXT.search(rest := choice[2] or choice[4] or ""):
-        return "", answer
-    return choice[1] or choice[3], rest
+    for pattern in _CHOICES:
+        if (choice := pattern.fullmatch(answer)) and not _NO_CHOICE_TEXT.search(choice["rest"]):
+            return choice["letter"], choice["rest"]
+    return "", answer
 
 
 def _is_lower_case_choice(answer: str, letter: str) -> bool:
@@ -50,7 +56,7 @@ def _same(answer: Answer, reference: Answer) -> bool:
     if _is_unordered(answer) or _is_unordered(reference):
         return _same_collection(answer, reference)
     if isinstance(answer, Relation):
-        return (value := _value_of(answer)) is not None and _same(value, reference)
+        return not _is_a_condition(answer) and (value := _value_of(answer)) is not None and _same(value, reference)
     if isinstance(reference, Relation):
         # The equation of a curve is more than its right side.
         is_a_value = "=" not in reference.signs or _NAME.fullmatch(reference.sides[0]) or _is_arithmetic(reference)
@@ -70,6 +76,14 @@ def _is_arithmetic(equation: Relation) -> bool:
     return not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", equation.sides[0])
 
 
+def _is_a_condition(relation: Relation) -> bool:
+    """Whether it is an equation like 5x - 7y = 0, as opposed to a result like m + n = 17 or 12 + 5 = 17."""
+    if relation.signs != ["="] or _is_arithmetic(relation) or re.match("[a-zA-Z]{3,} ", relation.sides[0]):
+        return False
+    terms = re.sub(r"_\{[^{}]*\}|\([^()]*\)", "", relation.sides[0])
+    return bool(re.search(r"[^{][-+]", terms) and re.search(r"\d", terms))
+
+
 def _value_of(relation: Relation) -> Answer | None:
     """The last side of an equation, or the interval of an inequality."""
     if set(relation.signs) == {"="}:
@@ -84,6 +98,8 @@ def _same_in_order(answers: list[Answer], references: list[Answer]) -> bool:
 
 def _same_collection(answer: Answer, reference: Answer) -> bool:
     for one, other in ((answer, reference), (reference, answer)):
+        if isinstance(other, Relation) and other.sides[0].startswith("(") and other.signs == ["="]:  # (x, y) = (1, 2)
+            other = parse(other.sides[1])
         if isinstance(one, Group) and one.kind == "list" and isinstance(other, Group):
             is_a_tuple = other.kind == "()" and r"\infty" not in str(other)
             lists_values = other.kind == "list" and all(isinstance(part, str) for part in other.parts)
@@ -114,7 +130,7 @@ def _members(answer: Answer) -> list[Answer]:
 
 def _same_relation(answer: Relation, reference: Relation) -> bool:
     if set(answer.signs + reference.signs) == {"="}:
-        has_same_subject = spelling(answer.sides[0]) == spelling(reference.sides[0])
+        has_same_subject = _same_subject(spelling(answer.sides[0]), spelling(reference.sides[0]))
         if has_same_subject and _same(parse(answer.sides[-1]), parse(reference.sides[-1])):
             return True
     if answer.signs == reference.signs and len(answer.sides) == 2:
@@ -126,6 +142,12 @@ def _same_relation(answer: Relation, reference: Relation) -> bool:
     # One may be an inequality, and the other say that its variable is in an interval.
     (variable, value), (right_variable, right_value) = _assignment(answer), _assignment(reference)
     return variable == right_variable and value is not None and right_value is not None and _same(value, right_value)
+
+
+def _same_subject(one: str, other: str) -> bool:
+    """A function f(x) is also written y, and a root x_1 is also written x."""
+    short, long = sorted((one, other), key=len)
+    return short in (long, re.sub(r"_\{\d\}$", "", long), re.sub(r"^[a-z]\(x\)$", "y", long))
 
 
 def _assignment(relation: Relation) -> tuple[str, Answer | None]:
@@ -155,6 +177,11 @@ def _same_value(answer: str, reference: str, is_a_time: bool) -> bool:
     return equal(answer, reference)
 
 
-def _is_words(text: str) -> bool:
-    """Whether the order of its letters counts, as in ABC or "east", and unlike in xy."""
-    return bool(re.fullmatch(r"[^\W\d_]{2,}", text)) and not re.fullmatch("(?!no|on)[a-z]{2}", text)
+def _is_words(letters: str) -> bool:
+    """Whether the order of its letters counts, as in ABC or "east", and unlike in xy, cab or mgh."""
+    if len(letters) < 2 or not letters.isalpha():
+        return False
+    if len(letters) == 2:
+        return letters.isupper() or letters.lower() in ("no", "on", "up")
+    has_vowel = bool(re.search("(?i)[aeiou]|[^a-z]|^[^xz]+y$", letters))
+    return letters.isupper() or (has_vowel and not is_product("".join(sorted(letters))))

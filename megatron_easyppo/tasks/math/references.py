@@ -89,7 +89,7 @@ def is_sentence(reference: str) -> bool:
 
 
 def _is_worked_solution(text: str) -> bool:
-    words = _WORD.findall(text)
+    words = _WORD.findall(re.sub(r"\\text ?\{[^{}]*\}", "", text))  # a formula may hold words, as its cases do
     has_several_sentences = len(words) > 2 and bool(re.search(r"\n|\. +[A-Z]", text))
     works_something_out = len(words) > 2 and bool(re.search(r"\d ?[-+*/x] ?\$?\d+ ?=", text))
     return len(words) > _MOST_WORDS or has_several_sentences or works_something_out

@@ -7,7 +7,10 @@ from megatron_easyppo.tasks.math.notation import GROUPED_DIGITS
 
 UNORDERED = ("list", "set", "union")
 _BRACKET = r"(?P<opens>[([{]|\\begin)|(?P<closes>[)\]}]|\\end)"
-_MATRIX = re.compile(r"[([]? ?\\begin\{(?:[pb]?matrix|array\}\{\w*)\}(.*?)(?:\\\\ ?)?\\end\{\w+\} ?[)\]]?")
+_MATRIX = re.compile(
+    r"(?P<factor>\d+|-?\\frac\{\d+\}\{(?:\d+|\\sqrt\{\d+\})\})? ?"
+    r"[([]? ?\\begin\{(?:[pb]?matrix|array\}\{\w*)\}(?P<body>(?:(?!\\begin).)*?)(?:\\\\ ?)?\\end\{\w+\} ?[)\]]?"
+)
 _VARIABLE = re.compile(r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{\w+\})?")
 _REVERSED = {">": "<", "≥": "≤"}
 
@@ -74,22 +77,25 @@ def _parse_item(text: str) -> Answer:
     if len(pieces := _split(text, ":")[::2]) > 2:
         return Group("ratio", list(pieces))
     if matrix := _MATRIX.fullmatch(text):
-        return _matrix(matrix[1])
+        return _matrix(matrix["body"], matrix["factor"])
     return _bracketed(text)
 
 
 def _all_of(conditions: list[Answer]) -> Answer:
     """A lower and an upper bound make one chain, such as 1 < x < 3."""
     match conditions:
-        case [Relation([low, x], [first]), Relation([y, high], [second])] if x == y:
+        case [Relation([low, x], ["<" | "≤" as first]), Relation([y, high], ["<" | "≤" as second])] if x == y:
             return Relation([low, x, high], [first, second])
-        case [Relation([x, high], [second]), Relation([low, y], [first])] if x == y:
+        case [Relation([x, high], ["<" | "≤" as second]), Relation([low, y], ["<" | "≤" as first])] if x == y:
             return Relation([low, x, high], [first, second])
     return Group("list", conditions)
 
 
-def _matrix(body: str) -> Group:
-    rows = [[parse(cell) for cell in _split(row, "&")[::2]] for row in _split(body, r"\\\\")[::2]]
+def _matrix(body: str, factor: str | None) -> Group:
+    rows = [
+        [parse(rf"{factor} \cdot ({cell})" if factor else cell) for cell in _split(row, "&")[::2]]
+        for row in _split(body, r"\\\\")[::2]
+    ]
     if all(len(row) == 1 for row in rows):  # a column vector is also written as a tuple
         return Group("()", [row[0] for row in rows])
     return Group("matrix", [Group("()", row) for row in rows])
@@ -125,7 +131,7 @@ def _items(text: str, has_thousands: bool) -> list[str]:
     items = []
     for item in _split(text, "[,;]")[::2]:
         item = item.replace("\0", ",")
-        if r"\pm" in item and not item.startswith(r"\{"):
+        if r"\pm" in item and r"\{" not in item:
             items += [item.replace(r"\pm", one).replace(r"\mp", other) for one, other in ("+-", "-+")]
         else:
             items.append(item)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # Each line lists the names of one unit. Two answers whose units are on different lines differ.
 _KNOWN_UNITS = """
+    nm nanometer nanometre
+    microm micrometer micrometre micron
     mm millimeter millimetre
     cm centimeter centimetre
     m meter metre
@@ -14,6 +16,7 @@ _KNOWN_UNITS = """
     ft foot feet
     yd yard
     mi mile mph
+    microg microgram
     mg milligram
     g gram
     kg kilogram
@@ -22,6 +25,7 @@ _KNOWN_UNITS = """
     ml mL milliliter millilitre
     l L liter litre
     gal gallon
+    micros microsecond
     ms millisecond
     s sec second
     min minute
@@ -53,6 +57,10 @@ _KNOWN_UNITS = """
     K kelvin
     C celsius
     F fahrenheit
+    T tesla
+    H henry
+    M molar
+    eV electronvolt
     Hz hertz
     Pa pascal
     mol mole
@@ -132,6 +140,8 @@ def _unit_words(last: re.Match[str], before: str) -> list[str] | None:
         return None
     is_abbreviation = last["attached"] or len(last["word"] or last["remark"] or "") in (1, 2)
     if is_abbreviation and re.search(r"(?<![\\a-zA-Z])[a-zA-Z](?![a-zA-Z])", before):  # as in a + 2cm
+        return None
+    if last["word"] in ("mg", "hr", "ms", "am") and "\\" in before:  # as in 2 \pi hr
         return None
     is_bare = last["word"] or last["remark"]
     return None if is_bare and not any(_is_a_word(word) for word in words if word.isalpha()) else words

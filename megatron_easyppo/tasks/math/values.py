@@ -23,6 +23,8 @@ _LARGEST_ARGUMENT = 10_000  # of a factorial, a binomial coefficient or the like
 _FEWEST_ROUNDED_DIGITS = 6
 # Variables are drawn from these ranges, so that neither |x| nor max(x, 50) passes for x.
 _SAMPLE_RANGES = [(0, 1), (1, 9), (100, 200), (-1, 0), (-9, 9), (-9, 9), (-200, -100)]
+# A sum or an integral that is left standing is an unknown too, since it may only repeat the question.
+_UNKNOWNS = (sympy.Symbol, AppliedUndef, sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit, sympy.Derivative)
 
 _DECIMAL = re.compile(r"([-+]?)(\d+(?:\.\d+)?)(?:[eE]([-+]?\d{1,4})| ?\\cdot ?10\^\{([-+]?\d{1,4})\})?")
 _MIXED_NUMBER = re.compile(r"(?<![\d.])(\d+)(?: ?\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))(?![\d^])")
@@ -116,9 +118,13 @@ def _for_parser(text: str) -> str:
     text = re.sub(r"(\d+(?:\.\d+)?)°", r"(\1 \\pi/180)", text)
     text = re.sub(r"(\d+(?:\.\d+)?) ?%", r"(\1/100)", text)
     text = text.replace(r"\gamma", r"\alpha_{gamma}")  # a variable, and not the gamma function
+    text = re.sub(r"(?<![\\a-zA-Z])([a-eh-z]) ?\(", r"\1 \\cdot (", text)  # only f and g name functions
+    text = text.replace("^{T}", "^{(T)}")  # a power, and not a transpose
+    if not re.search(r"\\int|\\frac\{d[^+-]*\}\{d", text):  # elsewhere, dx is a product
+        text = re.sub(r"(\\[a-zA-Z]+|_\{[^{}]*\})|d(?= ?[a-zA-Z\\])", lambda d: d[1] or "{d}", text)
+    text = re.sub(r"(\\(?:ln|sin|cos|tan))(?!h) ?(\w+) ?(?=\\cdot)", r"\1(\2)", text)  # its argument ends at the dot
     # Where a bar may both open and close, the parser tries every pairing.
     text = re.sub(r"\|([^|]*[^-+/|( ]) ?\|", r"\\lvert \1 \\rvert ", text)
-    text = re.sub(r"(?<![\\a-zA-Z])([a-eh-z]) ?\(", r"\1 \\cdot (", text)  # only f and g name functions
     # It takes any integer before a rational number for a mixed number, so that 2(3) is 5, but leaves decimals alone.
     return re.sub(r"(?<![\d.])(?<!\^\{-)0*(\d+)(?![\d.])", r"\1.0", text)
 
@@ -137,7 +143,7 @@ def _mixed_number(number: re.Match[str]) -> str:
 def _value_or_none(formula: sympy.Expr, sample: int) -> sympy.Expr | None:
     try:
         return _value(formula, sample)
-    except (ArithmeticError, TypeError, ValueError, RecursionError):
+    except (ArithmeticError, AttributeError, TypeError, ValueError, RecursionError):  # a part is no number
         return None
 
 
@@ -146,8 +152,7 @@ def _value(node: sympy.Expr, sample: int) -> sympy.Expr:
         return sympy.Rational(*Decimal(str(node)).as_integer_ratio())
     if node.is_Symbol and node.name == "i":
         return sympy.I
-    # A sum or an integral that is left standing is an unknown too, since it may only repeat the question.
-    if isinstance(node, sympy.Symbol | AppliedUndef | sympy.Sum | sympy.Product | sympy.Integral | sympy.Limit):
+    if isinstance(node, _UNKNOWNS):
         lowest, highest = _SAMPLE_RANGES[sample]
         share = sympy.Rational(random.Random(f"{sympy.srepr(node)} {sample}").randrange(1, 100_003), 100_003)
         return lowest + share * (highest - lowest)
@@ -155,6 +160,9 @@ def _value(node: sympy.Expr, sample: int) -> sympy.Expr:
     if node.is_Add:
         value = _sum(arguments)
     elif node.is_Pow:
+        is_even_root = arguments[1].is_Rational and arguments[1].q % 2 == 0
+        if is_even_root and arguments[0].is_negative and node.free_symbols and _SAMPLE_RANGES[sample][0] < 0:
+            raise ArithmeticError("the root is not real, though a product of two such roots would be")
         value = _power(*arguments)
     elif node.is_Mul:
         value = sympy.Mul(*arguments)
