@@ -30,7 +30,7 @@ def assert_stops_at_special_token(engine):
     """With a stop string, each sample is the one without it, up to the first such token."""
     tag, groups = "<|endoftext|>", [Group([5, 6], list(range(192)))]
     token = tiny.make_tokenizer().convert_tokens_to_ids(tag)
-    (free,), (stopped,) = (generate(engine, groups, Sampling(12, 5.0, stop=stop)) for stop in ((), (tag,)))
+    (free,), (stopped,) = (generate(engine, groups, Sampling(12, 2.0, stop=stop)) for stop in ((), (tag,)))
     expected = [s.tokens[: s.tokens.index(token) + 1] if token in s.tokens else s.tokens for s in free]
     assert [sample.tokens for sample in stopped] == expected != [sample.tokens for sample in free]
 
