@@ -177,6 +177,7 @@ def test_a_text_only_qwen3_5_with_the_whole_models_tensor_names_trains_and_expor
     for name in ("actor", "critic"):
         checkpoint = settings["run.dir"] / "checkpoints/step_000002"
         on_ranks(1, convert_and_verify, checkpoint, tmp_path / name, name == "critic")
+    assert tensors_in(tmp_path / "actor").keys() == tensors_in(source).keys()
 
 
 @pytest.mark.slow
