@@ -65,6 +65,12 @@ def test_an_accent_matches_however_it_is_stored(corpus):
     assert task.score(Problem("", apart), [Turn(f"<answer>{joined}</answer>")])["score"] == 1
 
 
+def test_a_word_is_found_in_a_script_without_spaces(corpus):
+    tiny.write_jsonl(corpus, [{"text": "长江是亚洲最长的河流"}, {"text": "富士山は3776メートルです"}])
+    task = task_with(corpus=str(corpus), top_k=1)
+    assert "亚洲" in found(task, "长江") and "富士山" in found(task, "3776")
+
+
 def test_a_passage_with_half_a_character_is_refused(corpus):
     """bm25s would index it but not store it, and so shift every later passage."""
     tiny.write_jsonl(corpus, [{"text": "Half \ud83d"}, *PASSAGES])

@@ -12,7 +12,7 @@ from support.tiny import overrides, read_jsonl
 from megatron_easyppo.config import dump_config, load_config
 from megatron_easyppo.config.secrets import without_secrets
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.services import request_json
+from megatron_easyppo.tasks.services import request_json, with_route
 
 REQUIRED = ["model.path=m", "data.train=d"]
 
@@ -73,7 +73,8 @@ def test_a_urls_user_and_password_are_sent_as_basic_authentication():
 
     with HTTPServer(("127.0.0.1", 0), Echo) as server:
         Thread(target=server.handle_request, daemon=True).start()
-        path, header = request_json(f"http://me:p%40ss@127.0.0.1:{server.server_port}/a?key=1", timeout=30)
+        url = f"http://me:p%40ss@127.0.0.1:{server.server_port}/?key=1"
+        path, header = request_json(with_route(url, "/a"), timeout=30)
     assert (path, base64.b64decode(header.removeprefix("Basic "))) == ("/a?key=1", b"me:p@ss")
 
 
@@ -82,7 +83,7 @@ def test_a_run_writes_and_prints_no_secret(settings, cpu_environment, tmp_path):
         "def compute_score(solution_str, ground_truth):\n"
         "    if ground_truth == 0:\n"
         "        raise ValueError('no answer from https://judge.invalid/?token=' + 'hunter' + '2')\n"
-        "    return len(set(solution_str)) / 10\n"
+        "    return len(solution_str) % 10 / 10\n"
     )
     settings |= {
         "task.judge_url": "http://me:hunter2@judge.invalid/?api_key=hunter2",

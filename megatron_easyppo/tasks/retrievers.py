@@ -15,18 +15,25 @@ from megatron_easyppo.tasks.data.files import find_files
 from megatron_easyppo.tasks.data.formats import RowReader, where
 from megatron_easyppo.tasks.data.lookup import has_column, value_of
 from megatron_easyppo.tasks.data.values import is_empty
-from megatron_easyppo.tasks.services import cache_folder, request_json, server_lock
+from megatron_easyppo.tasks.services import cache_folder, request_json, server_lock, with_route
 
 _MAX_PASSAGE_MEGABYTES = 64
 _SECONDS_PER_FURTHER_QUERY = 1
 _TEXT_KEYS = ("contents", "text")
 _NORMAL_FORM: Final = "NFC"  # so that a word matches whether its accents are stored with their letters or after them
-_WORDS: dict[str, Any] = {"stopwords": "en", "token_pattern": r"\w+", "show_progress": False}
+# Thai, Japanese and Chinese have no spaces between words, so each of their characters counts as a word.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_WORDS: dict[str, Any] = {
+    "stopwords": "en",
+    "token_pattern": rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+",
+    "show_progress": False,
+}
 
 
 class RetrievalServer:
     def __init__(self, url: str, timeout: float) -> None:
-        self._url, self._timeout = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/retrieve", timeout
+        self._url = url if urlsplit(url).path.strip("/") else with_route(url, "/retrieve")
+        self._timeout = timeout
 
     def describe(self) -> str:
         self.search(["test"], 1)

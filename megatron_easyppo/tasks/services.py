@@ -27,6 +27,12 @@ def _opener() -> OpenerDirector:
     return build_opener(ProxyHandler({}))
 
 
+def with_route(url: str, route: str) -> str:
+    """The route goes before the URL's query, which may hold a key."""
+    parts = urlsplit(url)
+    return parts._replace(path=parts.path.rstrip("/") + route).geturl()
+
+
 def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
     """A GET, or with a body a POST. An outage is a ConnectionError, which the workers retry."""
     content = None if body is None else json.dumps(body).encode()

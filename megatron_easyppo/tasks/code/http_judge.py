@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.services import request_json, server_lock
+from megatron_easyppo.tasks.services import request_json, server_lock, with_route
 
 _REQUEST_SECONDS = 20
 _PATIENCE_SECONDS = 300
@@ -24,14 +24,16 @@ __attribute__((used, section(".preinit_array"))) static void (*easyppo_first)() 
 
 class HttpJudge:
     def __init__(self, url: str) -> None:
-        self._url = url.rstrip("/")
+        self._url = url
 
     @cached_property
     def _names(self) -> set[str]:
         try:
             return {str(each["id"] if isinstance(each, dict) else each) for each in self._ask("/problems")["problems"]}
         except (LookupError, TypeError):
-            raise UserError(f"{self._url}/problems did not answer as a Frontier-CS judge does") from None
+            raise UserError(
+                f"{with_route(self._url, '/problems')} did not answer as a Frontier-CS judge does"
+            ) from None
 
     def describe(self) -> str:
         return f"the judge at {self._url} has {len(self._names)} problems"
@@ -71,7 +73,7 @@ class HttpJudge:
         raise TimeoutError(f"the judge at {self._url} gave no verdict within {_PATIENCE_SECONDS} s")
 
     def _ask(self, route: str, body: Any = None) -> Any:
-        return request_json(self._url + route, body, timeout=_REQUEST_SECONDS)
+        return request_json(with_route(self._url, route), body, timeout=_REQUEST_SECONDS)
 
 
 def _case_score(case: dict[str, Any]) -> float:
