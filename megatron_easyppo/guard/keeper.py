@@ -10,6 +10,7 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import Collapsed, writing
 from megatron_easyppo.guard.alarms import Alarm, Watch
+from megatron_easyppo.guard.identical_rewards import IdenticalRewards
 from megatron_easyppo.rollout.archive import RECENT_STEPS, Archive, copy_batches
 from megatron_easyppo.runs.checkpoints import Checkpoints
 from megatron_easyppo.runs.folder import RunFolder, step_of
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Guard:
-    """Every rank calls `review`. Rank 0, which has the run's earlier `rows` and the archive, keeps the watch."""
+    """Every rank calls `review`. Rank 0 keeps the watch, with the archive and the metrics log's growing `rows`."""
 
     def __init__(
         self,
@@ -33,9 +34,12 @@ class Guard:
         self._config, self._run, self._world = config, RunFolder(Path(config.run.dir)), world
         self._checkpoints, self._archive, self._pace = checkpoints, archive, pace
         self.watch = Watch(config, rows if config.guard.action != "ignore" else ())
+        self._rows, self._identical_rewards = rows, IdenticalRewards(config, self._run)
         self._spare_batches()
 
     def review(self, step: int, metrics: dict[str, float]) -> None:
+        if self._world.is_leader and (reason := self._identical_rewards.review(self._rows)):
+            self._pace.halt(reason)
         if self._config.guard.action == "ignore":
             return
         if alarm := self._world.from_leader(lambda: self.watch.add(step, metrics)):
