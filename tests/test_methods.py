@@ -17,7 +17,9 @@ from support.updates import load_updates, save_updates
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models.convert import convert
+from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.runs.checkpoints import find_model
+from megatron_easyppo.runs.origins import open_critic
 
 METHODS = {name: {"overlay": name} for name in OVERLAYS} | {
     "one_hot": {"critic.loss": "one_hot", "critic.filter_truncated": True},
@@ -159,6 +161,15 @@ def test_a_categorical_critic_resumes_exports_and_starts_a_later_run(settings, m
         for origin in ({}, later | {"run.dir": tmp_path / "new"}):
             with pytest.raises(UserError, match="predicts 11 bins from"):
                 check_model(model, settings | origin | change)
+
+
+def test_a_stored_critic_keeps_its_bins_where_a_new_one_would_cover_the_penalty(settings, model):
+    settings |= {"overlay": "hl_gauss", "advantage.overlong_buffer_fraction": 0.2, "run.steps": 1, "eval.every": 0}
+    config = config_from(settings)
+    assert config.value_support == pytest.approx((-1.2, 1.2))
+    train(settings | {"critic.value_range": [0, 1]})
+    open_critic(config, ModelFolder(model), on_gpus=False)
+    assert config.value_support == pytest.approx((-0.1, 1.1))
 
 
 def test_dapo_refills_its_batches_and_resumes_at_the_right_prompt(settings, tmp_path):

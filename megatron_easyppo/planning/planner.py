@@ -16,7 +16,9 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import cached, download
 from megatron_easyppo.models.architecture import Architecture
+from megatron_easyppo.models.contents import ADAPTER_CONFIG
 from megatron_easyppo.models.families.experts import expert_count
+from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.planning.host import host_bytes
 from megatron_easyppo.planning.memory import GIB, Model, TrainerMemory, sampler_weight_bytes, trained_models
@@ -214,12 +216,13 @@ def _capacity(gpu: str) -> int:
 
 
 def _architecture(name: str, critic: bool) -> Architecture:
-    """Of a hub model, only config.json is fetched."""
+    """Of a hub model, only the files that say what it is are fetched."""
     if Path(name).exists():
         return find_model(name, critic).architecture
-    if (folder := cached(name, ["config.json"])) and (folder / "config.json").exists():
-        return Architecture.read(folder)
-    return Architecture.read(download(name, ["config.json"]))
+    files = ["config.json", f"*{ADAPTER_CONFIG}"]
+    if not ((folder := cached(name, files)) and (folder / "config.json").exists()):
+        folder = download(name, files)
+    return ModelFolder(folder, critic).architecture
 
 
 def _gpus_needed(config: Config, per_node: int) -> int:

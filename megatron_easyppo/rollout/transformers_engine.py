@@ -136,7 +136,9 @@ class TransformersEngine:
 
 def _read_model(folder: ModelFolder, dtype: torch.dtype) -> Any:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(folder.path, dtype=dtype, output_loading_info=True)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder.path, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
     except Exception as error:
         raise UserError(f"transformers cannot load {folder.path}: {error}") from None
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random
