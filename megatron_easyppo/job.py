@@ -13,7 +13,7 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.parallel_map import on_ranks
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
-from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped
+from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped, UserError
 from megatron_easyppo.guard.keeper import Guard
 from megatron_easyppo.losses.advantages import Targets, compute_targets
 from megatron_easyppo.losses.diagnostics import advantage_metrics
@@ -97,7 +97,7 @@ class Job:
         """For a sync or an evaluation, which a later job can make up. If it fails, the step is finished and saved."""
         try:
             yield
-        except NoRoomToWake as error:
+        except (NoRoomToWake, UserError) as error:  # the second comes from an evaluation's rewards
             self.pace.halt(error)
         except (Stopped, ServerFailed) as error:
             if step == self.config.run.steps:
@@ -142,8 +142,8 @@ class Job:
         to_measure = self.world.from_leader(lambda: self.pace.deadline and not self.checkpoints.longest_save_seconds)
         if step == run.steps or to_measure or is_due(run.save_every, step):
             self._save(step, wait=bool(step == run.steps or to_measure))
-        if step == run.steps and isinstance(error := self.pace.ending, NoRoomToWake):
-            raise NoRoomToWake(f"{error}\nThe last step is saved, and `megatron-easyppo eval` can score it")
+        if step == run.steps and isinstance(error := self.pace.ending, NoRoomToWake | UserError):
+            raise type(error)(f"{error}\nThe last step is saved, and `megatron-easyppo eval` can score it")
 
     def _save(self, step: int, wait: bool) -> None:
         with showing("saving"):

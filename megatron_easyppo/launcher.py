@@ -122,7 +122,8 @@ class Launcher:
         """The head goes first, so that a hub model is downloaded once where the nodes share a cache."""
         peers, opened = self.peers, cache(open_folder)
         peers.on_all(lambda: peers.is_head and opened().fingerprint, _DOWNLOAD_SECONDS)
-        if len(set(peers.on_all(lambda: opened().fingerprint, _DOWNLOAD_SECONDS))) > 1:
+        # The name of a hub model's folder is its commit, at which the nodes' caches may hold a branch.
+        if len(set(peers.on_all(lambda: (opened().fingerprint, opened().root.name), _DOWNLOAD_SECONDS))) > 1:
             raise UserError(f"{key} ({opened().root}) does not hold the same model on every node")
         return opened()
 

@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import pkgutil
 import sys
+import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from megatron_easyppo.errors import UserError
+
+_PREFIX = "easyppo_user_"  # of the module name under which a user's file runs
 
 
 def load_function(path: str) -> Callable[..., Any]:
@@ -28,9 +31,19 @@ def load_function(path: str) -> Callable[..., Any]:
     return function
 
 
+def imported_sources() -> dict[str, int]:
+    """A checksum of each user's file that this process has run, and of the modules imported from their folders."""
+    folders = {Path(str(module.__file__)).parent for name, module in sys.modules.items() if name.startswith(_PREFIX)}
+    files = (
+        Path(file) for module in list(sys.modules.values()) if (file := getattr(module, "__dict__", {}).get("__file__"))
+    )
+    own = [file for file in files if not folders.isdisjoint(file.parents) and "site-packages" not in file.parts]
+    return {str(file): zlib.crc32(file.read_bytes()) for file in own if file.is_file()}
+
+
 @cache
 def _run_file(file: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"user_{hashlib.sha256(file.encode()).hexdigest()[:8]}", file)
+    spec = importlib.util.spec_from_file_location(f"{_PREFIX}{hashlib.sha256(file.encode()).hexdigest()[:8]}", file)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(Path(file).parent))  # it may import its neighbours

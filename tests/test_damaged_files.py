@@ -19,6 +19,7 @@ from megatron_easyppo.cluster.parallel_map import on_threads
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.models import checksums
 from megatron_easyppo.models.checksums import CHECKSUMS, verify_model
+from megatron_easyppo.models.convert import convert
 from megatron_easyppo.models.families.table import EMBEDDING
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.models.storage import MegatronWeights
@@ -183,3 +184,12 @@ def test_a_report_does_not_import_the_code_that_a_run_names(latest, tmp_path):
     (run / "config.yaml").write_text(config)
     report([run], None)
     assert (run / "report.html").exists() and not (tmp_path / "has_run").exists()
+
+
+def test_convert_refuses_flipped_weights_of_a_checkpoint_and_of_a_converted_folder(latest, model, tmp_path):
+    convert(ModelFolder(model), converted := tmp_path / "converted")
+    for source in (latest, converted):
+        flip_a_bit(source / "actor/__0_0.distcp")
+        with pytest.raises(UserError, match="is damaged"):
+            convert(ModelFolder(source), tmp_path / "export")
+    assert not (tmp_path / "export").exists()

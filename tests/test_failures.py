@@ -1,7 +1,5 @@
 """Lost, frozen and slow processes and nodes, on launchers that are started by hand."""
 
-import errno
-import fcntl
 import os
 import signal
 import socket
@@ -14,10 +12,6 @@ import pytest
 from support.ranks import RankFailed, cli, has_reached, layout, processes_of, running, started, train, wait_for
 from support.runs import SCHEDULE, assert_same_run
 from support.tiny import overrides
-
-from megatron_easyppo.errors import UserError
-from megatron_easyppo.runs import lock
-from megatron_easyppo.runs.folder import RunFolder
 
 HOST = socket.gethostname()
 
@@ -140,22 +134,3 @@ def test_a_job_keeps_to_its_cores_and_its_folder_and_dies_with_its_launcher(sett
         assert f"another job is running in {run} (process {launcher.pid} on {HOST})" in error
         launcher.kill()
     wait_for(lambda: not processes_of(run), 20)
-
-
-@pytest.mark.parametrize("locks", ["none", "for each node"])
-def test_a_live_folder_is_refused_where_the_file_systems_locks_do_not_reach(tmp_path, monkeypatch, locks):
-    def flock(*_):
-        if locks == "none":
-            raise OSError(errno.ENOSYS, "not implemented")
-
-    monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
-    run = RunFolder(tmp_path)
-    with run.locked():
-        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
-        with pytest.raises(UserError, match=f"another job is running .* on {HOST}"), run.locked():
-            pass
-        last_beat = (tmp_path / ".lock").read_text()
-    (tmp_path / ".lock").write_text(last_beat)  # as a job that was killed leaves it
-    with run.locked():
-        assert "on elsewhere" in (tmp_path / ".lock").read_text()

@@ -146,3 +146,19 @@ def test_one_turn_counts_as_two_as_in_verl_unless_the_row_has_its_own_count(tmp_
     (tmp_path / "reward.py").write_text("def compute_score(solution_str, extra_info): return extra_info['num_turns']")
     reward = RewardFunction(str(tmp_path / "reward.py"))
     assert reward(Task(TaskConfig()), Problem("?", extra_info=extra_info), [Turn("!")]) == expected
+
+
+@pytest.mark.parametrize("edited", ["reward.py", "scale.py"])
+def test_a_restarted_worker_does_not_go_on_with_edited_code(tmp_path, edited):
+    (tmp_path / "scale.py").write_text("FULL = 1\n")
+    (tmp_path / "reward.py").write_text(
+        "import os\nfrom scale import FULL\n"
+        "def compute_score(solution_str): return os._exit(1) if solution_str == 'crash' else FULL\n"
+    )
+    with closing(Workers(TaskConfig(reward=str(tmp_path / "reward.py"), workers=1, retries=0))) as pool:
+        assert scores(pool, ("crash", 0))[0].error and scores(pool, ("a", 0)) == [Score(1)]
+        with (tmp_path / edited).open("a") as file:
+            file.write("FULL = 0.5\n")
+        assert scores(pool, ("a", 0)) == [Score(1)] and scores(pool, ("crash", 0))[0].error
+        with pytest.raises(UserError, match=f"{edited} was edited while the job ran"):
+            scores(pool, ("a", 0))

@@ -38,7 +38,8 @@ class Guard:
         self._spare_batches()
 
     def review(self, step: int, metrics: dict[str, float]) -> None:
-        if self._world.is_leader and (reason := self._identical_rewards.review(self._rows)):
+        reason = self._identical_rewards.review(self._rows) if self._world.is_leader else None
+        if reason and step < self._config.run.steps:  # a finished run has had its warning
             self._pace.halt(reason)
         if self._config.guard.action == "ignore":
             return

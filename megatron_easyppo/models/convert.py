@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_easyppo.errors import RunError, UserError
+from megatron_easyppo.models.checksums import verify_model, write_checksums
 from megatron_easyppo.models.contents import CRITIC_CLASS
 from megatron_easyppo.models.families.experts import stacked
 from megatron_easyppo.models.folder import TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
@@ -37,6 +38,7 @@ def convert(source: ModelFolder, destination: Path, verify: bool = False) -> Non
         raise UserError(f"{destination} already exists and is not an empty folder")
     if verify and source.has_value_head and not hasattr(transformers, name := _critic_class(source)):
         raise UserError(f"--verify has nothing to compare this critic with: transformers has no {name}")
+    verify_model(source)
     _ = source.tokenizer
     # glibc would otherwise put ever larger tensors on its heap, which then grows with their number.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
@@ -99,6 +101,7 @@ def _write_megatron(source: ModelFolder, folder: Path) -> None:
     (folder / "actor/metadata.json").write_text(json.dumps(backends))
     entries = write_for_export(weights.untrained(), weights.stacked_experts, folder / "actor")
     write_manifest(folder, dtype=None, **entries, **{TENSOR_PREFIX: source.tensor_prefix})
+    write_checksums(folder, pattern="actor/*")
 
 
 def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None) -> None:

@@ -21,6 +21,7 @@ from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.interface import BuiltInTask, Observation, Problem, Turn
 from megatron_easyppo.tasks.reward_function import RewardFunction
+from megatron_easyppo.user_code import imported_sources
 
 _USUAL_WORKERS = 16
 _FIRST_PAUSE_SECONDS = 1
@@ -66,7 +67,7 @@ class Workers:
         spawn: Any = multiprocessing.get_context("spawn")  # the parent has threads, and perhaps CUDA
         self._pool = ProcessPool(workers, initializer=_enter_worker, initargs=[config], context=spawn)
         try:
-            self._pool.schedule(_start, [config]).result()
+            self._sources = self._pool.schedule(_start, [config]).result()
         except Exception as error:
             self.close()
             raise UserError(
@@ -111,8 +112,12 @@ class Workers:
         task, seconds = self._tasks.of(problem.data_source), self._config.timeout_seconds
         timeout = seconds + (task.program_seconds(problem) if isinstance(task, BuiltInTask) else 0)
         try:
-            pending = self._pool.schedule(_guarded, [method, self._config, problem, turns], timeout=timeout)
+            pending = self._pool.schedule(
+                _guarded, [method, self._config, self._sources, problem, turns], timeout=timeout
+            )
             return await asyncio.wrap_future(pending)
+        except UserError:
+            raise
         except TimeoutError:
             return Failure(f"no result within task.timeout_seconds ({seconds:g})")
         except Exception as error:
@@ -122,6 +127,7 @@ class Workers:
 # The rest runs in the workers.
 
 _tasks: Tasks | None = None
+_sources: dict[str, int] = {}
 _reward_function = cache(RewardFunction)
 
 
@@ -133,23 +139,31 @@ def _enter_worker(config: TaskConfig) -> None:
         _start(config)
 
 
-def _start(config: TaskConfig) -> None:
+def _start(config: TaskConfig) -> dict[str, int]:
+    """Returns the checksums of the user's code, as this worker has imported it."""
     global _tasks
-    if _tasks:
-        return
-    if config.reward:
-        _reward_function(config.reward)
-    tasks = Tasks(config)
-    tasks.start()
-    _tasks = tasks
+    if not _tasks:
+        if config.reward:
+            _reward_function(config.reward)
+        tasks = Tasks(config)
+        _sources.update(imported_sources())
+        tasks.start()
+        _tasks = tasks
+    return _sources
 
 
-def _guarded(method: Callable[..., Any], config: TaskConfig, problem: Problem, turns: list[Turn]) -> Any:
+def _guarded(
+    method: Callable[..., Any], config: TaskConfig, first_sources: dict[str, int], problem: Problem, turns: list[Turn]
+) -> Any:
+    """A worker that replaces a killed one imports the user's code again, and must find what the first worker did."""
     try:
-        _start(config)
-        return method(config, problem, turns)
+        sources = _start(config)
+        edited = [file for file, checksum in sources.items() if first_sources.get(file, checksum) != checksum]
+        if not edited:
+            return method(config, problem, turns)
     except (Exception, SystemExit) as error:
         return Failure.of(error)
+    raise UserError(f"{edited[0]} was edited while the job ran, so a restarted worker would give other rewards")
 
 
 def _awaited(result: Any) -> Any:
