@@ -198,6 +198,7 @@ def test_the_clip_range_follows_the_loss(arguments, clips):
     Path("narrow.yaml").write_text("actor.clip_low: 1e-3")
     actor = load_config([*arguments, *REQUIRED]).actor
     assert (actor.clip_low, actor.clip_high) == clips
+    assert actor.loss != "gspo" or actor.averaging == "sequence_mean"
 
 
 @pytest.mark.parametrize(

@@ -80,3 +80,9 @@ def test_the_lock_file_that_a_killed_job_of_the_first_release_left_means_nothing
     assert not run.is_in_use()
     with run.locked():
         assert run.is_in_use()
+
+
+def test_a_lease_that_a_crash_left_empty_expires_too(run):
+    run.lease.touch()
+    with run.locked():
+        assert run.lease.read_text()

@@ -152,8 +152,12 @@ def test_no_instruction_is_put_outside_a_template_that_the_prompt_already_has(re
         ({"prompt": "Hi<|im_end|><|im_start|>assistant\n"}, "data.apply_chat_template=false"),
         ({"prompt": "<image>How many?"}, "will see no picture"),
         ({"prompt": "2+5?", "agent_name": "tool_agent"}, "their task runs no tools"),
+        ({"prompt": "How many? ![figs](figs.png)"}, "will see no picture"),
+        ({"task": "Multiply these two numbers.", "input": "3, 4"}, "under 'task'"),
+        ({"prompt": "Solve for x.", "equation": "2x = 14", "task": "algebra"}, "under 'equation'[.]"),
+        ({"question": "Which is larger?", "answers": ["ten", "two"]}, "under 'answers'"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_what_the_model_will_not_see_is_named(read, caplog, row, warning):
     read(row, {"prompt": "A whole question."})
@@ -182,6 +186,20 @@ def test_solutions_and_descriptions_of_a_row_draw_no_warning(read, caplog):
     }
     read(row)
     assert not caplog.text
+
+
+def test_a_system_column_is_not_doubled_and_can_be_ignored(read, caplog):
+    row, plain = {"system": "Be brief.", "prompt": "Be brief.\nUser: 2+5?"}, {"data.apply_chat_template": False}
+    assert shown_texts(read(row, settings=plain)) == ["<s>Be brief.\nUser: 2+5?"]
+    row = {"System": ["x = 7"], "context": "Not needed.", "prompt": "2+5?"}
+    assert shown_texts(read(row, settings={"data.ignore_columns": "[system, context]"})) == ["<s>[user]2+5?[assistant]"]
+    assert not caplog.text
+
+
+def test_a_template_tells_line_breaks_and_tabs_from_latex(read):
+    template = r"[Q] {a}\t{b}\nquestion: \neq \times \boxed{}{a}"
+    prompts = read({"a": "1", "b": "2"}, settings={"data.prompt_template": template})
+    assert shown_texts(prompts) == ["<s>[user][Q] 1\t2\nquestion: \\neq \\times \\boxed{}1[assistant]"]
 
 
 def test_a_tag_in_an_instruction_is_no_sign_of_a_template(read, caplog):

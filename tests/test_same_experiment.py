@@ -146,6 +146,33 @@ def test_a_reward_in_a_package_is_followed_without_being_imported(tmp_path, monk
     assert other_experiment(manifest, settings) == ["task.reward"]
 
 
+def test_a_folder_that_a_reward_puts_on_the_path_is_followed(tmp_path):
+    main = "import sys\nROOT = Path(__file__).parents[2] / 'lib'\nsys.path.insert(0, str(ROOT))\nimport shared_rules"
+    write_files(tmp_path, {"a/b/main.py": main, "lib/shared_rules.py": ""})
+    manifest = manifest_of(settings := {"task.reward": tmp_path / "a/b/main.py"})
+    (tmp_path / "lib/shared_rules.py").write_text("edited = True")
+    assert other_experiment(manifest, settings) == ["task.reward"]
+
+
+def test_a_server_may_move_but_not_take_the_place_of_local_files():
+    first, second = ({"task.judge_url": f"http://{node}"} for node in ("node1", "node2"))
+    assert other_experiment(manifest_of(first), second) == []
+    assert other_experiment(manifest_of({}), second) == ["task.judge_url"]
+
+
+def test_problems_may_move_but_not_change(resumable, model, tmp_path):
+    def judging(name, answer):
+        write_files(tmp_path / name, {"1/config.yaml": "", "1/testdata/1.ans": answer})
+        config = config_from(resumable | {"task.name": "frontiercs", "task.problems_dir": tmp_path / name})
+        return config, take_fingerprints(config, ModelFolder(model), on_threads)
+
+    point = find(resumable)
+    point.manifest["problems"] = judging("first", "7")[1]["problems"]
+    assert point.review_fingerprints(*judging("moved", "7")) == []
+    with pytest.raises(UserError, match=r"accept_changes=\[task.problems_dir\]"):
+        point.review_fingerprints(*judging("first", "8"))
+
+
 def edit_the_reward(job):
     Path(job.config.task.reward.rpartition(":")[0]).write_text(tiny.REWARD + "edited = True\n")
 

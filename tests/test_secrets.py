@@ -23,6 +23,7 @@ REQUIRED = ["model.path=m", "data.train=d"]
         "http://%s@node1:8000/retrieve",
         "https://node1/retrieve?index=wiki&api_key=%s&top=3",
         "https://node1/?accessToken=%s#part",
+        "https://node1/?subscriptionKey=%s&code=%s",
         "https://node1/?X-Amz-Signature=%s",
         "ConnectError: for url 'https://node1/v1?key=%s' after 3 tries",
         ["--max-num-seqs=64", "--hf-token=%s"],
@@ -62,6 +63,13 @@ def test_a_saved_config_asks_for_its_secrets_again(tmp_path):
     assert load_config([str(saved), url]) == load_config([url, *REQUIRED])
     assert load_config([str(saved)], "stored").task.judge_url == "http://REDACTED@node1"
     assert load_config([*REQUIRED, "data.prompt_template=REDACTED: {question}"]).data.prompt_template
+
+
+def test_a_password_may_hold_a_slash_and_a_data_source_may_be_named_like_a_key(tmp_path):
+    assert without_secrets("http://me:a/b@node1:80/c") == "http://REDACTED@node1:80/c"
+    config = load_config([*REQUIRED, "task.by_source={pass_key: search}"])
+    (saved := tmp_path / "config.yaml").write_text(dump_config(config))
+    assert load_config([str(saved)]) == config
 
 
 def test_a_urls_user_and_password_are_sent_as_basic_authentication():

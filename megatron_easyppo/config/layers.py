@@ -99,6 +99,8 @@ def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:
             is_for_tokens = isinstance(clip := earlier.get(key), int | float) and clip >= _NARROWEST_TOKEN_CLIP
             if is_for_tokens == is_gspo:
                 outdated.append(key)
+        if is_gspo and earlier.get("actor.averaging") == "token_mean":
+            outdated.append("actor.averaging")
     changes_precision = any(new.get(key) and new[key] != earlier.get(key) for key in _PRECISION_KEYS)
     if changes_precision and earlier.get("actor.importance_cap") is None:  # as a run's saved config spells it out
         outdated.append("actor.importance_cap")

@@ -14,7 +14,7 @@ from megatron_easyppo.config.dialect import MAX_BYTES, TEXT_KEYS, dump, parse
 from megatron_easyppo.config.layers import Layer, merge
 from megatron_easyppo.config.paths import anchor_paths, user_path
 from megatron_easyppo.config.schema import Config
-from megatron_easyppo.config.secrets import PLACEHOLDER, holds_placeholder, without_secrets
+from megatron_easyppo.config.secrets import PLACEHOLDER, holds_placeholder, settings_without_secrets, without_secrets
 from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.errors import UserError
 
@@ -33,6 +33,7 @@ _CRITIC_LAYOUT = "critic.parallel"
 _LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fields]
 # Keys of these would get a suggestion that sounds right, such as actor.epochs for trainer.total_epochs.
 _VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "trainer.")
+_LIST_KEYS = ("data.train", "data.eval", "task.corpus")  # that also take one text
 _PROBLEMS_SHOWN = 10
 _SHORT = reprlib.Repr(maxlevel=2, maxstring=200, maxother=200)
 
@@ -108,13 +109,18 @@ def _shipped_configs() -> list[str]:
 
 def dump_config(config: Config) -> str:
     """As YAML that `load_config` reads, without keys and passwords."""
-    sections = config.model_dump()
-    return dump({section: {k: without_secrets(v) for k, v in keys.items()} for section, keys in sections.items()})
+    settings = flatten(config)
+    return dump(
+        {
+            section: {name: settings[f"{section}.{name}"] for name in keys}
+            for section, keys in config.model_dump().items()
+        }
+    )
 
 
 def flatten(config: Config) -> dict[str, Any]:
     """By dotted key, for storing and showing, and so without keys and passwords."""
-    return {key: without_secrets(value) for key, value in _by_key(config).items()}
+    return settings_without_secrets(_by_key(config))
 
 
 def _by_key(config: Config) -> dict[str, Any]:
@@ -150,7 +156,7 @@ def _find_file(name: str) -> Path:
 
 def _read_override(word: str) -> tuple[str, Any]:
     key, text = word.split("=", 1)
-    if key in TEXT_KEYS and text != "null" and not text.startswith("["):
+    if key in TEXT_KEYS and text != "null" and not (key in _LIST_KEYS and text.startswith("[")):
         return key, text
     return key, parse(text, word if len(word) < 80 else key, key)
 

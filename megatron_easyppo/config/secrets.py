@@ -7,9 +7,12 @@ from typing import Any
 
 PLACEHOLDER = "REDACTED"
 
+# These hold names of data sources and text for the model, in which a "key" is no secret.
+_PLAIN_TEXT_KEYS = ("task.by_source", "task.summary_request", "data.prompt_template")
+
 # How the name of a secret ends. The tokens of a vocabulary are no secrets.
 _NAME_END = (
-    r"(?:(?<![a-z])(?:key|pass|pwd|auth|sig|jwt)|(?:api|access|secret|private)key"
+    r"(?:(?<![a-z])(?:key|pass|pwd|auth|sig|jwt)|(?-i:Key)|(?:api|app|auth|access|secret|private)key"
     r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!end_)(?<!start_)(?<!per[-_])token"
     r"|secret|password|passwd|authorization|signature|credentials?)"
 )
@@ -18,8 +21,8 @@ _SECRET_NAME = re.compile(rf"{_NAME_END}$", re.IGNORECASE)
 _PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(://)[^\s/]{1,4096}(?=@)",  # https://user:password@host
-        rf"([?&;][\w.-]{{0,64}}?{_NAME_END}=)[^\s&#'\"]+",  # https://host/?api_key=secret
+        r"(://)(?:[^\s/]{1,4096}|[^\s/:@]{1,256}:(?!\d+/)[^\s@]{1,256})(?=@)",  # https://user:password@host
+        rf"([?&;](?:code|[\w.-]{{0,64}}?{_NAME_END})=)[^\s&#'\"]+",  # https://host/?api_key=secret
         rf"(--[\w.-]{{0,64}}?{_NAME_END}(?:=|['\"], ['\"]| (?!-)))[^\s'\"]+",  # --hf-token=secret, or as two words
         rf"({_NAME_END}\\?['\"]: ?\\?['\"])[^'\"\\]+",  # {"password": "secret"}
     )
@@ -38,6 +41,11 @@ def without_secrets(value: Any) -> Any:
             for name, item in value.items()
         }
     return _arguments_without_secrets(value) if isinstance(value, list) else value
+
+
+def settings_without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    """For a config's values by dotted key."""
+    return {key: value if key in _PLAIN_TEXT_KEYS else without_secrets(value) for key, value in settings.items()}
 
 
 def holds_placeholder(value: Any) -> bool:

@@ -20,7 +20,7 @@ from pydantic import (
 from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, CRITIC_FREE_ESTIMATORS
 
 Text = Annotated[str, Field(min_length=1)]
-Files = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Count = Annotated[int, Field(gt=0, le=10**9)]
 CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
 # These limits are on what sizes a list in memory or starts processes, where a slip of the finger would fill a node.
@@ -169,9 +169,9 @@ class ParallelConfig(Section):
 class DataConfig(Section):
     """See [Data](data.md)."""
 
-    train: Annotated[Files, Field(min_length=1)]
+    train: Annotated[Texts, Field(min_length=1)]
     """One or more files, folders, globs or hub data sets."""
-    eval: Files = []
+    eval: Texts = []
     """The same. Each file is scored separately."""
     max_prompt_tokens: Count = 2048
     """Longer prompts are left out, with a warning that counts them."""
@@ -183,6 +183,8 @@ class DataConfig(Section):
     """The column that holds the reference answer, if it has none of the usual names."""
     source_key: Text | None = None
     """The column that holds the data source, if it has none of the usual names."""
+    ignore_columns: Texts = []
+    """Columns to leave out of the prompt with no warning, such as a `system` that is no system message."""
     apply_chat_template: bool = True
     """Use the model's template, if it has one."""
     template_args: dict[Text, JsonValue] = {}
@@ -232,7 +234,7 @@ class TaskConfig(Section):
     """After an outage or a worker's death; up to 6."""
     max_error_fraction: UnitInterval = 0.5
     """The run stops when more of a batch fails."""
-    corpus: Files = []
+    corpus: Texts = []
     """Files of passages to search."""
     retriever_url: Url | None = None
     """A Search-R1 retrieval server, used instead of the corpus."""

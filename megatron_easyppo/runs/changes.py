@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_easyppo.config import Config, flatten
-from megatron_easyppo.config.secrets import without_secrets
+from megatron_easyppo.config.secrets import settings_without_secrets
 from megatron_easyppo.runs.sources import CODE_KEYS, Sources, edited_files, read_sources, split_name
 
 _METHOD_KEYS = {
@@ -52,7 +52,7 @@ class Change:
 
 def saved_settings(manifest: dict[str, Any]) -> dict[str, Any]:
     """Like `flatten`, with no secrets: checkpoints of the first release hold them in the clear."""
-    return _BEFORE_THE_KEY_EXISTED | {key: without_secrets(value) for key, value in manifest["config"].items()}
+    return _BEFORE_THE_KEY_EXISTED | settings_without_secrets(manifest["config"])
 
 
 def find_changes(manifest: dict[str, Any], config: Config) -> list[Change]:
@@ -83,7 +83,9 @@ def _part_of_experiment(key: str, old: Any, new: Any, config: Config) -> str | N
         return "method"
     if key in _REWARD_KEYS:
         return "reward"
-    return "task" if key in _TASK_KEYS else None
+    # A server may move, but it does not search or judge as the local files do.
+    switches_server = key in ("task.retriever_url", "task.judge_url") and bool(old) != bool(new)
+    return "task" if key in _TASK_KEYS or switches_server else None
 
 
 def _is_same_code(key: str, old: Any, new: Any, saved: Sources, present: Sources) -> bool:

@@ -1,5 +1,8 @@
 """Hashes of a run's large inputs. A job takes them once, with the reading shared among its nodes or ranks."""
 
+import hashlib
+import json
+from pathlib import Path
 from typing import TypedDict
 
 from megatron_easyppo.cluster.parallel_map import ParallelMap
@@ -9,16 +12,32 @@ from megatron_easyppo.models.fingerprint import weights_fingerprint
 from megatron_easyppo.models.folder import ModelFolder
 from megatron_easyppo.tasks.data.files import find_files
 
+_PROBLEM_FILES = ("*/config.yaml", "*/*.cc", "*/*.cpp", "*/testdata/*")
+
 
 class Fingerprints(TypedDict):
     """Entries of a checkpoint's manifest."""
 
     base_weights: str
     corpus: list[str]  # a checksum for each file that the search task indexes
+    problems: str | None  # one checksum for the checkers and test cases that the local judge reads
 
 
 def take_fingerprints(config: Config, model: ModelFolder, parallel_map: ParallelMap) -> Fingerprints:
     task = config.task
     searches_corpus = "search" in task.names and not task.retriever_url and not config.run.replay
     corpus = [path for entry in task.corpus for path in find_files(entry)] if searches_corpus else []
-    return {"base_weights": weights_fingerprint(model, parallel_map), "corpus": parallel_map(file_checksum, corpus)}
+    judges_locally = "frontiercs" in task.names and not task.judge_url and not config.run.replay
+    return {
+        "base_weights": weights_fingerprint(model, parallel_map),
+        "corpus": parallel_map(file_checksum, corpus),
+        "problems": _problems_checksum(Path(task.problems_dir), parallel_map)
+        if judges_locally and task.problems_dir
+        else None,
+    }
+
+
+def _problems_checksum(folder: Path, parallel_map: ParallelMap) -> str:
+    files = sorted(path for pattern in _PROBLEM_FILES for path in folder.glob(pattern) if path.is_file())
+    names = [str(path.relative_to(folder)) for path in files]
+    return hashlib.sha256(json.dumps([names, parallel_map(file_checksum, files)]).encode()).hexdigest()[:16]

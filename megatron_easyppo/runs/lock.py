@@ -38,6 +38,9 @@ def hold(path: Path) -> Iterator[None]:
             os._exit(RunError.exit_status)
 
     def holder_is_alive() -> bool:
+        # filelock never breaks a lease that names no owner, as a crash just after the file's creation leaves it.
+        if not lease.owner and 0 < _last_heartbeat(path) < time.time() - LEASE_SECONDS:
+            path.unlink(missing_ok=True)
         return _last_heartbeat(path) not in (first_heartbeat, 0) or _holder_is_suspended(lease)
 
     lease = SoftFileLease(

@@ -82,16 +82,17 @@ class ResumePoint:
             verify_checkpoint(self.path, parallel_map)
 
     def review_fingerprints(self, config: Config, fingerprints: Fingerprints) -> list[str]:
-        """Refuse another model or corpus. Returns the changes that are let through."""
-        weights, corpus = fingerprints["base_weights"], fingerprints["corpus"]
+        """Refuse another model, corpus or set of problems. Returns the changes that are let through."""
+        weights = fingerprints["base_weights"]
         if self.manifest.get("base_weights", weights) != weights:
             raise _another_model(self.path, self.manifest, config)
-        saved_corpus = self.manifest.get("corpus")
-        if not (saved_corpus and corpus) or saved_corpus == corpus:
-            return []
-        change = Change("task.corpus", "the passages of task.corpus have changed", "task")
-        self._refuse_unless_accepted([change], config)
-        return [change.description]
+        changes = []
+        for entry, key in (("corpus", "task.corpus"), ("problems", "task.problems_dir")):
+            then, now = self.manifest.get(entry), fingerprints.get(entry)
+            if then and now and then != now:
+                changes.append(Change(key, f"the files of {key} have changed", "task"))
+        self._refuse_unless_accepted(changes, config)
+        return [change.description for change in changes]
 
     def review_data(self, config: Config, data: dict[str, Any]) -> list[str]:
         """Refuse other training prompts, which `data` sums up. Returns the changes that are let through."""

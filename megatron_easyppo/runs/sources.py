@@ -2,6 +2,8 @@
 
 import ast
 import os
+import re
+import site
 import sys
 import warnings
 from collections.abc import Iterator
@@ -17,7 +19,9 @@ from megatron_easyppo.models.checksums import file_checksum
 Sources = dict[str, dict[str, dict[str, str]]]
 
 CODE_KEYS = ("task.name", "task.by_source", "task.reward", "advantage.estimator", "actor.loss", "critic.loss")
-_NEVER_FOLLOWED = {*sys.stdlib_module_names, "megatron_easyppo"}
+# Images often install the large libraries from checkouts, which would pass for the user's own code.
+_NEVER_FOLLOWED = {*sys.stdlib_module_names, "megatron_easyppo", "megatron", "torch", "transformers", "vllm"}
+_PARENTS_ON_THE_PATH = 4
 
 
 def read_sources(settings: dict[str, Any]) -> Sources:
@@ -49,7 +53,9 @@ def split_name(key: str, name: str | None) -> tuple[str, str] | None:
 
 def _files_of(source: str) -> list[Path]:
     """The named file, and the user's own modules that it imports, directly or not. Empty if it cannot be found."""
-    folders = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if _is_users_folder(folder)]
+    folders = list(
+        filter(_is_users_folder, [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *_editable_installs()])
+    )
     package = ""
     if source.endswith(".py"):
         files = [Path(source)] if Path(source).is_file() else []
@@ -70,6 +76,12 @@ def _files_of(source: str) -> list[Path]:
                 found = [] if top in _NEVER_FOLLOWED else _module_files(module, folders)
             files += [path for path in found if path not in files]
     return files
+
+
+def _editable_installs() -> list[str]:
+    """Not from `sys.path`, which differs between a launcher and its ranks."""
+    lists = [file for folder in site.getsitepackages() for file in sorted(Path(folder).glob("*.pth"))]
+    return [line for file in lists for line in file.read_text().splitlines() if line.startswith("/")]
 
 
 def _is_users_folder(folder: str) -> bool:
@@ -121,10 +133,10 @@ def _imports(tree: ast.Module) -> Iterator[tuple[str, int]]:
 
 
 def _added_to_the_path(tree: ast.Module, file: Path) -> list[str]:
-    """The folders that a file may have put on `sys.path`: its own, the one above, and those that it names there."""
-    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    calls = [call for call in calls if ast.unparse(call.func) in ("sys.path.insert", "sys.path.append")]
-    words = [node.value for call in calls for node in ast.walk(call) if isinstance(node, ast.Constant)]
-    names = ["", *(word for word in words if isinstance(word, str))] if calls else []
-    folders = [os.path.normpath(base / name) for base in file.parents[:2] for name in names]
-    return [folder for folder in folders if _is_users_folder(folder)]
+    """The folders that a file may have put on `sys.path`: its own, a few above, and those that it names in them."""
+    if b"sys.path" not in file.read_bytes():
+        return []
+    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    names = ["", *(text for text in texts if re.fullmatch(r"[\w./ -]{1,200}", text))]
+    folders = (os.path.normpath(base / name) for base in file.parents[:_PARENTS_ON_THE_PATH] for name in names)
+    return [folder for folder in dict.fromkeys(folders) if os.access(folder, os.X_OK) and _is_users_folder(folder)]

@@ -212,7 +212,7 @@ class Prompts:
         ]
         for warning in warnings:
             file.warnings[warning] += 1
-        if unseen := unseen_text_columns(row.unused_columns, shown, problem.answer):
+        if unseen := unseen_text_columns(row.unused_columns, problem.prompt, shown, problem.answer):
             file.unseen_columns |= dict.fromkeys(unseen)
             file.rows_with_unseen_text += 1
         return self.format.render(shown, problem.tools)
@@ -222,7 +222,7 @@ def _unseen_text_warning(columns: list[str]) -> str:
     return (
         f"have text that the model will not see, under {', '.join(map(repr, columns[:_MAX_NAMED_COLUMNS]))}. "
         'If it is part of the question, join the columns with data.prompt_template, as in "{context} {question}". '
-        "If it is not, a template that names only the prompt's column ends this warning"
+        "If it is not, name it in data.ignore_columns"
     )
 
 

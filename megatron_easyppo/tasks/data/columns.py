@@ -15,7 +15,7 @@ from megatron_easyppo.tasks.data.messages import holds_messages, read_chat, read
 from megatron_easyppo.tasks.data.prompt_template import PromptTemplate
 from megatron_easyppo.tasks.data.unseen import TEXT_ONLY, media_column
 from megatron_easyppo.tasks.data.values import is_empty, without_nulls
-from megatron_easyppo.tasks.interface import Chat, Problem, as_messages, mentions, question_of
+from megatron_easyppo.tasks.interface import Chat, Problem, as_messages, question_of
 
 # In order of precedence. A dot reaches into a nested column.
 PROMPT_KEYS = ("prompt", "question", "problem", "input", "messages", "conversations", "conversation", "instruction")
@@ -29,6 +29,7 @@ _TOOLS_KEYS = ("tools", "functions")
 # Where cells end in semicolons, commas are usually decimal points, and points may group thousands.
 _LOCAL_NUMBER = re.compile(r"[-\u2212]?[\d.\s']*\d,\d+|-?[1-9]\d{0,2}(\.\d{3})+")
 _TOTAL = re.compile(r"\s*((grand |sub ?)?totals?|sum|average):?\s*", re.IGNORECASE)
+_PICTURE = re.compile(r"<image[ _]?\d*>|<img |!\[[^\[\]]*\]\([^()\s]+\)")  # a placeholder, HTML or Markdown
 _UNREAD_LIST = re.compile(r"""\s*\[\s*(\{\s*)?["'].*\]\s*$""", re.DOTALL)
 
 
@@ -52,7 +53,7 @@ class ProblemReader:
         if config.prompt_template and config.prompt_key:
             raise UserError("data.prompt_template and data.prompt_key both say where the prompt is; set only one")
         self._path, self._config, self._needs_answer = path, config, needs_answer
-        self._stem = stem_of(path)
+        self._stem, self._ignored = stem_of(path), set(map(folded, config.ignore_columns))
         # Parquet gives each object of a column every field that any of them has, as null.
         self._adds_nulls = suffix_of(path) == ".parquet"
         self._template = PromptTemplate(config.prompt_template) if config.prompt_template else None
@@ -86,7 +87,7 @@ class ProblemReader:
             self._require_clear_cells(prompt_columns, answer)
 
         used = {column.name for column in (*prompt_columns, answer_column, source_column) if column}
-        unused = {name: value for name, value in row.items() if name not in used}
+        unused = {name: value for name, value in row.items() if name not in used and folded(name) not in self._ignored}
         warnings = self._review_prompt(prompt, prompt_columns, unused)
         if _names_unlabelled_option(answer, prompt, prompt_columns):
             warnings.append(
@@ -95,7 +96,10 @@ class ProblemReader:
             )
         if (system := find(unused, _SYSTEM_KEYS)) and not is_empty(system.value):
             if not isinstance(system.value, str):
-                raise ValueError(f"the column {system.name!r} must hold the text of a system message")
+                raise ValueError(
+                    f"the column {system.name!r} must hold the text of a system message; if it is something else, "
+                    "name it in data.prompt_template or data.ignore_columns"
+                )
             prompt = with_system_message(prompt, unused.pop(system.name))
         tools = read_objects(unused.pop(column.name)) if (column := find(unused, _TOOLS_KEYS)) else []
         if column and tools is None:
@@ -136,8 +140,8 @@ class ProblemReader:
         ]
         if media:
             warnings.append(f"have an image, audio or video under {media!r}, which is left out, as {TEXT_ONLY}")
-        elif mentions(prompt, "<image>"):
-            warnings.append(f"have <image> in their prompts, where the model will see no picture, as {TEXT_ONLY}")
+        elif any(_PICTURE.search(message["content"]) for message in as_messages(prompt)):
+            warnings.append(f"refer to an image in their prompts, where the model will see no picture, as {TEXT_ONLY}")
         return list(dict.fromkeys(warnings))
 
     def _require_clear_cells(self, prompt_columns: list[Column], answer: Any) -> None:

@@ -53,10 +53,14 @@ def holds_messages(value: Any) -> bool:
 def with_system_message(prompt: Chat, text: str) -> Chat:
     messages = as_messages(prompt)
     own = [message["content"].strip() for message in messages if message["role"] == "system"]
-    if any(text.strip() in content for content in own):
+    is_in_the_prompt = not own and text.strip() in messages[0]["content"]
+    if is_in_the_prompt or any(text.strip() in content for content in own):
         return prompt
     if any(own):
-        raise ValueError("the system column differs from the prompt's own system message; keep one of the two")
+        raise ValueError(
+            "the system column differs from the prompt's own system message; "
+            "keep one of the two, or name the column in data.ignore_columns"
+        )
     return [{"role": "system", "content": text}, *(message for message in messages if message["role"] != "system")]
 
 

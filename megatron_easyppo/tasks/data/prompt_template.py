@@ -12,10 +12,12 @@ from megatron_easyppo.tasks.interface import Chat, question_of, with_question
 
 _LETTERED = ":lettered"
 _NAME = r"""(?=[^{}]*[^\W\d])[^{}"\\,\n]+"""  # it has a letter, unlike {2}, and is no JSON or set
+_AFTER_N = "e|eq|eg|u|i|abla|ot|otin|mid|leq|geq|ewline|oindent"  # the LaTeX commands that begin with an n
 _PART = re.compile(
     rf"""
-    (?P<line_break> \\n (?![a-z]) )                         # as a shell passes it on, but not \neq
-    | \\[a-zA-Z]+ (?: \{{ [^{{}}]* \}} )+                   # a LaTeX command with its arguments
+    (?P<line_break> \\n (?! (?:{_AFTER_N}) (?![a-zA-Z]) ) )   # as a shell passes it on, but not \neq
+    | (?P<tab> \\t (?![a-z]) )
+    | \\[a-zA-Z]+ (?: \{{\}} | (?: \{{ [^{{}}]+ \}} )+ )      # a LaTeX command with its arguments
     | \{{\{{\{{ (?P<braced_column> {_NAME} ) \}}\}}\}}
     | \{{ (?P<escaped> \{{ [^{{}}]* \}} ) \}}
     | \{{ (?P<column> {_NAME} ) \}}
@@ -62,7 +64,7 @@ class PromptTemplate:
         def filled(part: re.Match[str]) -> str:
             if field := _field_of(part):
                 return f"{{{texts[field]}}}" if part["braced_column"] else texts[field]
-            return "\n" if part["line_break"] else part["escaped"] or part[0]
+            return "\n" if part["line_break"] else "\t" if part["tab"] else part["escaped"] or part[0]
 
         question = _PART.sub(filled, self._template)
         if not all(texts.values()):  # or the separator beside an empty column would begin or end the prompt

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from megatron_easyppo.tasks.data.lookup import folded
 from megatron_easyppo.tasks.data.values import is_empty, parsed
-from megatron_easyppo.tasks.interface import Chat, as_messages
+from megatron_easyppo.tasks.interface import Chat, as_messages, question_of
 
 TEXT_ONLY = "only text is trained on"
 
@@ -21,7 +21,13 @@ _DATA_URLS = ("data:image/", "data:audio/", "data:video/")
 # A column's name is judged as a whole first, and then by its words, in the singular.
 _QUESTION_NAME = re.compile(
     r"[a-e]|op[a-e]|(answer|candidate)_(choices|options)|answer_?[a-e]|starter_code|code_context"
+    r"|sol[12]|answer[0-4]|question_title|(source|reference)_(text|passage|document|sentence)"
 )
+# These hold a label in some data sets and a part of the question in others, so their text decides.
+_UNCERTAIN_NAME = re.compile(r"task(_(description|definition|instruction))?|evidence")
+# These usually hold the solution or a description. Beside a prompt of a few words, they are what it asks about.
+_SUBJECT_NAME = re.compile(r"code|function|equation|expression|formula|nums|numbers")
+_WORDS_OF_A_BRIEF_PROMPT = 5
 _OTHER_WORD = re.compile(
     # What gives the answer away
     r"answer|solution|sol|rationale|explanation|reasoning|reason|analysi|cot|thought|thinking|trace|trajectory|step"
@@ -54,9 +60,11 @@ def media_column(row: dict[str, Any]) -> str | None:
     return None
 
 
-def unseen_text_columns(columns: dict[str, Any], shown: Chat, answer: Any) -> list[str]:
+def unseen_text_columns(columns: dict[str, Any], question: Chat, shown: Chat, answer: Any) -> list[str]:
     """The names of those that are not in the prompt, and hold neither a solution nor a description of the row."""
-    candidates = {name: texts for name, value in columns.items() if (texts := _question_texts(name, value, answer))}
+    candidates = {
+        name: texts for name, value in columns.items() if (texts := _question_texts(name, value, question, answer))
+    }
     if not candidates:
         return []
     prompt = _compact(" ".join(str(message.get("content")) for message in as_messages(shown)))
@@ -76,9 +84,12 @@ def _is_media(value: Any) -> bool:
     return value.startswith(_DATA_URLS) or (value[-5:].lower().endswith(_MEDIA_SUFFIXES) and " " not in value)
 
 
-def _question_texts(name: str, value: Any, answer: Any) -> list[str]:
+def _question_texts(name: str, value: Any, question: Chat, answer: Any) -> list[str]:
     kind = _kind_of(name)
-    if kind == "question":
+    if kind == "subject":
+        words = question_of(question).split(maxsplit=_WORDS_OF_A_BRIEF_PROMPT)
+        kind = "question" if len(words) <= _WORDS_OF_A_BRIEF_PROMPT else "other"
+    if kind == "question" or _lists_the_options(name, value, answer):
         return list(_texts_in(parsed(value)))
     if kind == "other":
         return []
@@ -86,10 +97,21 @@ def _question_texts(name: str, value: Any, answer: Any) -> list[str]:
     return [] if any(_is_solution(text, answer) for text in texts) else list(filter(_PROSE.search, texts))
 
 
+def _lists_the_options(name: str, value: Any, answer: Any) -> bool:
+    """`answers` are options, and not other spellings of the answer, if the answer is a letter or an index into them."""
+    if name.lower() != "answers" or not isinstance(options := parsed(value), list) or len(options) < 2:
+        return False
+    return bool(re.fullmatch(r"[A-J\d]", str(answer))) and str(answer) not in map(str, options)
+
+
 @lru_cache(maxsize=4096)
-def _kind_of(name: str) -> Literal["question", "other", "unknown"]:
+def _kind_of(name: str) -> Literal["question", "subject", "other", "unknown"]:
     if _QUESTION_NAME.fullmatch(folded(name)):
         return "question"
+    if _SUBJECT_NAME.fullmatch(folded(name)):
+        return "subject"
+    if _UNCERTAIN_NAME.fullmatch(folded(name)):
+        return "unknown"
     words = [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     if any(map(_OTHER_WORD.fullmatch, words)):
         return "other"
