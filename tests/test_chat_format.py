@@ -57,6 +57,14 @@ def test_only_the_tokens_that_frame_a_text_are_hidden(tokenizer):
     assert chat_format.decode(tokenizer.encode("<answer>7</answer></s><|endoftext|>")) == "<answer>7</answer>"
 
 
+@pytest.mark.parametrize(
+    ("written", "seen"), [("<answer>7</answer>", "<answer>7</answer>"), ("7</answer>", "7"), ("7.", "7"), ("78", "78")]
+)
+def test_a_stop_token_stays_in_a_turn_only_to_close_a_tag(tokenizer, written, seen):
+    stops = tokenizer.convert_tokens_to_ids(["</answer>", "."])
+    assert ChatFormat(tokenizer, True).decode_turn(tokenizer.encode(written), stops) == seen
+
+
 def test_a_tag_that_is_a_special_token_may_be_a_stop_string_unless_it_is_hidden(tmp_path, tokenizer):
     path = write(tmp_path / "a.jsonl", [{"prompt": "Who?", "answer": "Ann"}])
     assert len(training(load(path, tokenizer, **{"task.name": "search"}))) == 1

@@ -190,6 +190,7 @@ def test_a_copied_overlay_means_what_the_original_does(overlay):
         (["saved.yaml", "actor.loss=gspo", "actor.dual_clip=null"], (3e-4, 4e-4)),
         (["narrow.yaml", "actor.loss=gspo"], (1e-3, 4e-4)),
         (["actor.loss=gspo", "actor.clip_high=0.2"], (3e-4, 0.2)),
+        (["algorithm/gspo", "actor.loss=mine.py:loss"], (3e-4, 4e-4)),
         (["algorithm/gspo", "actor.loss=ppo"], (0.2, 0.28)),
     ],
 )

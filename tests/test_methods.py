@@ -174,7 +174,7 @@ def test_a_stored_critic_keeps_its_bins_where_a_new_one_would_cover_the_penalty(
 
 def test_dapo_refills_its_batches_and_resumes_at_the_right_prompt(settings, tmp_path):
     (tmp_path / "reward.py").write_text(
-        "def compute_score(solution_str, ground_truth, **_): return ground_truth % 2 * len(set(solution_str)) / 10"
+        "def compute_score(solution_str, ground_truth, **_): return ground_truth % 2 * len(set(solution_str)) / 99"
     )
     settings |= {"overlay": "dapo", "rollout.placement": "separate", "eval.every": 0}
     rows = train(settings | {"run.dir": tmp_path / "unbroken"})
@@ -194,6 +194,7 @@ def test_dapo_refills_its_batches_and_resumes_at_the_right_prompt(settings, tmp_
 
 def test_targets_outside_the_support_are_warned_of_once(settings, tmp_path, cpu_environment):
     (tmp_path / "reward.py").write_text("def compute_score(**_): return -1")
+    settings |= {"task.reward_range": [-1, 1], "critic.value_range": [0, 1]}
     output = cli("train", "algorithm/hl_gauss", *tiny.overrides(settings), env=cpu_environment).stdout
     assert output.count("targets lie outside its support [-0.1, 1.1]") == 1
     for row in read_jsonl(settings["run.dir"] / "metrics.jsonl")[1:]:

@@ -156,7 +156,7 @@ def test_qwen3_5_comes_back_whole_and_in_its_own_dtypes(tmp_path, qwen3_5):
     torch.testing.assert_close(tensors_in(tmp_path / "export"), tensors_in(qwen3_5), atol=0, rtol=0)
 
     (tmp_path / "megatron/actor/untrained_0.safetensors").unlink()
-    with pytest.raises(UserError, match="damaged: cannot read untrained_0"):
+    with pytest.raises(UserError, match=r"damaged: actor/untrained_0\.safetensors is missing"):
         convert(ModelFolder(tmp_path / "megatron"), tmp_path / "incomplete")
 
 

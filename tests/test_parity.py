@@ -140,7 +140,8 @@ def test_recomputing_activations_changes_nothing(models, family):
 
 def test_the_padding_for_fp8_changes_nothing(models):
     """Without the launcher's check, the plain layers get the recipe's micro-batches and ignore the rest of it."""
-    assert_parity(models["qwen3"], LAYOUTS["tp2-pp2"] | {"model.fp8": "blockwise", "model.micro_batch_tokens": 24})
+    padding = {"model.fp8": "blockwise", "model.micro_batch_tokens": 24, "actor.importance_cap": "null"}
+    assert_parity(models["qwen3"], LAYOUTS["tp2-pp2"] | padding)
 
 
 def test_a_rank_with_nothing_to_train_on_takes_part(models):

@@ -97,7 +97,7 @@ def test_reward_errors_are_counted_and_stop_the_run_when_they_are_the_rule(setti
 
     (tmp_path / "reward.py").write_text("def compute_score(**_): return 1 / 0")
     with pytest.raises(RankFailed, match=r"failed for 5 of 8 responses, more than .*; for train:\d: ZeroDivisionError"):
-        train(settings | {"run.steps": 2})
+        train(settings | {"run.steps": 2, "run.accept_changes": "[task.reward]"})
 
 
 def tamper_with_the_sync(change, job):
@@ -128,7 +128,7 @@ def test_a_faulty_sync_stops_the_run_in_its_first_step(settings, change, message
 def test_a_gradient_that_is_not_finite_is_never_saved(settings, tmp_path):
     (tmp_path / "reward.py").write_text("def compute_score(**_): return 1e38")
     with pytest.raises(RankFailed, match="the critic's gradient norm is"):
-        train(settings | {"run.steps": 1})
+        train(settings | {"run.steps": 1, "task.reward_range": [0, 1e38]})
     assert not (settings["run.dir"] / "checkpoints").exists()
 
 

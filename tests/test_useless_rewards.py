@@ -1,11 +1,10 @@
 """Rewards that are all the same, or outside their range, end a run with its finished steps saved."""
 
 import pytest
-from support.ranks import cli, config_from, train
+from support.ranks import RankFailed, cli, config_from, train
 from support.runs import saved_steps
 from support.tiny import overrides, read_jsonl
 
-from megatron_easyppo.errors import UserError
 from megatron_easyppo.guard.identical_rewards import IdenticalRewards
 from megatron_easyppo.runs.folder import RunFolder
 
@@ -51,7 +50,7 @@ def test_a_reward_outside_its_range_ends_the_run(settings, tmp_path, occasion):
         "def compute_score(solution_str):\n"
         f"    return -1 if os.path.exists({str(run / 'rollouts/step_000001.jsonl')!r}) else len(solution_str) % 10 / 10"
     )
-    with pytest.raises(UserError, match=r"(?s)a reward of -1, .* outside task\.reward_range.*Step 1 is saved"):
+    with pytest.raises(RankFailed, match=r"(?s)a reward of -1, .* outside task\.reward_range.*Step 1 is saved"):
         train(settings | {"eval.every": int(occasion == "evaluation")})
     assert saved_steps(run) == ["step_000001"]
     assert read_jsonl(run / "metrics.jsonl")[-1]["reward/min"] >= 0

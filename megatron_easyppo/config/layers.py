@@ -94,7 +94,7 @@ def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:
     if "critic.parallel" in new:
         outdated += [key for key in earlier if key.startswith("critic.parallel.")]
     was_gspo = earlier.get("actor.loss") == "gspo"
-    if "actor.loss" in new and (is_gspo := new["actor.loss"] == "gspo") != was_gspo:
+    if new.get("actor.loss") in ("ppo", "gspo") and (is_gspo := new["actor.loss"] == "gspo") != was_gspo:
         for key in ("actor.clip_low", "actor.clip_high"):
             is_for_tokens = isinstance(clip := earlier.get(key), int | float) and clip >= _NARROWEST_TOKEN_CLIP
             if is_for_tokens == is_gspo:

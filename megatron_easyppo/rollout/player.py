@@ -107,11 +107,7 @@ class _Conversation:
         return completion, has_stopped(completion.tokens, sampling, self.model)
 
     def _text_of(self, completion: Completion) -> str:
-        """A stop token is no part of the text, unless it closes a tag that the text has opened, as </answer> may."""
-        text = self.format.decode(self._without_stop_token(completion.tokens))
-        last = self.format.decode(completion.tokens[-1:])
-        closes_a_tag = last.startswith("</") and last.replace("</", "<", 1) in text
-        return self.format.decode(completion.tokens) if closes_a_tag else text
+        return self.format.decode_turn(completion.tokens, self.model.stop_tokens)
 
     def _without_stop_token(self, tokens: list[int]) -> list[int]:
         return tokens[:-1] if tokens[-1] in self.model.stop_tokens else tokens

@@ -45,6 +45,14 @@ class ChatFormat:
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token not in self._hidden_ids])
 
+    def decode_turn(self, tokens: list[int], stop_tokens: list[int]) -> str:
+        """A final stop token is no part of the text, unless it closes a tag that the text opens, as </answer> may."""
+        if tokens[-1] not in stop_tokens:
+            return self.decode(tokens)
+        text, ending = self.decode(tokens[:-1]), self.decode(tokens[-1:])
+        closes_a_tag = ending.startswith("</") and ending.replace("</", "<", 1) in text
+        return text + ending if closes_a_tag else text
+
     def encode_observation(
         self, observation: Observation, last_token: int, max_tokens: int, request: str = ""
     ) -> list[int]:

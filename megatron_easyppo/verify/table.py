@@ -77,7 +77,8 @@ class _Checks:
         yield "bf16 against fp32", None, partial(self._check, "layers", [plain])
         yield "Transformer Engine against plain layers", no_te, partial(self._check, "layers", [te])
         for recipe in fp8.RECIPES:
-            check = partial(self._check, "layers", [f"model.fp8={recipe}"])
+            # No sampler has drawn this check's batch, so there is none to correct for.
+            check = partial(self._check, "layers", [f"model.fp8={recipe}", "actor.importance_cap=null"])
             yield f"{recipe} FP8 against bf16", no_te or lacking(recipe), check
         colocated = [*self._layout, "model.offload=true"]
         yield "weight sync, colocated", no_vllm, partial(self._sync, colocated)
