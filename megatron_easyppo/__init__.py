@@ -3,6 +3,7 @@
 The commands, config keys and run folder are public, and so are these names, for writing a task. Modules are internal.
 """
 
-from megatron_easyppo.tasks.interface import Observation, Problem, Task, Turn
+from megatron_easyppo.data.conversation import Observation, Problem, Turn
+from megatron_easyppo.tasks.interface import Task
 
 __all__ = ["Observation", "Problem", "Task", "Turn"]

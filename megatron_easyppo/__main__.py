@@ -1,4 +1,4 @@
-from megatron_easyppo.cli import main
+from megatron_easyppo.commands.cli import main
 
 if __name__ == "__main__":
     main()

@@ -73,7 +73,7 @@ class Batch:
         """[episodes] True where the task's reward is in the upper half of its range."""
         return self.episode_rewards > sum(reward_range) / 2
 
-    def episodes(self, without_truncated: bool = False) -> Tensor:
+    def episode_mask(self, without_truncated: bool = False) -> Tensor:
         """[episodes] A selection: true for the episodes in it."""
         return ~self.truncated if without_truncated else torch.ones_like(self.truncated)
 

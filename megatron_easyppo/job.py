@@ -9,36 +9,36 @@ from typing import Any
 
 import torch
 
+from megatron_easyppo.algorithm.actor import Actor
+from megatron_easyppo.algorithm.critic import Critic
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.deadline import Pace
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.parallel_map import on_ranks
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
+from megatron_easyppo.episodes.archive import Archive
+from megatron_easyppo.episodes.replay import Replay
+from megatron_easyppo.episodes.rollouts import Rollouts, open_rollouts
 from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped, UserError
-from megatron_easyppo.guard.keeper import Guard
+from megatron_easyppo.guard.guard import Guard
 from megatron_easyppo.losses.advantages import Targets, compute_targets
 from megatron_easyppo.losses.diagnostics import advantage_metrics
-from megatron_easyppo.models.actor import Actor
-from megatron_easyppo.models.critic import Critic
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.models.groups import create_groups
-from megatron_easyppo.models.optimizer import Optimizer
-from megatron_easyppo.planning.watch import MemoryWatch
-from megatron_easyppo.rollout.archive import Archive
-from megatron_easyppo.rollout.replay import Replay
-from megatron_easyppo.rollout.rollouts import Rollouts, open_rollouts
+from megatron_easyppo.progress import showing, step_line
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
 from megatron_easyppo.runs.fingerprints import take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import inherit
 from megatron_easyppo.runs.last_save import record_last_save
-from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.runs.metrics import MetricsLog
-from megatron_easyppo.runs.pace import Pace
 from megatron_easyppo.runs.probes import PromptGradient, save_probe
-from megatron_easyppo.runs.progress import showing, step_line
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.runs.sources import read_sources
 from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.trainer.groups import create_groups
+from megatron_easyppo.trainer.memory_watch import MemoryWatch
+from megatron_easyppo.trainer.optimizer import Optimizer
+from megatron_easyppo.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Job:
     def targets(self, batch: Batch) -> tuple[Targets, dict[str, float]]:
         """The advantages and the critic's targets, with their metrics."""
         kl_penalties, kl_metrics = self.actor.kl_penalties(batch)
-        values, spreads = self.critic.forecast(batch) if self.critic else (None, None)
+        values, spreads = self.critic.predict_values(batch) if self.critic else (None, None)
         ratios = self.actor.importance_ratios(batch)
         targets = compute_targets(batch, values, self.config, kl_penalties, ratios, spreads)
         return targets, kl_metrics | advantage_metrics(batch, targets, self.config)
@@ -82,7 +82,7 @@ class Job:
         if isinstance(self.rollouts, Replay) or not self.config.rollout.max_staleness_steps:
             return {}
         samples = self.rollouts.probe()
-        return {"rollout/fresh_logprob_gap": self.actor.largest_sampler_gap(samples, samples.episodes())}
+        return {"rollout/fresh_logprob_gap": self.actor.largest_sampler_gap(samples, samples.episode_mask())}
 
     def evaluation_is_due(self, step: int) -> bool:
         return bool(self.config.data.eval) and not self.config.run.replay and is_due(self.config.eval.every, step)

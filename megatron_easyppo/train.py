@@ -3,10 +3,10 @@
 import logging
 from functools import partial
 
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.job import Job, is_due, open_job
-from megatron_easyppo.runs.launch import Launch
-from megatron_easyppo.runs.progress import Stopwatch, showing
+from megatron_easyppo.progress import Stopwatch, showing
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def train(job: Job) -> None:
         with watch.phase("values"):
             targets, target_metrics = job.targets(batch)
             metrics |= sampler_metrics | target_metrics
-        for_actor = batch.episodes(without_truncated=config.actor.filter_truncated)
-        for_critic = batch.episodes(without_truncated=config.critic.filter_truncated)
+        for_actor = batch.episode_mask(without_truncated=config.actor.filter_truncated)
+        for_critic = batch.episode_mask(without_truncated=config.critic.filter_truncated)
 
         actor_is_due = step > config.critic_only_steps
         actor_trains = actor_is_due and for_actor.any()

@@ -13,6 +13,7 @@ from support.ranks import RankFailed, build_models, config_from, layout, on_rank
 from support.runs import SCHEDULE, STEPS, assert_same_run
 from support.tiny import read_jsonl
 from support.updates import load_updates, save_updates
+from support.whole_runs import swap_gate_and_up, tamper_with_the_sync
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_easyppo.errors import RunError
@@ -100,16 +101,6 @@ def test_reward_errors_are_counted_and_stop_the_run_when_they_are_the_rule(setti
         train(settings | {"run.steps": 2, "run.accept_changes": "[task.reward]"})
 
 
-def tamper_with_the_sync(change, job):
-    weights = job.actor.network.weights
-    job.actor.network.weights = lambda: change(weights())
-
-
-def swap_gate_and_up(weights):
-    swapped = {"gate_proj": "up_proj", "up_proj": "gate_proj"}
-    return [(".".join(swapped.get(part, part) for part in name.split(".")), tensor) for name, tensor in weights]
-
-
 def drop_up(weights):
     return [(name, tensor) for name, tensor in weights if "up_proj" not in name]
 
@@ -137,7 +128,9 @@ def step_on_poison(world, folder, config):
     _, critic = build_models(world, folder, config)
     batch, before = to_batch(uneven_responses()), dict(critic.network.weights())
     for poison, loss in [(torch.nan if world.rank == 3 else 1.0, 0.0), (1.0, torch.inf)]:
-        critic.network.backward(batch, batch.episodes(), lambda outputs, _, k=poison: {"loss": outputs.sum() * k})
+        critic.network.forward_backward(
+            batch, batch.episode_mask(), lambda outputs, _, k=poison: {"loss": outputs.sum() * k}
+        )
         with pytest.raises(RunError, match="the update was not applied"):
             critic.optimizer.step(loss)
         torch.testing.assert_close(dict(critic.network.weights()), before, atol=0, rtol=0)
@@ -207,9 +200,9 @@ def test_with_offloading_only_what_is_at_work_is_on_the_device(settings):
 def gpu_bytes_between_turns(world, folder, config):
     actor, critic = build_models(world, folder, config)
     batch = to_batch(uneven_responses())
-    targets = compute_targets(batch, critic.forecast(batch)[0], config)
-    actor.update(batch, batch.episodes(), targets.advantages)
-    critic.update(batch, batch.episodes(), targets)
+    targets = compute_targets(batch, critic.predict_values(batch)[0], config)
+    actor.update(batch, batch.episode_mask(), targets.advantages)
+    critic.update(batch, batch.episode_mask(), targets)
     return torch.cuda.memory_allocated()
 
 

@@ -18,9 +18,9 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from megatron_easyppo.models.architecture import Architecture
-from megatron_easyppo.models.convert import convert
-from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.weights.architecture import Architecture
+from megatron_easyppo.weights.convert import convert
+from megatron_easyppo.weights.folder import ModelFolder
 
 
 def synthesise(folder: Path, layers: int) -> None:

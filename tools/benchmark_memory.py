@@ -19,17 +19,18 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.launch import Launch
+from megatron_easyppo.cluster.launcher import Launcher, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.cluster.placement import ranks_asked
 from megatron_easyppo.cluster.world import World
+from megatron_easyppo.commands.preflight import check_job
+from megatron_easyppo.commands.verify import toy
 from megatron_easyppo.config import load_config
-from megatron_easyppo.launcher import Launcher, open_launcher
 from megatron_easyppo.losses.advantages import compute_targets
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.planning.memory import TrainerMemory, trained_models
 from megatron_easyppo.runs.folder import RunFolder
-from megatron_easyppo.runs.launch import Launch
-from megatron_easyppo.verify import toy
+from megatron_easyppo.trainer.memory import TrainerMemory, trained_models
+from megatron_easyppo.weights.folder import ModelFolder
 
 SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 8192}
@@ -110,7 +111,7 @@ def full_batch(length: int, vocab_size: int) -> Batch:
 
 def measure(launch: Launch, world: World) -> None:
     from megatron_easyppo.job import build_models
-    from megatron_easyppo.models import attention
+    from megatron_easyppo.trainer import attention
 
     # torch cannot create this subclass of Tensor, which holds no data, while the counter watches.
     attention.causal_lower_right = _disable_current_modes()(attention.causal_lower_right)
@@ -121,11 +122,11 @@ def measure(launch: Launch, world: World) -> None:
     with nullcontext() if on_gpu else counter:
         actor, critic = build_models({"actor": folder}, config, world.device)
         assert critic
-        targets = compute_targets(batch, critic.forecast(batch)[0], config)
+        targets = compute_targets(batch, critic.predict_values(batch)[0], config)
         for _ in range(2):  # the first update creates Adam's moments
             peaks = {
-                "actor": during(actor.update, batch, batch.episodes(), targets.advantages),
-                "critic": during(critic.update, batch, batch.episodes(), targets),
+                "actor": during(actor.update, batch, batch.episode_mask(), targets.advantages),
+                "critic": during(critic.update, batch, batch.episode_mask(), targets),
             }
     models = trained_models(config, folder.architecture, folder.architecture)
     memory = TrainerMemory.of(models, config, len(launch.placement.ranks), on_gpu)
@@ -150,7 +151,7 @@ def run_case(launcher: Launcher, folder: Path, family: str, changes: dict[str, A
     else:
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
     model.save_pretrained(config.model.path)
-    launcher.run(launcher.plan(config), f"{Path(__file__).stem}:measure")
+    launcher.run(check_job(launcher, config), f"{Path(__file__).stem}:measure")
     shape, flags = f"{sizes['num_hidden_layers']} x {sizes['hidden_size']}", [f"`{word}`" for word in words.split()]
     print(f"| {family}, {shape} | {length} | {' '.join(flags)} | {(folder / 'cells').read_text()} |", flush=True)
 

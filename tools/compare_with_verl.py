@@ -95,7 +95,7 @@ def policy_losses(batch: Batch, mask: Tensor) -> Comparisons:
         theirs, _ = verl.get_policy_loss_fn("vanilla" if loss == "ppo" else loss)(
             old, old.masked_scatter(mask, outputs[:, 0]), advantages, mask, AVERAGING[averaging], options, weights
         )
-        ours = policy_objective(config, batch, batch.episodes(), targets)
+        ours = policy_objective(config, batch, batch.episode_mask(), targets)
         yield from value_and_gradient(f"{loss}, {averaging}", ours, outputs, theirs, batch)
 
 
@@ -103,7 +103,7 @@ def value_loss(batch: Batch, mask: Tensor) -> Comparisons:
     old, returns, outputs = noise(0.3), noise(0.3), noise(0.3)[mask][:, None].requires_grad_()
     unused, weights = torch.empty(0), torch.ones(len(outputs))
     ours = critic_objective(
-        configured(), batch, batch.episodes(), Targets(unused, unused, old[mask], returns[mask], weights)
+        configured(), batch, batch.episode_mask(), Targets(unused, unused, old[mask], returns[mask], weights)
     )
     theirs, _ = verl.compute_value_loss(old.masked_scatter(mask, outputs), returns, old, mask, 0.2)
     yield from value_and_gradient("clipped MSE", ours, outputs, theirs, batch)

@@ -5,7 +5,7 @@ python tools/megatron_to_hf.py runs/aime exports/aime [--critic]
 
 import sys
 
-from megatron_easyppo.cli import main
+from megatron_easyppo.commands.cli import main
 
 if __name__ == "__main__":
     main(["convert", *sys.argv[1:], "--to=hf"])

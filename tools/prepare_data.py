@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_easyppo.config.sections import DataConfig
+from megatron_easyppo.data.columns import read_problems
+from megatron_easyppo.data.conversation import Problem
+from megatron_easyppo.data.files import find_files
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
-from megatron_easyppo.tasks.data.columns import read_problems
-from megatron_easyppo.tasks.data.files import find_files
-from megatron_easyppo.tasks.interface import Problem
 
 DAPO = "hf://datasets/BytedTsinghua-SIA/DAPO-Math-17k@65877096c24ffa7abc4e4fa5edb95cf3413a5674/**/*.parquet"
 AIME = "hf://datasets/BytedTsinghua-SIA/AIME-2024@aa49075e24ad594b79fdf0bdcefa735c2181be67/**/*.parquet"

@@ -22,7 +22,7 @@ class Child:
     log: Path
     ending: signal.Signals
 
-    def obituary(self) -> str:
+    def exit_report(self) -> str:
         status = self.process.returncode
         ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         if status == -signal.SIGKILL:

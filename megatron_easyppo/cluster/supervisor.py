@@ -103,7 +103,7 @@ class Supervisor:
         deadline, stop_file = self._allocation.deadline, self._allocation.stop_file
         status = _Status(
             lost_rank=next(filter(None, (self._fate(rank, child) for rank, child in ranks.items())), None),
-            lost_server=next((RunError(s.obituary()) for s in servers if s.process.poll() is not None), None),
+            lost_server=next((RunError(s.exit_report()) for s in servers if s.process.poll() is not None), None),
             report=self._mailbox.first_report(),
             signal=self._signals.received,
             stop_requested=self._mailbox.stop_is_requested() or bool(stop_file and stop_file.exists()),
@@ -116,7 +116,7 @@ class Supervisor:
     def _fate(self, rank: int, child: Child) -> RunError | None:
         """Half the timeout, so that a frozen rank is named before those that wait for it give up."""
         if (status := child.process.poll()) is not None:
-            return RunError(child.obituary()) if status else None
+            return RunError(child.exit_report()) if status else None
         beat = self._mailbox.last_beat(rank)
         if beat is None or beat != self._beats.get(rank, (None,))[0]:
             self._beats[rank] = beat, time.monotonic()

@@ -45,6 +45,7 @@ def anchor_paths(config: Config) -> None:
     data.train, data.eval, task.corpus = (
         list(map(data_entry, files)) for files in (data.train, data.eval, task.corpus)
     )
+    task.reward_model = task.reward_model and absolute_if_present(task.reward_model)
     task.name = function_path(task.name)
     task.by_source = {source: function_path(name) for source, name in task.by_source.items()}
     task.problems_dir, task.testlib = (name and absolute(name) for name in (task.problems_dir, task.testlib))

@@ -200,8 +200,13 @@ class TaskConfig(Section):
     """`math`, `math_python`, `frontiercs`, `humaneval`, `search` or `FILE.py:CLASS`."""
     by_source: dict[Text, TaskName] = {}
     """Other tasks for some data sources, as in `{nq: search}`."""
+    args: dict[Text, JsonValue] = {}
+    """Settings of your own, which your task reads as `self.args`."""
     reward: Text | None = None
     """`FILE.py:FUNCTION`, used instead of the tasks' own rewards."""
+    reward_model: Text | None = None
+    """A Hugging Face sequence classifier with one output, or the URL of a server that runs one. Its score replaces the
+    tasks' own rewards."""
     math_rule: Literal["equivalent", "dapo"] = "equivalent"
     """How [the math tasks](math.md) judge an answer: `equivalent` compares it with the reference by value, and
     `dapo` compares the text after the last "Answer:", as the EasyPPO paper's runs do."""
@@ -213,6 +218,8 @@ class TaskConfig(Section):
     [all had the same reward](tasks.md#rewards-that-teach-nothing); null for never."""
     truncated_reward: float | None = None
     """A fixed reward for truncated responses, in place of their turns' rewards too; null scores them like any other."""
+    failure_reward: float | None = None
+    """The reward of an episode whose reward or tool failed. With null, such an episode is left out of training."""
     max_turns: Count = 5
     """Of the model, in one episode."""
     max_turn_tokens: Count | None = None
@@ -228,6 +235,8 @@ class TaskConfig(Section):
     """Follows the observation that fills the context."""
     workers: Annotated[int, Field(gt=0, le=1024)] | None = None
     """Processes for tools and rewards; null is one for each core, up to 16."""
+    concurrency: SmallCount = 128
+    """How many calls to rewards and tools may be under way at once, however few the workers are."""
     timeout_seconds: Seconds = 30.0
     """Time allowed for one reward or one call of a tool."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
@@ -253,6 +262,19 @@ class TaskConfig(Section):
     """For each Python process there."""
     python_memory_megabytes: Count = 1024
     """Its address space."""
+
+    @property
+    def replaces_the_tasks_rewards(self) -> bool:
+        return bool(self.reward or self.reward_model)
+
+    @property
+    def reward_model_url(self) -> str | None:
+        return self.reward_model if (self.reward_model or "").startswith(("http://", "https://")) else None
+
+    @property
+    def local_reward_model(self) -> str | None:
+        """The name or folder of the reward model, if the job itself runs it."""
+        return None if self.reward_model_url else self.reward_model
 
     def is_in_range(self, reward: float) -> bool:
         """A sum of several rewards may pass a bound by its rounding, in single precision too."""

@@ -26,7 +26,7 @@ class Movement:
 class Alarm:
     step: int
     movements: list[Movement]  # the earliest first
-    sequels: list[tuple[int, Movement]] = field(default_factory=list)  # with the steps in which they crossed
+    later_movements: list[tuple[int, Movement]] = field(default_factory=list)  # with the steps in which they crossed
 
     @property
     def last_healthy_step(self) -> int:
@@ -42,16 +42,16 @@ class Alarm:
         for other in others:
             when = "At the same time" if other.onset == first.onset else f"Then, from step {other.onset}"
             lines.append(f"{when}, {other.finding}.")
-        return " ".join(lines + [f"By step {step}, {sequel.finding}." for step, sequel in self.sequels])
+        return " ".join(lines + [f"By step {step}, {later.finding}." for step, later in self.later_movements])
 
 
-class Watch:
+class CollapseDetector:
     def __init__(self, config: Config, rows: Iterable[dict[str, float]] = ()) -> None:
         self._config, self._history = config, History()
         self._signals = {name: read for name, read in SIGNALS.items() if name in config.guard.signals}
         self._memory = _MEMORY_WINDOWS * config.guard.window_steps
         self._moved: dict[str, tuple[Movement, int]] = {}  # with the step in which each was last seen
-        self._stirring: list[Movement] = []  # what may yet grow into an alarm
+        self._early_movements: list[Movement] = []  # what may yet grow into an alarm
         self.alarms: list[Alarm] = []
         self.ongoing: set[str] = set()  # the signals that have raised an alarm, and have not come back since
         for row in rows:
@@ -65,12 +65,12 @@ class Watch:
         self.ongoing &= self._moved.keys()
         new = [self._moved[name][0] for name in self._signals if name in self._moved.keys() - self.ongoing]
         if not crossed - self.ongoing:
-            self._stirring += new
+            self._early_movements += new
             return None
 
         has_collapsed, self.ongoing = "reward" in self.ongoing, self.ongoing | crossed
         if self.alarms and (has_collapsed or step - self.alarms[-1].step <= self._memory):
-            self.alarms[-1].sequels += [(step, movement) for movement in new if movement.signal in crossed]
+            self.alarms[-1].later_movements += [(step, movement) for movement in new if movement.signal in crossed]
             return None
         self.alarms.append(Alarm(step, sorted(new, key=lambda movement: movement.onset)))
         return self.alarms[-1]
@@ -78,11 +78,11 @@ class Watch:
     @property
     def last_calm_step(self) -> int | None:
         """The last healthy step, if what is now astir turns into an alarm. None if nothing is."""
-        return min((movement.last_healthy_step for movement in self._stirring), default=None)
+        return min((movement.last_healthy_step for movement in self._early_movements), default=None)
 
     def _read_signals(self, step: int) -> set[str]:
         """Returns those that are beyond their thresholds."""
-        self._stirring = []
+        self._early_movements = []
         crossed: set[str] = set()
         for name, read in self._signals.items():
             reading = read(self._history, self._config)
@@ -92,7 +92,7 @@ class Watch:
             if not (onset := reading.onset()):
                 continue
             movement = Movement(name, onset, reading.finding)
-            self._stirring += [] if name in self.ongoing else [movement]
+            self._early_movements += [] if name in self.ongoing else [movement]
             if reading.severity >= _MOVED:
                 self._moved[name] = movement, step
             if reading.severity >= 1:

@@ -64,7 +64,7 @@ def compute_targets(
     if options.estimator not in ("gae", "vtrace"):
         raw = _estimate(estimator(config), batch, rewards, values).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.
-    trained = batch.episodes(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
+    trained = batch.episode_mask(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
     advantages = whiten(raw, batch.for_each_action(trained)) if options.whiten else raw
     return Targets(advantages, raw, values, returns, weights, spreads, scores)
 
@@ -93,7 +93,7 @@ def _critic_weights(batch: Batch, scores: Tensor, predicted: Tensor, config: Con
 
 def return_noise(batch: Batch, scores: Tensor, predicted: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     """[episodes] The spread of each one's prompt, and its weight. Both are 1 for those that the critic drops."""
-    kept = batch.episodes(without_truncated=config.critic.filter_truncated)
+    kept = batch.episode_mask(without_truncated=config.critic.filter_truncated)
     groups, spreads, weights = batch.groups[kept], torch.ones_like(scores), torch.ones_like(scores)
     spreads[kept] = predicted[kept].double() if config.predicts_spread else group_spreads(scores[kept], groups)
     weights[kept] = noise_weights(spreads[kept], groups, config.std_floor)

@@ -59,10 +59,10 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
     for episode in episodes.nonzero()[:, 0].tolist():
         values, returns = all_values[episode].numpy(), all_returns[episode].numpy().astype(float)
         moments += [(series.sum(), np.square(series).sum()) for series in (returns - values, returns)]
-        forecasts = ((values - lowest) / (highest - lowest)).clip(0, 1)
-        bins = np.minimum((forecasts * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-        gaps += np.bincount(bins, forecasts - outcomes[episode], _CALIBRATION_BINS)
-        squared_gaps += float(np.square(forecasts - outcomes[episode]).sum())
+        predictions = ((values - lowest) / (highest - lowest)).clip(0, 1)
+        bins = np.minimum((predictions * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+        gaps += np.bincount(bins, predictions - outcomes[episode], _CALIBRATION_BINS)
+        squared_gaps += float(np.square(predictions - outcomes[episode]).sum())
         outside += int(np.count_nonzero((returns < start - rounding) | (returns > end + rounding)))
 
     actions = int(batch.episode_action_counts[episodes].sum())

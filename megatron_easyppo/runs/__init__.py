@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, metrics and the progress display."""
+"""The run folder: checkpoints, metrics, and resuming from them."""

@@ -27,17 +27,20 @@ _SET_BY = {
 }
 _REWARD_KEYS = {
     *(f"task.{name}" for name in ("reward", "math_rule", "reward_range", "truncated_reward")),
+    *(f"task.{name}" for name in ("failure_reward", "reward_model")),
     *(f"advantage.{name}" for name in ("overlong_buffer_fraction", "overlong_penalty")),
     "data.answer_key",
 }
 _TASK_KEYS = {
     *(f"task.{name}" for name in ("name", "by_source", "max_turns", "max_turn_tokens", "max_observation_tokens")),
-    *(f"task.{name}" for name in ("max_context_tokens", "compaction", "summary_request", "top_k")),
+    *(f"task.{name}" for name in ("max_context_tokens", "compaction", "summary_request", "top_k", "args")),
     *(f"data.{name}" for name in ("source_key", "apply_chat_template", "template_args")),
 }
 # What a run used, if its checkpoint is older than the key.
 _BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "task.math_rule": "equivalent",
+    "task.args": {},
+    "task.reward_model": None,
     "data.prompt_template": None,
     "data.template_args": {},
 }

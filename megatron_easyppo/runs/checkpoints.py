@@ -17,11 +17,11 @@ from megatron_easyppo.cluster.hardware import free_host_bytes
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import RunError, UserError
-from megatron_easyppo.models.checksums import file_checksum, write_checksums
-from megatron_easyppo.models.folder import SEPARATE_CRITIC, TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
-from megatron_easyppo.models.storage import write_for_export
 from megatron_easyppo.runs.folder import RunFolder, flush_to_disk
 from megatron_easyppo.runs.last_save import record_last_save
+from megatron_easyppo.weights.checksums import file_checksum, write_checksums
+from megatron_easyppo.weights.folder import SEPARATE_CRITIC, TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
+from megatron_easyppo.weights.storage import write_for_export
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import TypedDict
 
 from megatron_easyppo.cluster.parallel_map import ParallelMap
 from megatron_easyppo.config import Config
-from megatron_easyppo.models.checksums import file_checksum
-from megatron_easyppo.models.fingerprint import weights_fingerprint
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.tasks.data.files import find_files
+from megatron_easyppo.data.files import find_files
+from megatron_easyppo.weights.checksums import file_checksum
+from megatron_easyppo.weights.fingerprint import weights_fingerprint
+from megatron_easyppo.weights.folder import ModelFolder
 
 _PROBLEM_FILES = ("*/config.yaml", "*/*.cc", "*/*.cpp", "*/testdata/*")
 

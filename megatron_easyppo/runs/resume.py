@@ -10,14 +10,14 @@ from typing import Any
 from megatron_easyppo.cluster.parallel_map import ParallelMap
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.models.checksums import CHECKSUMS, DamagedCheckpoint, verify_checkpoint, verify_small_files
-from megatron_easyppo.models.folder import MANIFEST, ModelFolder
 from megatron_easyppo.runs.changes import Change, find_changes, saved_settings
 from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.runs.fingerprints import Fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import is_inherited, starting_checkpoint
 from megatron_easyppo.runs.last_save import how_to_fall_back
+from megatron_easyppo.weights.checksums import CHECKSUMS, DamagedCheckpoint, verify_checkpoint, verify_small_files
+from megatron_easyppo.weights.folder import MANIFEST, ModelFolder
 
 _WRONG_POSITION = "the saved data position would skip some prompts and repeat others"
 _WRONG_VALUES = "the saved critic predicts a different return, so the advantages would be wrong"

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from megatron_easyppo.models.checksums import file_checksum
+from megatron_easyppo.weights.checksums import file_checksum
 
 # For each key that names a user's code: by that name, the checksum of each of its files, the one that it names first.
 Sources = dict[str, dict[str, dict[str, str]]]

@@ -1,1 +1,1 @@
-"""Data files, prompts, and the tasks that answer and score a model's turns."""
+"""The tasks that answer and score a model's turns, and the processes in which they run."""

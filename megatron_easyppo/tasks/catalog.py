@@ -6,8 +6,9 @@ import pkgutil
 from fnmatch import fnmatchcase
 
 from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.interface import BuiltInTask, Problem, Task
+from megatron_easyppo.tasks.interface import BuiltInTask, Task
 from megatron_easyppo.user_code import load_function
 
 log = logging.getLogger(__name__)

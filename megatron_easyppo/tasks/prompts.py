@@ -1,16 +1,13 @@
-"""Problems as the token ids that the model is shown, and the order in which training meets them."""
+"""A run's data files as its tasks present them to the model, and the order in which training meets their rows."""
 
 import hashlib
 import json
 import logging
-import os
 import pickle
 import tempfile
-from array import array
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -20,15 +17,15 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from megatron_easyppo.config import Config
+from megatron_easyppo.data.chat import ChatFormat
+from megatron_easyppo.data.chat_review import ChatReview
+from megatron_easyppo.data.columns import ProblemReader, ReadRow
+from megatron_easyppo.data.files import named_files
+from megatron_easyppo.data.formats import where
+from megatron_easyppo.data.prompts import Prompt, PromptFile
+from megatron_easyppo.data.unseen import unseen_text_columns
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
-from megatron_easyppo.tasks.chat import ChatFormat
-from megatron_easyppo.tasks.chat_review import ChatReview
-from megatron_easyppo.tasks.data.columns import ProblemReader, ReadRow
-from megatron_easyppo.tasks.data.files import named_files
-from megatron_easyppo.tasks.data.formats import where
-from megatron_easyppo.tasks.data.unseen import unseen_text_columns
-from megatron_easyppo.tasks.interface import Problem
 from megatron_easyppo.tasks.tool_protocols import review_tool_protocol
 
 log = logging.getLogger(__name__)
@@ -38,42 +35,6 @@ _BYTES_AT_ONCE = 2**22
 _MAX_NAMED_COLUMNS = 12
 # No token is anywhere near this long, so a longer prompt is left out without the cost of tokenising it.
 _CHARACTERS_PER_TOKEN = 256
-
-
-@dataclass(frozen=True)
-class Prompt:
-    id: str
-    tokens: list[int]
-    problem: Problem
-
-
-class PromptFile:
-    """One file's prompts, in a temporary file that all share. A prompt costs 20 bytes of memory."""
-
-    def __init__(self, path: Path, spool: Any) -> None:
-        self.path, self._spool = path, spool
-        self._spans, self.lengths = array("q"), array("i")
-        self.overlong = 0
-        self.sources: Counter[str] = Counter()
-        self.warnings: Counter[str] = Counter()  # the number of rows that each warning concerns
-        self.unseen_columns: dict[str, None] = {}  # the names of those with text that the model is not shown, in order
-        self.rows_with_unseen_text = 0
-
-    def append(self, name: str, tokens: list[int], pickled_problem: bytes) -> None:
-        start = self._spool.tell()
-        self._spans.extend([start, self._spool.write(pickle.dumps((name, tokens, pickled_problem)))])
-        self.lengths.append(len(tokens))
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Prompt:
-        start, size = self._spans[2 * index], self._spans[2 * index + 1]
-        name, tokens, problem = pickle.loads(os.pread(self._spool.fileno(), size, start))
-        return Prompt(name, tokens, pickle.loads(problem))
-
-    def __iter__(self) -> Iterator[Prompt]:
-        return map(self.__getitem__, range(len(self)))
 
 
 class Prompts:

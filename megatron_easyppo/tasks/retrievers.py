@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
 
+from megatron_easyppo.data.files import find_files
+from megatron_easyppo.data.formats import RowReader, where
+from megatron_easyppo.data.lookup import has_column, value_of
+from megatron_easyppo.data.values import is_empty
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.data.files import find_files
-from megatron_easyppo.tasks.data.formats import RowReader, where
-from megatron_easyppo.tasks.data.lookup import has_column, value_of
-from megatron_easyppo.tasks.data.values import is_empty
 from megatron_easyppo.tasks.services import cache_folder, request_json, server_lock, with_route
 
 _MAX_PASSAGE_MEGABYTES = 64

@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from megatron_easyppo.data.conversation import Problem, Turn
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.interface import Problem, Task, Turn
+from megatron_easyppo.tasks.interface import Task
 from megatron_easyppo.user_code import load_function
 
 type _Argument = Callable[[Task, Problem, list[Turn]], Any]

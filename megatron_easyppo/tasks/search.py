@@ -6,9 +6,10 @@ import unicodedata
 from functools import cached_property
 from typing import Any
 
+from megatron_easyppo.data.conversation import Chat, Observation, Problem, Turn, with_instruction
+from megatron_easyppo.data.values import parsed
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.data.values import parsed
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, with_instruction
+from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.retrievers import Index, RetrievalServer
 
 _ACTION = re.compile(r"<(search|answer)>((?:(?!<(?:search|answer)>).)*?)</\1>", re.DOTALL)

@@ -1,9 +1,10 @@
 """A row may expect other tools, or another way to call them, than its task has."""
 
+from megatron_easyppo.data.conversation import Chat, Problem, as_messages, mentions
+from megatron_easyppo.data.lookup import value_of
+from megatron_easyppo.data.values import is_empty
 from megatron_easyppo.tasks.catalog import takes_turns
-from megatron_easyppo.tasks.data.lookup import value_of
-from megatron_easyppo.tasks.data.values import is_empty
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Task, as_messages, mentions
+from megatron_easyppo.tasks.interface import BuiltInTask, Task
 
 _CALL_TAGS = ("<tool_call>", "<function_call>", "<function=", "<python>", "<search>")
 _OWN_TASK = "set task.name or task.by_source to a task of your own that answers those calls"

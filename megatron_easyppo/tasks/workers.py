@@ -16,10 +16,11 @@ from pebble import ProcessExpired, ProcessPool
 
 from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
 from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.data.conversation import Observation, Problem, Turn
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks
-from megatron_easyppo.tasks.interface import BuiltInTask, Observation, Problem, Turn
+from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.reward_function import RewardFunction
 from megatron_easyppo.user_code import imported_sources
 

@@ -51,12 +51,12 @@ def run_steps(world, folder, config, batches):
     for model in filter(None, (actor, critic)):
         watch_updates(model.optimizer, updates[model.optimizer.name].append)
     for batch in map(to_batch, batches):
-        logprobs, entropy = actor.network.forward(batch, batch.episodes()).unbind(-1)
-        values, spreads = critic.forecast(batch) if critic else (None, None)
+        logprobs, entropy = actor.network.forward(batch, batch.episode_mask()).unbind(-1)
+        values, spreads = critic.predict_values(batch) if critic else (None, None)
         penalties, ratios = actor.kl_penalties(batch)[0], actor.importance_ratios(batch)
         targets = compute_targets(batch, values, config, penalties, ratios, spreads)
         outputs.append({"logprobs": logprobs, "entropy": entropy, "values": targets.values})
-        for_actor, for_critic = (batch.episodes(part.filter_truncated) for part in (config.actor, config.critic))
+        for_actor, for_critic = (batch.episode_mask(part.filter_truncated) for part in (config.actor, config.critic))
         # What belongs to a filtered response must never be read.
         advantages = targets.advantages.masked_fill(~batch.for_each_action(for_actor), torch.nan)
         metrics.append(actor.update(batch, for_actor, advantages))

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from megatron_easyppo.models.libraries import hide_gpu_libraries
+from megatron_easyppo.trainer.libraries import hide_gpu_libraries
 
 hide_gpu_libraries()
 for name in (

@@ -16,14 +16,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.nodes import LOOPBACK, Node
 from megatron_easyppo.cluster.placement import place
 from megatron_easyppo.cluster.world import World
+from megatron_easyppo.commands.starting_models import open_actor, open_critic
 from megatron_easyppo.config import load_config
 from megatron_easyppo.config.loading import SHIPPED
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.runs.launch import Launch
-from megatron_easyppo.runs.origins import open_actor, open_critic
+from megatron_easyppo.weights.folder import ModelFolder
 from support.tiny import overrides, read_jsonl
 
 OVERLAYS = sorted(path.stem for path in SHIPPED.glob("algorithm/*.yaml"))

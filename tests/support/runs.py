@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.models.storage import MegatronWeights
+from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.storage import MegatronWeights
 from support.tiny import read_jsonl
 
 # Two epochs, with both warm-ups, the critic-only steps and an epoch's edge all in the middle of the run.

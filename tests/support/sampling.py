@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
-from megatron_easyppo.rollout.engine import Request, carry_on
+from megatron_easyppo.sampling.engine import Request, carry_on
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from threading import Thread
 
 from megatron_easyppo import Turn
-from megatron_easyppo.rollout.engine import Sampling
+from megatron_easyppo.sampling.engine import Sampling
 from support import tiny
 from support.sampling import Group, generate
 

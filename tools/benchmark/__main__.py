@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.runs.progress import show_on
+from megatron_easyppo.progress import show_on
 
 
 def parser() -> argparse.ArgumentParser:

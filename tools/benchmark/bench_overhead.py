@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from measuring import given_options, hand_back, run_job, show
 
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.rollout.episodes import Episode, Segment
-from megatron_easyppo.runs.launch import Launch
+from megatron_easyppo.commands.verify import toy
+from megatron_easyppo.episodes.episode import Episode, Segment
 from megatron_easyppo.tasks.workers import Score
-from megatron_easyppo.verify import toy
 
 _SAMPLES, _PROMPT_TOKENS = 8, 256
 
@@ -35,8 +35,8 @@ def main(options: argparse.Namespace) -> None:
 
 def measure(launch: Launch, world: World) -> None:
     from megatron_easyppo.job import Job, open_job
-    from megatron_easyppo.models import network
     from megatron_easyppo.train import train
+    from megatron_easyppo.trainer import network
 
     options, in_passes = given_options(), [0.0]
     episodes = [_episode(index, options.tokens) for index in range(launch.config.responses_per_step)]

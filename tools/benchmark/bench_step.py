@@ -17,12 +17,12 @@ from plain_copy import plain_copy_seconds
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.environment import HOST_ALLOCATOR_VARIABLES
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.planning.memory import count
-from megatron_easyppo.runs.launch import Launch
 from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.trainer.memory import count
+from megatron_easyppo.weights.folder import ModelFolder
 
 STEP, MEMORY = "step, s", "peak memory of a node's processes, GB"
 
@@ -68,7 +68,7 @@ def measure(launch: Launch, world: World) -> None:
 
         def collect_and_count(**arguments: Any) -> tuple[Batch, dict[str, float]]:
             batch, metrics = collect(**arguments)
-            trained = batch.episodes(config.actor.filter_truncated)
+            trained = batch.episode_mask(config.actor.filter_truncated)
             passes = 3 + bool(config.actor.kl_coef and not config.actor.kl_in_reward)
             flops = passes * forward_flops(model, batch, trained) if trained.any() else 0
             rows.append({"tokens": len(batch.tokens), "flops": flops})

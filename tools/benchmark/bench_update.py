@@ -8,9 +8,9 @@ from measuring import given_options, hand_back, matmul_rate, profiling, ratios, 
 from random_model import create_model
 
 from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.models.folder import ModelFolder
-from megatron_easyppo.runs.launch import Launch
+from megatron_easyppo.weights.folder import ModelFolder
 
 
 def main(options: argparse.Namespace) -> None:
@@ -41,7 +41,7 @@ def measure(launch: Launch, world: World) -> None:
     actor, _ = build_models({"actor": model}, launch.config, world.device)
 
     def update() -> None:
-        actor.update(batch, batch.episodes(), torch.ones(actions))
+        actor.update(batch, batch.episode_mask(), torch.ones(actions))
 
     update()
     times, rates = [], []
@@ -49,7 +49,7 @@ def measure(launch: Launch, world: World) -> None:
         rates.append(matmul_rate(world.device, getattr(torch, str(launch.config.model.dtype))))
         with profiling(launch):
             times.append(seconds(update, world.device))
-    ranks, flops = len(launch.placement.ranks), 3 * forward_flops(model, batch, batch.episodes())
+    ranks, flops = len(launch.placement.ranks), 3 * forward_flops(model, batch, batch.episode_mask())
     figures = {
         "update, s": times,
         "tokens/s/device": [count * length / each / ranks for each in times],

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.models.folder import ModelFolder
+from megatron_easyppo.weights.folder import ModelFolder
 
 
 def forward_flops(model: ModelFolder, batch: Batch, episodes: Tensor) -> float:

@@ -10,8 +10,8 @@ import torch
 from bench_step import measure
 from random_model import create_model
 
+from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.runs.launch import Launch
 
 
 def create(folder: Path, words: int) -> list[str]:

@@ -16,11 +16,12 @@ from typing import Any
 import psutil
 import torch
 
+from megatron_easyppo.cluster.launch import Launch
+from megatron_easyppo.cluster.launcher import open_launcher
 from megatron_easyppo.cluster.nodes import LOOPBACK, Allocation
+from megatron_easyppo.commands.preflight import check_job
 from megatron_easyppo.config import Config, load_config
-from megatron_easyppo.launcher import open_launcher
 from megatron_easyppo.runs.folder import RunFolder
-from megatron_easyppo.runs.launch import Launch
 
 Figures = dict[str, list[float]]  # each figure's measurements, under its name and unit
 _OPTIONS = "BENCHMARK_OPTIONS"
@@ -32,7 +33,7 @@ def run_job(work: str, settings: list[str], options: argparse.Namespace, name: s
     config = config_of([*settings, f"run.dir={run.path}", f"run.steps={1 + options.repeats}"])
     os.environ[_OPTIONS] = json.dumps(vars(options), default=str)
     with open_launcher(Allocation(options.nodes, options.node_rank, options.head or LOOPBACK), run) as launcher:
-        launcher.run(launcher.plan(config), work)
+        launcher.run(check_job(launcher, config), work)
         return launcher.peers.from_head(lambda: json.loads((run.path / "figures.json").read_text()))
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from measuring import seconds
 
-from megatron_easyppo.runs.launch import Launch
+from megatron_easyppo.cluster.launch import Launch
 
 _MOST_BYTES = 2**30  # a larger model's time is scaled up from this
 

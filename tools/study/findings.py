@@ -8,8 +8,8 @@ from statistics import fmean
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from megatron_easyppo.report import plots
-from megatron_easyppo.report.runs import Experiment, Run, read_runs
+from megatron_easyppo.commands.report import plots
+from megatron_easyppo.commands.report.runs import Experiment, Run, read_runs
 from megatron_easyppo.runs.probes import PromptGradient, correlation
 
 from . import plan

@@ -4,11 +4,12 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from megatron_easyppo.data.conversation import Chat, Problem, Turn, with_instruction
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.blocks import submitted_code
 from megatron_easyppo.tasks.code.http_judge import HttpJudge
 from megatron_easyppo.tasks.code.local_judge import LocalJudge
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Turn, with_instruction
+from megatron_easyppo.tasks.interface import BuiltInTask
 
 _UNPAIRED_FENCE = re.compile(r"\A```(cpp|c\+\+)?|```\Z")
 

@@ -3,12 +3,13 @@
 import re
 from pathlib import Path
 
+from megatron_easyppo.data.conversation import Chat, Problem, Turn, question_of, with_question
+from megatron_easyppo.data.lookup import value_of
 from megatron_easyppo.tasks.code import harness
 from megatron_easyppo.tasks.code.blocks import submitted_code
 from megatron_easyppo.tasks.code.python import Python
 from megatron_easyppo.tasks.code.sandbox import converse
-from megatron_easyppo.tasks.data.lookup import value_of
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Problem, Turn, question_of, with_question
+from megatron_easyppo.tasks.interface import BuiltInTask
 
 _INSTRUCTION = "Complete this Python function. Reply with all of it in one code block."
 

@@ -2,8 +2,9 @@
 
 import re
 
+from megatron_easyppo.data.conversation import Chat, Observation, Problem, Turn, mentions, with_instruction
 from megatron_easyppo.tasks.code.python import Python
-from megatron_easyppo.tasks.interface import BuiltInTask, Chat, Observation, Problem, Turn, mentions, with_instruction
+from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.math import dapo, extraction, references
 
 _PROGRAM = re.compile(r"<python>.*?</python>", re.DOTALL)

@@ -1,0 +1,77 @@
+"""The value model and its update: several small steps, each clipped on its own."""
+
+import logging
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.config import Config
+from megatron_easyppo.losses.advantages import Targets, return_noise
+from megatron_easyppo.losses.diagnostics import critic_metrics
+from megatron_easyppo.losses.objectives import critic_objective
+from megatron_easyppo.trainer.groups import Groups
+from megatron_easyppo.trainer.heads import ValueHead
+from megatron_easyppo.trainer.network import Network
+from megatron_easyppo.trainer.optimizer import Optimizer
+from megatron_easyppo.weights.folder import ModelFolder
+
+log = logging.getLogger(__name__)
+
+
+class Critic:
+    def __init__(self, folder: ModelFolder, config: Config, groups: Groups) -> None:
+        head = ValueHead(config.critic.head_init_std, config.run.seed, config.value_bins)
+        self.config = config
+        self.network = Network(folder, head, config.model, groups)
+        self.optimizer = Optimizer("critic", self.network, config.critic)
+        self._warned_of_support = False
+
+    def look_ahead(self, part: Batch) -> None:
+        self.network.forward(part, part.episode_mask(), keep=True)
+
+    def predict_values(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Each action's value and, from a categorical head, each episode's spread of returns at its prompt."""
+        outputs, counts = self.network.forward(batch, batch.episode_mask()), batch.episode_action_counts
+        return outputs[:, 0].contiguous(), outputs[counts.cumsum(0) - counts, 1] if self.config.value_bins else None
+
+    def update(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[str, float]:
+        on_device = self._on_device(targets)
+        options, losses, norms, lr = self.config.critic, [], [], self.optimizer.lr
+        with self.optimizer.on_device():
+            for mini_batch in batch.mini_batches(episodes, options.mini_batches, options.keep_groups_whole):
+                objective = critic_objective(self.config, batch, mini_batch, on_device)
+                losses.append(float(self.network.forward_backward(batch, mini_batch, objective)["loss"]))
+                norms.append(self.optimizer.step(losses[-1]))
+        self.optimizer.updates += 1
+        metrics = critic_metrics(batch, episodes, targets, self.config)
+        if (outside := metrics.get("critic/targets_outside_support")) and not self._warned_of_support:
+            self._warned_of_support = True
+            log.warning(
+                "%d of the critic's targets lie outside its support [%g, %g], and are moved to its edge; "
+                "critic/targets_outside_support counts them in every step, and critic.value_range widens the support",
+                *(outside, *self.config.value_support),
+            )
+        return metrics | {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms), "critic/lr": lr}
+
+    def probe(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[int, dict[str, float]]:
+        """By group: the norm of its part of the whole batch's gradient, without the weights. Nothing is updated."""
+        spreads, weights = return_noise(batch, targets.scores, targets.spreads, self.config)
+        unweighted = self._on_device(replace(targets, critic_weights=torch.ones_like(targets.critic_weights)))
+        objective, found = critic_objective(self.config, batch, episodes, unweighted), {}
+        with self.optimizer.on_device():
+            for group in batch.groups[episodes].unique().tolist():
+                own = episodes & (batch.groups == group)
+                self.network.forward_backward(batch, own, objective)
+                found[group] = {
+                    "return_std": float(spreads[own].mean()),
+                    "weight": float(weights[own].mean()),
+                    "actions": int(batch.episode_action_counts[own].sum()),
+                    "grad_norm": self.optimizer.measure(),
+                }
+        return found
+
+    def _on_device(self, targets: Targets) -> Targets:
+        return Targets(**{name: tensor.to(self.network.device) for name, tensor in vars(targets).items()})

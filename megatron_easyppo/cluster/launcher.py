@@ -1,0 +1,150 @@
+"""A job on one of its nodes: the launcher starts its servers and ranks, and ends them all together."""
+
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_easyppo.cluster.environment import (
+    HOST_ALLOCATOR_VARIABLES,
+    compile_caches,
+    raise_resource_limits,
+    with_expandable_segments,
+    without_expandable_segments,
+)
+from megatron_easyppo.cluster.hardware import count_gpus, gpu_memory_bytes
+from megatron_easyppo.cluster.launch import Launch
+from megatron_easyppo.cluster.nodes import Allocation, Peers, join
+from megatron_easyppo.cluster.placement import Placement
+from megatron_easyppo.cluster.processes import Child, Children
+from megatron_easyppo.cluster.rank import ENDING, rank_command
+from megatron_easyppo.cluster.supervisor import Signals, Supervisor
+from megatron_easyppo.cluster.world import host_store
+from megatron_easyppo.config import Config
+from megatron_easyppo.runs.fingerprints import Fingerprints
+from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.resume import ResumePoint
+from megatron_easyppo.sampling.vllm.cache_size import most_sequences
+from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
+from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.trainer.memory import Model, trained_models
+from megatron_easyppo.weights.folder import ModelFolder
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job that has passed its checks, and is ready to be started."""
+
+    config: Config  # with the choices that were left to the hardware
+    model: ModelFolder
+    critic: ModelFolder | None  # if it does not start from `model`
+    placement: Placement
+    fingerprints: Fingerprints | None = None
+    resumed: ResumePoint | None = None  # with its checksums verified
+
+    @property
+    def trained_models(self) -> dict[str, Model]:
+        return trained_models(self.config, self.model.architecture, (self.critic or self.model).architecture)
+
+
+@contextmanager
+def open_launcher(allocation: Allocation, run: RunFolder) -> Iterator["Launcher"]:
+    """Take the folder for this job, and wait for its other nodes."""
+    signals = Signals()
+    raise_resource_limits(uses_infiniband=allocation.nodes > 1 and Path("/dev/infiniband").exists())
+    with run.locked() if allocation.node_rank == 0 else nullcontext(), join(allocation, run.path) as peers:
+        yield Launcher(allocation, peers, signals)
+
+
+class Launcher:
+    """Every node makes the same calls, and sees the same results and errors."""
+
+    def __init__(self, allocation: Allocation, peers: Peers, signals: Signals) -> None:
+        self.allocation, self.peers, self._signals = allocation, peers, signals
+        self.gpus = peers.on_all(count_gpus)  # by node
+
+    def run(self, plan: Plan, work: str) -> None:
+        """Call `work`, a "module:function", on every rank."""
+        peers, config, run = self.peers, plan.config, RunFolder(Path(plan.config.run.dir))
+        run.logs.mkdir(parents=True, exist_ok=True)
+        with self._signals.deferred(), ExitStack() as stack:
+            # Not in /dev/shm, which systemd's RemoveIPC empties whenever the user logs out of this node.
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easyppo-")))
+            store = host_store(peers.nodes[0].address) if peers.is_head and len(peers.nodes) > 1 else None
+            store_port, secret = peers.exchange((store.port if store else None, secrets.token_urlsafe()))[0]
+            servers = self._reserve_ports(plan, run, stack)
+            launch = Launch(
+                work, config, plan.model.path, peers.nodes, plan.placement, servers, store_port,
+                self.allocation.deadline, scratch, plan.critic.root if plan.critic else None,
+                plan.fingerprints, plan.resumed.path if plan.resumed else None,
+            )  # fmt: skip
+            children = stack.enter_context(Children())
+            own_servers = self._start_servers(children, launch, plan.model, secret)
+            own_ranks = self._start_ranks(children, launch, secret)
+            timeout = config.run.hang_timeout_seconds
+            Supervisor(self.allocation, peers, self._signals, launch.mailbox, timeout).watch(own_ranks, own_servers)
+
+    def _reserve_ports(self, plan: Plan, run: RunFolder, stack: ExitStack) -> list[Server]:
+        """A port that is bound but not listened on is given to no other job, yet vLLM can still take it."""
+        own = {}
+        for index, devices in enumerate(plan.placement.servers):
+            if devices[0].node == self.peers.rank:
+                node, holder = self.peers.nodes[self.peers.rank], stack.enter_context(socket.socket())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((node.address, 0))
+                name, timeout = f"vLLM server {index} on {node.name}", plan.config.run.hang_timeout_seconds
+                own[index] = Server(
+                    name, node.address, holder.getsockname()[1], len(devices), run.server_log(index), timeout
+                )
+        everyone = {index: server for servers in self.peers.exchange(own) for index, server in servers.items()}
+        return [everyone[index] for index in sorted(everyone)]
+
+    def _start_servers(self, children: Children, launch: Launch, model: ModelFolder, secret: str) -> list[Child]:
+        placed = zip(launch.servers, launch.placement.servers, strict=True)
+        own = [(server, devices) for server, devices in placed if devices[0].node == self.peers.rank]
+        visible, started = os.environ.get("CUDA_VISIBLE_DEVICES"), []
+        for server, devices in own:
+            gpus = [visible.split(",")[d.gpu] if visible else str(d.gpu) for d in devices if d.gpu is not None]
+            caches = compile_caches(f"gpu-{gpus[0]}" if gpus else "cpu")
+            variables = without_expandable_segments(caches | self._environment(launch, secret, of_server=True))
+            variables |= server.environment(gpus, launch.placement.transport)
+            sequences = REQUESTS_IN_FLIGHT
+            if gpus and not model.architecture.is_foreign:
+                actor = Model(model.architecture, is_policy=True)
+                sequences = most_sequences(actor, launch.config, server.width, gpu_memory_bytes())
+            command = server.command(launch.config, model, launch.placement.transport, bool(gpus), sequences)
+            started.append(children.start(server.name, command, variables, server.log))
+        return started
+
+    def _start_ranks(self, children: Children, launch: Launch, secret: str) -> dict[int, Child]:
+        own = [rank for rank, device in enumerate(launch.placement.ranks) if device.node == self.peers.rank]
+        # With one queue, Megatron's tensor-parallel collectives start in time to overlap its matmuls.
+        defaults = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} | compile_caches("trainer")
+        variables = with_expandable_segments(defaults | self._environment(launch, secret, of_server=False))
+        # Libraries print to the logs. Only the progress display is given the terminal.
+        terminal, started = os.dup(sys.stdout.fileno()), {}
+        for rank in own:
+            command, output = rank_command(launch, rank, terminal), launch.run.rank_log(rank)
+            started[rank] = children.start(launch.name_of(rank), command, variables, output, ENDING, [terminal])
+        os.close(terminal)
+        return started
+
+    def _environment(self, launch: Launch, secret: str, of_server: bool) -> dict[str, str]:
+        """The user's own variables come before our defaults. Threads follow the job's cores, not the machine's."""
+        node, interface = self.peers.rank, self.peers.nodes[self.peers.rank].interface
+        ranks = sum(device.node == node for device in launch.placement.ranks)
+        workers = sum(device.node == node for server in launch.placement.servers for device in server)
+        take_turns = launch.config.rollout.placement == "colocated"
+        sharers = (workers if of_server else ranks) if take_turns else workers + ranks
+        threads = max(1, len(os.sched_getaffinity(0)) // max(1, sharers))
+        defaults = HOST_ALLOCATOR_VARIABLES | {
+            "OMP_NUM_THREADS": str(threads),
+            "GLOO_SOCKET_IFNAME": interface,
+            "NCCL_SOCKET_IFNAME": f"={interface}",
+        }
+        return {**defaults, **os.environ, SECRET_VARIABLE: secret}

@@ -1,0 +1,1 @@
+"""The command line, and one module or folder for each command."""

@@ -1,0 +1,152 @@
+"""`check`: what a run would make of its data and its tasks, found with no GPU and no weights."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from megatron_easyppo.config import Config
+from megatron_easyppo.config.secrets import without_secrets
+from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.data.conversation import Turn
+from megatron_easyppo.data.prompts import Prompt, PromptFile
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.progress import printable
+from megatron_easyppo.runs.checkpoints import model_in
+from megatron_easyppo.runs.folder import abridged
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.interface import BuiltInTask
+from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.tasks.workers import Score, Workers, describe_reward_out_of_range
+from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
+
+
+def check(config: Config, rows: int) -> None:
+    """`rows` of each file are scored. A warning is for the user to judge; a fault would spoil a run."""
+    config.eval.every = 1
+    for name, finding in Tasks(config.task).start().items():
+        _show(f"task {name}: {without_secrets(finding or 'ready')}")
+    if config.task.reward:
+        _show(f"responses are scored by {config.task.reward} instead")
+    # Only training needs a family that Megatron can build; without training files, this is a check for `eval`.
+    is_for_eval = config.data.train == config.data.eval
+    model = (AnyModelFolder if is_for_eval else ModelFolder).find(model_in(config.model.path), with_weights=False)
+    prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
+    training = {} if is_for_eval else prompts.train
+    _show_prompts(prompts)
+    if hidden := prompts.format.hidden_tokens:
+        _show(f"\nspecial tokens that rewards and tasks do not see in a response: {' '.join(hidden)}")
+
+    faults, trained = [], _digests([])
+    with closing(Workers(config.task)) as workers:
+        for role, files in (("training", training), ("evaluation", prompts.eval)):
+            for file in files.values():
+                _show(f"\n{role} file {file.path}")
+                _show_rows(file, prompts.tasks, config)
+                digests = _digests(file)
+                _show_repeats(file, digests, trained, role)
+                trained = np.concatenate([trained, digests]) if role == "training" else trained
+                sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
+                faults += asyncio.run(_try_rewards(sample, prompts.tasks, workers, config))
+    if is_for_eval:
+        _show("\nno separate training files, so there is no overlap to look for")
+    if faults:
+        raise UserError("\n".join(faults))
+    _show("\nno faults found")
+
+
+def _show_prompts(prompts: Prompts) -> None:
+    """The first of each task."""
+    shown: set[str] = set()
+    for file in [*prompts.train.values(), *prompts.eval.values()]:
+        for name in sorted(set(map(prompts.tasks.name_for, file.sources)) - shown):
+            if prompt := next((p for p in file if prompts.tasks.name_for(p.problem.data_source) == name), None):
+                shown.add(name)
+                text = abridged(prompts.format.tokenizer.decode(prompt.tokens))
+                _show(f"\n--- {prompt.id} ({name}), as the model sees it ---\n{text}")
+                _show(f"--- its answer: {prompt.problem.answer!r:.200} ---")
+
+
+def _show_rows(file: PromptFile, tasks: Tasks, config: Config) -> None:
+    by_task: Counter[str] = Counter()
+    for source, count in file.sources.items():
+        by_task[tasks.name_for(source)] += count
+    _show(f"  rows: {', '.join(f'{count:,} of {name}' for name, count in by_task.items())}")
+    _show(f"  dropped: {file.overlong:,} longer than data.max_prompt_tokens ({config.data.max_prompt_tokens})")
+    percentiles = np.percentile(file.lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+    _show("  prompt tokens: shortest {}, median {}, 90% {}, 99% {}, longest {}".format(*percentiles))
+
+
+def _digests(file: PromptFile | Sequence[Prompt]) -> np.ndarray:
+    """Of what each prompt asks, whatever its system message, letter case and spacing."""
+
+    def digest(prompt: Prompt) -> int:
+        chat = prompt.problem.prompt
+        text = chat if isinstance(chat, str) else " ".join(m["content"] for m in chat if m["role"] != "system")
+        return int.from_bytes(hashlib.sha256(" ".join(text.casefold().split()).encode()).digest()[:8])
+
+    return np.fromiter(map(digest, file), np.uint64)
+
+
+def _show_repeats(file: PromptFile, digests: np.ndarray, trained: np.ndarray, role: str) -> None:
+    repeated = np.ones(len(file), bool)
+    repeated[np.unique(digests, return_index=True)[1]] = False
+    repeats = {"duplicates": repeated}
+    if len(trained):
+        repeats[f"also in {'an earlier' if role == 'training' else 'a'} training file"] = np.isin(digests, trained)
+    for label, found in repeats.items():
+        example = f", such as {file[int(found.argmax())].id}" if found.any() else ""
+        _show(f"  {'warning: ' if found.any() else ''}{label}: {found.sum():,}{example}")
+
+
+async def _try_rewards(sample: list[Prompt], tasks: Tasks, workers: Workers, config: Config) -> list[str]:
+    """Score each row's reference and a response that solves nothing, and return the faults."""
+
+    async def scored(texts: dict[int, str]) -> list[tuple[str, Score]]:
+        scores = await asyncio.gather(
+            *(workers.score(sample[row].problem, [Turn(text)]) for row, text in texts.items())
+        )
+        return [(sample[row].id, score) for row, score in zip(texts, scores, strict=True)]
+
+    references, idle, bare_answers = {}, {}, {}
+    for row, prompt in enumerate(sample):
+        task = tasks.of(prompt.problem.data_source)
+        idle[row] = task.idle_response if isinstance(task, BuiltInTask) else ""
+        if config.task.reward and isinstance(prompt.problem.answer, str | int | float):
+            bare_answers[row] = str(prompt.problem.answer)  # a user's reward may pay for this, and not for a box
+        try:
+            if (reference := task.reference(prompt.problem)) is not None:
+                references[row] = reference
+        except Exception as error:
+            return [f"{prompt.id}: the task's reference raised {type(error).__name__}: {error}"]
+    right, wrong, bare = await scored(references), await scored(idle), await scored(bare_answers)
+
+    faults = []
+    if failed := [(name, score) for name, score in right + wrong if score.error]:
+        faults.append(f"the reward failed {len(failed)} times; for {failed[0][0]}: {failed[0][1].error}")
+    if outside := [(name, score) for name, score in right + wrong + bare if not config.task.is_in_range(score.reward)]:
+        faults.append(describe_reward_out_of_range(outside[0][1].reward, outside[0][0], config.task))
+    faults += _review_references(right, config.task)
+    rewarded = [name for name, score in wrong if score.reward >= config.task.reward_range[1]]
+    example = f", such as {rewarded[0]}" if rewarded else ""
+    _show(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(wrong)}{example}")
+    return faults
+
+
+def _review_references(scores: list[tuple[str, Score]], config: TaskConfig) -> list[str]:
+    highest = config.reward_range[1]
+    short = [f"{name} earns {score.reward:g}" for name, score in scores if score.reward < highest and not score.error]
+    full = sum(score.reward >= highest for _, score in scores)
+    _show(f"  references that earn full reward: {full} of {len(scores)}" if scores else "  the task has no references")
+    if short and config.reward:
+        _show(f"  warning: {short[0]}, perhaps because task.reward expects another form of answer")
+    elif short:
+        return [f"{len(short)} references do not earn the highest reward ({highest:g}): {', '.join(short[:5])}"]
+    return []
+
+
+def _show(text: str) -> None:
+    print(printable(text))

@@ -1,0 +1,32 @@
+"""`convert`: a model from Hugging Face's format to Megatron's, or back."""
+
+import logging
+import warnings
+from pathlib import Path
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.runs.checkpoints import find_model
+from megatron_easyppo.trainer.libraries import hide_gpu_libraries
+from megatron_easyppo.weights.convert import convert
+from megatron_easyppo.weights.folder import ModelFolder
+
+log = logging.getLogger(__name__)
+
+
+def convert_model(name: str, destination: Path, critic: bool, wanted_format: str | None, verify: bool) -> None:
+    source = find_model(name, critic)
+    if critic and not (source.manifest and source.has_value_head):
+        raise UserError(f"{source.root} has no critic: only the checkpoints of a method with a critic do")
+    result = "hf" if source.manifest else "megatron"
+    if wanted_format not in (None, result):
+        raise UserError(f"{name} is already in the {wanted_format} format")
+    convert(source, destination.resolve(), compare_logits if verify else None)
+    print(f"wrote {destination} in the {result} format, from {source.root}")
+
+
+def compare_logits(hf: Path, megatron: ModelFolder) -> None:
+    hide_gpu_libraries()
+    with warnings.catch_warnings(action="ignore"):  # Megatron's, of the libraries that it does not find
+        from megatron_easyppo.trainer.comparison import require_same_logits
+
+        log.info("Megatron's logits are within %.1e of transformers'", require_same_logits(hf, megatron))

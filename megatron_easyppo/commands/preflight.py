@@ -1,0 +1,96 @@
+"""The checks before a job takes a GPU. Every node makes the same calls, and sees the same results and errors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from megatron_easyppo.cluster.hardware import choose_for_hardware, gpu_memory_bytes
+from megatron_easyppo.cluster.launcher import Launcher, Plan
+from megatron_easyppo.cluster.nodes import Peers
+from megatron_easyppo.cluster.parallel_map import on_nodes
+from megatron_easyppo.cluster.placement import place
+from megatron_easyppo.commands.plan.host import require_host_memory
+from megatron_easyppo.commands.plan.planner import warn_if_an_update_may_not_fit
+from megatron_easyppo.commands.starting_models import open_actor, open_critic
+from megatron_easyppo.config import Config, flatten
+from megatron_easyppo.data.files import named_files
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.losses.objectives import check_formulas
+from megatron_easyppo.runs.fingerprints import take_fingerprints
+from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.fork import starting_checkpoint
+from megatron_easyppo.runs.last_save import require_last_save
+from megatron_easyppo.runs.resume import ResumePoint, open_starting_checkpoint
+from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.weights.checksums import verify_model
+from megatron_easyppo.weights.folder import ModelFolder
+
+_DOWNLOAD_SECONDS = 6 * 3600
+
+
+def check_job(
+    launcher: Launcher, config: Config, open_model: Callable[[Config, bool], ModelFolder] = open_actor
+) -> Plan:
+    peers, config = launcher.peers, config.model_copy(deep=True)
+    peers.on_all(lambda: choose_for_hardware(config, launcher.gpus[peers.rank]))
+    head, *others = peers.exchange(flatten(config))
+    for node, settings in zip(peers.nodes[1:], others, strict=True):
+        if key := next((key for key in head if settings[key] != head[key]), None):
+            raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
+
+    placement = place(config, launcher.gpus)
+    peers.on_all(lambda: peers.is_head and _prepare_data(config), _DOWNLOAD_SECONDS)
+    peers.on_all(lambda: check_formulas(config))
+    model = _on_every_node(peers, "model.path", lambda: open_model(config, any(launcher.gpus)))
+    critic = _on_every_node(peers, "critic.path", lambda: open_critic(config, model, any(launcher.gpus)) or model)
+    verify_model(model, on_nodes(peers))
+    # A critic from the checkpoint that the run goes on from is verified with the rest of that.
+    if critic is not model and not peers.from_head(lambda: starting_checkpoint(config)):
+        verify_model(critic, on_nodes(peers))
+    return Plan(config, model, None if critic is model else critic, placement)
+
+
+def check_training_job(launcher: Launcher, config: Config) -> Plan:
+    """Also refuse to go on from a checkpoint that is lost, damaged or another experiment's. Writes nothing."""
+    peers = launcher.peers
+    peers.from_head(lambda: _check_run_folder(config))
+    plan = check_job(launcher, config)
+    resumed = peers.from_head(lambda: ResumePoint.find(plan.config, plan.model))
+    fingerprints = take_fingerprints(plan.config, plan.model, on_nodes(peers))
+    if resumed:
+        resumed.review_fingerprints(plan.config, fingerprints)
+        resumed.verify_checksums(plan.config, on_nodes(peers))
+    return replace(plan, fingerprints=fingerprints, resumed=resumed)
+
+
+def check_memory(launcher: Launcher, plan: Plan) -> None:
+    """Refuse a training job that lacks host memory, and warn if its updates may not fit the GPUs."""
+    peers = launcher.peers
+    peers.on_all(lambda: require_host_memory(plan.config, plan.trained_models, plan.placement, peers.rank))
+    if peers.is_head and launcher.gpus[0]:
+        warn_if_an_update_may_not_fit(plan.config, plan.trained_models, plan.placement, gpu_memory_bytes())
+
+
+def _on_every_node(peers: Peers, key: str, open_folder: Callable[[], ModelFolder]) -> ModelFolder:
+    """The head goes first, so that a hub model is downloaded once where the nodes share a cache."""
+    opened = cache(open_folder)
+    peers.on_all(lambda: peers.is_head and opened().fingerprint, _DOWNLOAD_SECONDS)
+    # The name of a hub model's folder is its commit, at which the nodes' caches may hold a branch.
+    if len(set(peers.on_all(lambda: (opened().fingerprint, opened().root.name), _DOWNLOAD_SECONDS))) > 1:
+        raise UserError(f"{key} ({opened().root}) does not hold the same model on every node")
+    return opened()
+
+
+def _check_run_folder(config: Config) -> None:
+    """Before the plan, which reads the checkpoint's description of its critic."""
+    require_last_save(RunFolder(Path(config.run.dir)))
+    open_starting_checkpoint(config)
+
+
+def _prepare_data(config: Config) -> bool:
+    """Downloads and indexes are made, and a missing sandbox or judge is found, before anything takes a GPU."""
+    named_files(config.data.train), named_files(config.data.eval)
+    if not config.run.replay:
+        Tasks(config.task).start()
+    return True

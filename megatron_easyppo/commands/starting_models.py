@@ -1,0 +1,107 @@
+"""The models that a job starts from, checked before any GPU is taken."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from megatron_easyppo.cluster.hardware import fp8_hardware
+from megatron_easyppo.config import Config
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.runs.checkpoints import find_model, model_in
+from megatron_easyppo.runs.fork import starting_checkpoint
+from megatron_easyppo.trainer import fp8
+from megatron_easyppo.trainer.layouts import check_critic, check_layout, check_servers
+from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
+
+
+def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
+    if config.model.fp8 and on_gpus:
+        fp8.check_hardware(config.model.fp8, *fp8_hardware())
+    is_run = not Path(config.model.path, "config.json").exists()
+    if is_run and (latest := model_in(config.model.path)) != config.model.path:  # it would change under a resumed run
+        raise UserError(f"model.path is a run folder: name a checkpoint, such as {latest}, or go on with run.fork")
+    model = ModelFolder.find(config.model.path)
+    check_layout(model.architecture, config.parallel, config.model, "parallel")
+    check_servers(model.architecture, config.rollout)
+    _require_kernels(model, on_gpus)
+    _ = model.weights, model.stop_tokens
+    return model
+
+
+def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
+    """A run folder stands for its latest checkpoint."""
+    model = AnyModelFolder.find(model_in(config.model.path))
+    if not model.architecture.is_foreign:
+        check_servers(model.architecture, config.rollout)
+        _ = model.weights
+    _ = model.stop_tokens
+    return model
+
+
+def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolder | None:
+    """None if it is a copy of the actor, or if the method has none.
+
+    A run's own checkpoint comes before critic.path, which may be gone by then.
+    """
+    if not config.critic.loss:
+        return None
+    critic = None
+    if saved := starting_checkpoint(config):
+        own = ModelFolder(saved, critic=True)
+        _keep_narrower_bins(own, config)
+        _require_same_head(own, config, f"begin a new run in another run.dir, perhaps from model.path={saved}")
+        critic = own if own.is_separate_critic else None
+    elif config.critic.path:
+        critic = find_model(config.critic.path, critic=True)
+        if "step" in (critic.manifest or {}) and not critic.has_value_head:
+            raise UserError(
+                f"critic.path ({critic.root}) is from a method without a critic; "
+                "to put a new head on its actor, export that with `megatron-easyppo convert`"
+            )
+        _keep_narrower_bins(critic, config)
+        _require_same_head(critic, config, "give critic.path a model without a value head")
+        ours, theirs = actor.tokenizer.get_vocab(), critic.tokenizer.get_vocab()
+        if different := sorted(ours.items() - theirs.items(), key=lambda item: item[1]):
+            token, number = different[0]
+            raise UserError(
+                f"critic.path ({critic.root}) has another tokenizer than model.path: {len(different)} tokens differ, "
+                f"such as {token!r}, which is {number} for the actor and {theirs.get(token, 'unknown')} for the critic"
+            )
+        if critic.vocab_size < actor.vocab_size:
+            raise UserError(f"critic.path has {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
+    check_critic((critic or actor).architecture, actor.architecture, config)
+    _require_kernels(critic or actor, on_gpus)
+    return critic
+
+
+def _keep_narrower_bins(critic: ModelFolder, config: Config) -> None:
+    """A trained head whose bins cover only the rewards goes on with them, even beside a penalty or a discount."""
+    narrower = config.model_copy(deep=True)
+    narrower.critic.value_range = config.critic.value_range or list(config.task.reward_range)
+    if config.value_bins != critic.value_bins == narrower.value_bins:
+        config.critic.value_range = narrower.critic.value_range
+
+
+def _require_same_head(critic: ModelFolder, config: Config, remedy: str) -> None:
+    def described(bins: tuple[float, ...]) -> str:
+        return f"{len(bins)} bins from {bins[0]:g} to {bins[-1]:g}" if bins else "a single value"
+
+    if critic.has_value_head and critic.value_bins != config.value_bins:
+        raise UserError(
+            f"the critic in {critic.root} predicts {described(critic.value_bins)}, "
+            f"but critic.loss={config.critic.loss} needs {described(config.value_bins)}: "
+            f"use its critic.loss, critic.bins and task.reward_range (or critic.value_range), or {remedy}"
+        )
+
+
+def _require_kernels(model: ModelFolder, on_gpus: bool) -> None:
+    if not (on_gpus and model.architecture.has_delta_net):
+        return
+    libraries = {"fla": "flash-linear-attention"}
+    if torch.cuda.get_device_capability(0)[0] == 9:  # on Hopper, its backward pass refuses to run on Triton alone
+        libraries["tilelang"] = "tilelang"
+    if missing := [package for module, package in libraries.items() if find_spec(module) is None]:
+        raise UserError(
+            f"on these GPUs, this model's Gated DeltaNet layers need {' and '.join(missing)}: run `make install-gpu`"
+        )

@@ -1,0 +1,70 @@
+"""`train` as each node's launcher sees it."""
+
+import logging
+import time
+from pathlib import Path
+
+from megatron_easyppo.cluster.launcher import Plan, open_launcher
+from megatron_easyppo.cluster.nodes import Allocation
+from megatron_easyppo.commands.preflight import check_memory, check_training_job
+from megatron_easyppo.config import Config
+from megatron_easyppo.episodes.replay import require_saved_batches
+from megatron_easyppo.errors import RunError, Stopped, UserError
+from megatron_easyppo.runs.folder import RunFolder, step_of
+
+log = logging.getLogger(__name__)
+
+TRAIN = "megatron_easyppo.train:main"
+# The sbatch script's warning comes within this of the time limit.
+_NEAR_THE_LIMIT_SECONDS = 120
+
+
+def train(config: Config, allocation: Allocation) -> None:
+    run, deadline = RunFolder(Path(config.run.dir)), allocation.deadline
+    with open_launcher(allocation, run) as launcher:
+        plan = check_training_job(launcher, config)
+        first = plan.resumed.progress.step if plan.resumed else 0
+
+        def has_saved_a_step() -> bool:
+            return any(step_of(checkpoint) > first for checkpoint in run.complete_checkpoints())
+
+        if first >= config.run.steps:
+            if not launcher.peers.from_head(run.complete_checkpoints):
+                raise UserError(f"run.fork is at step {first}, so run.steps ({config.run.steps}) must be higher")
+            log.info("%s is already at step %d; raise run.steps to go on, or change run.dir", run.path, first)
+            return
+        if config.run.replay:
+            launcher.peers.from_head(lambda: require_saved_batches(config, first + 1))
+        check_memory(launcher, plan)
+        log.info("%s; %s; logs are in %s", _describe_trainer(plan), describe_sampler(plan), run.logs)
+        if deadline:
+            log.info("the time limit is in %.0f minutes", (deadline - time.time()) / 60)
+        try:
+            launcher.run(plan, TRAIN)
+        except Stopped as stopped:
+            # Or the job would requeue itself for ever.
+            near_the_limit = deadline and time.time() > deadline - _NEAR_THE_LIMIT_SECONDS
+            if (
+                near_the_limit
+                and stopped.exit_status == Stopped.exit_status
+                and not launcher.peers.from_head(has_saved_a_step)
+            ):
+                raise RunError("the time limit is too short to start, finish one step and save it") from None
+            raise
+    log.info("finished step %d; the run is in %s", config.run.steps, run.path)
+
+
+def _describe_trainer(plan: Plan) -> str:
+    model, ranks = plan.config.model, plan.placement.ranks
+    precision = f"{model.dtype}{f' with {model.fp8} FP8' if model.fp8 else ''}"
+    layers = "Transformer Engine" if model.transformer_engine else "plain"
+    devices = f"{'CPU' if ranks[0].gpu is None else 'GPU'}s of {len({rank.node for rank in ranks})} node(s)"
+    return f"{model.path} in {precision}, {layers} layers, {len(ranks)} trainer rank(s) on the {devices}"
+
+
+def describe_sampler(plan: Plan) -> str:
+    rollout, placement = plan.config.rollout, plan.placement
+    if plan.config.run.replay:
+        return f"batches from {plan.config.run.replay}"
+    servers = f", {len(placement.servers)} {rollout.placement} server(s), weights by {placement.transport}"
+    return f"rollouts from {rollout.engine}{servers if placement.servers else ''}"

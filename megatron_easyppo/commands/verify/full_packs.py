@@ -1,0 +1,53 @@
+"""The batches that take the most memory that a job can ever need."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.job import Job
+
+
+def full_batches(job: Job, sampled: Batch) -> Iterator[Batch]:
+    """Sequences at the length limit. If those leave room in a pack, then also shorter ones that leave none."""
+    longest, pack = job.longest_sequence, job.config.model.micro_batch_tokens
+    yield _batch_of(job, sampled, longest)
+    if pack > longest and pack % longest:
+        yield _batch_of(job, sampled, max(2, pack // math.ceil(pack / longest)))
+
+
+def _batch_of(job: Job, sampled: Batch, length: int) -> Batch:
+    """It repeats the sampled text, on which experts are chosen as in training, and its log-probs are the actor's."""
+    config, count = job.config, _sequences_needed(job, length)
+    # Each starts elsewhere, since a common beginning would be computed only once.
+    starts = np.random.default_rng(0).integers(len(sampled.tokens), size=count)
+    places = (starts[:, None] + np.arange(length)) % len(sampled.tokens)
+    actions = min(config.rollout.max_response_tokens, length - 1)
+    rewards = torch.zeros(count, actions)
+    rewards[0::2, -1], rewards[1::2, -1] = config.task.reward_range
+    batch = Batch(
+        tokens=sampled.tokens[torch.from_numpy(places.ravel())],
+        action_mask=(torch.arange(length) >= length - actions).repeat(count),
+        segment_lengths=torch.full((count,), length),
+        segment_episodes=torch.arange(count),
+        rewards=rewards.flatten(),
+        sampler_logprobs=torch.zeros(count * actions),
+        groups=torch.arange(count) // config.rollout.samples_per_prompt,
+        truncated=torch.zeros(count, dtype=torch.bool),
+    )
+    return replace(batch, sampler_logprobs=job.actor.network.forward(batch, batch.episode_mask())[:, 0].contiguous())
+
+
+def _sequences_needed(job: Job, length: int) -> int:
+    """Whole groups, enough for every mini-batch to fill every pipeline with full packs, and to add up two of them."""
+    config, needed = job.config, 0
+    in_a_pack = max(1, config.model.micro_batch_tokens // length)
+    for optimizer in job.optimizers:
+        groups = optimizer.network.groups
+        packs = groups.dp.size() * 2 * groups.pp.size()
+        needed = max(needed, config.updates[optimizer.name].mini_batches * packs * in_a_pack)
+    group = config.rollout.samples_per_prompt
+    return min(math.ceil(needed / group) * group, config.responses_per_step)

@@ -1,0 +1,166 @@
+"""A rehearsal on the ranks: each phase of the user's job once or twice, with its time and its peak memory."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.cluster.launch import Launch
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.commands.verify.full_packs import full_batches
+from megatron_easyppo.episodes.rollouts import Rollouts
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.job import Job, open_job
+from megatron_easyppo.progress import showing
+from megatron_easyppo.runs.folder import RunFolder, read_lines
+
+log = logging.getLogger(__name__)
+
+# A batch that fills the samplers once takes as long as a real one. For a larger one, the time is scaled.
+_RESPONSES_FOR_A_GPU, _RESPONSES_FOR_A_CPU = 64, 32
+
+
+@dataclass
+class Phase:
+    name: str
+    seconds: float = 0.0
+    peak_bytes: int = 0  # on the fullest rank
+    facts: dict[str, float] = field(default_factory=dict)
+
+
+def most_responses(gpus: int) -> int:
+    return _RESPONSES_FOR_A_GPU * gpus or _RESPONSES_FOR_A_CPU
+
+
+def read_phases(run: RunFolder) -> dict[str, Phase]:
+    return {line["name"]: Phase(**line) for line in read_lines(_phases_file(run))}
+
+
+def _phases_file(run: RunFolder) -> Path:
+    return run.logs / "phases.jsonl"
+
+
+def _open_quietly(launch: Launch, world: World) -> AbstractContextManager[Job]:
+    """A resume would report the rehearsal's own shortened settings as changes. The launcher has reported the user's."""
+    return open_job(launch, world, report_settings=False)
+
+
+def first_job(launch: Launch, world: World) -> None:
+    with _open_quietly(launch, world) as job:
+        rehearsal, step = _Rehearsal(launch, job), job.config.run.steps
+        with rehearsal.phase("start"):
+            job.rollouts.load(job.actor.network.weights())
+        sampled = rehearsal.sample(step)
+        # The first update compiles kernels and has no Adam state yet, so it shows neither the time nor the peak.
+        with rehearsal.phase("first updates"):
+            rehearsal.update(next(full_batches(job, sampled)))
+        rehearsal.update_in_phases([sampled], "")
+        rehearsal.update_in_phases(list(full_batches(job, sampled)), " at the limit")
+        with rehearsal.phase("sync"):
+            job.rollouts.load(job.actor.network.weights())
+        rehearsal.require_faithful_sampler()
+        rehearsal.evaluate(step)
+        checksum = rehearsal.checksum()
+        with rehearsal.phase("save") as facts:
+            job.save_if_due(step)
+            facts["checksum"] = checksum
+
+
+def resumed_job(launch: Launch, world: World) -> None:
+    with _open_quietly(launch, world) as job:
+        rehearsal = _Rehearsal(launch, job)
+        with rehearsal.phase("resume"):
+            job.rollouts.load(job.actor.network.weights())
+        if rehearsal.checksum() != world.from_leader(lambda: read_phases(launch.run)["save"].facts["checksum"]):
+            raise RunError("the resumed models' weights are not those that were saved")
+        rehearsal.require_faithful_sampler()
+
+
+class _Rehearsal:
+    def __init__(self, launch: Launch, job: Job) -> None:
+        self._launch, self._job = launch, job
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[dict[str, float]]:
+        """Yields a place for the phase's findings. Rank 0 writes them down for the launcher."""
+        job, phase = self._job, Phase(name)
+        job.world.from_leader(job.pace.check_while_sampling)  # so that a shutdown request ends the rehearsal
+        log.info("rehearsing: %s", name)
+        started = time.perf_counter()
+        job.memory.reset_peak()
+        with showing(name):
+            yield phase.facts
+        phase.peak_bytes = max(job.world.on_all(job.memory.peak))
+        phase.seconds, phase.facts["ended_at"] = time.perf_counter() - started, time.time()
+        if job.world.is_leader:
+            with _phases_file(self._launch.run).open("a") as file:
+                print(json.dumps(asdict(phase)), file=file)
+
+    def sample(self, step: int) -> Batch:
+        job = self._job
+        with self.phase("rollout") as facts:
+            job.rollouts.submit(step)
+            batch, metrics = job.rollouts.collect(meanwhile=lambda _: None)
+            # From each segment's first action on, so with the observations, as the length limit counts.
+            response_tokens = sum(len(mask) - int(mask.argmax()) for mask in batch.segment_masks)
+            facts |= metrics | {"responses": len(batch.groups), "response_tokens": response_tokens}
+        job.rollouts.require_faithful_sampler(job.actor.compare_with_sampler(batch))
+        return batch
+
+    def update(self, batch: Batch) -> None:
+        """Truncated responses train too, as the first batch may have no others."""
+        job = self._job
+        targets, _ = job.targets(batch)
+        job.actor.update(batch, batch.episode_mask(), targets.advantages)
+        if job.critic:
+            job.critic.update(batch, batch.episode_mask(), targets)
+
+    def update_in_phases(self, batches: list[Batch], suffix: str) -> None:
+        job = self._job
+        with self.phase(f"values{suffix}"):
+            scored = [(batch, job.targets(batch)[0]) for batch in batches]
+        with self.phase(f"actor{suffix}"):
+            for batch, targets in scored:
+                job.actor.update(batch, batch.episode_mask(), targets.advantages)
+        if not job.critic:
+            return
+        if job.config.critic.probe_every:
+            with self.phase(f"probe{suffix}"):
+                for batch, targets in scored:
+                    job.critic.probe(batch, batch.episode_mask(), targets)
+        with self.phase(f"critic{suffix}"):
+            for batch, targets in scored:
+                job.critic.update(batch, batch.episode_mask(), targets)
+
+    def require_faithful_sampler(self) -> None:
+        if isinstance(rollouts := self._job.rollouts, Rollouts):
+            samples = rollouts.probe_now()
+            gap = self._job.actor.largest_sampler_gap(samples, samples.episode_mask())
+            rollouts.require_faithful_sampler({"rollout/logprob_gap": gap})
+
+    def evaluate(self, step: int) -> None:
+        job = self._job
+        if not job.evaluation_is_due(0):  # before training it is due in every job that evaluates at all
+            return
+        assert isinstance(job.rollouts, Rollouts)
+        sizes = job.world.from_leader(lambda: [len(file) for file in job.prompts.eval.values()] if job.prompts else [])
+        gpus = sum(device.gpu is not None for device in self._launch.placement.ranks)
+        prompts = math.ceil(most_responses(gpus) / job.config.eval.samples_per_prompt / len(sizes))
+        with self.phase("eval") as facts:
+            facts |= job.rollouts.evaluate(step, most_prompts=prompts)
+            facts |= {"prompts": sum(min(size, prompts) for size in sizes), "all_prompts": sum(sizes)}
+
+    def checksum(self) -> float:
+        """The sum of both models' absolute weights, which repeats exactly in one layout on the same devices."""
+        own = 0.0
+        for network in (optimizer.network for optimizer in self._job.optimizers):
+            with network.offload.on_device(read_only=True):
+                own += sum(float(shard.parameter.detach().norm(1, dtype=torch.float32)) for shard in network.shards)
+        return sum(self._job.world.on_all(lambda: own))

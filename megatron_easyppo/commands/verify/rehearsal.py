@@ -1,0 +1,81 @@
+"""`verify CONFIG`, as each node's launcher sees it: the user's own job, cut down to one step, then resumed."""
+
+import logging
+import math
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_easyppo.cluster.launcher import Launcher, Plan, open_launcher
+from megatron_easyppo.cluster.nodes import Allocation
+from megatron_easyppo.commands.preflight import check_memory, check_training_job
+from megatron_easyppo.commands.verify.estimate import describe
+from megatron_easyppo.commands.verify.phases import Phase, most_responses, read_phases
+from megatron_easyppo.config import Config
+from megatron_easyppo.episodes.replay import require_saved_batches
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def rehearse(config: Config, allocation: Allocation) -> None:
+    # Beside the run folder, so that the save is tried on the file system that the run will use.
+    home = Path(f"{Path(config.run.dir).resolve()}.rehearsal")
+    with open_launcher(allocation, RunFolder(home)) as launcher:
+        peers = launcher.peers
+        peers.from_head(lambda: _keep_only_logs(home))  # a rehearsal that was killed has left its checkpoint
+        plan = check_training_job(launcher, config)
+        check_memory(launcher, plan)
+        resumed = plan.resumed
+        first_step = resumed.progress.step + 1 if resumed else 1
+        if first_step > config.run.steps:
+            raise UserError(f"the run is already at step {first_step - 1}, so run.steps leaves nothing to rehearse")
+        for change in resumed.changes if resumed else ():
+            log.warning(change)
+        if config.run.replay:
+            peers.from_head(lambda: require_saved_batches(config, first_step))
+
+        run = RunFolder(peers.from_head(lambda: home / time.strftime("%Y%m%d_%H%M%S")))
+        shortened = _one_step_of(plan.config, sum(launcher.gpus))
+        shortened.run.dir, shortened.run.steps = str(run.path), first_step
+        shortened.run.fork = str(resumed.path) if resumed else None
+        log.info("rehearsing step %d of the run in %s; logs are in %s", first_step, config.run.dir, run.logs)
+        try:
+            phases = _run_both_jobs(launcher, replace(plan, config=shortened), run)
+        finally:
+            if peers.is_head:
+                _keep_only_logs(home)
+        if peers.is_head:
+            print(describe(phases, plan, first_step), flush=True)
+
+
+def _one_step_of(config: Config, gpus: int) -> Config:
+    shortened, rollout = config.model_copy(deep=True), config.rollout
+    shortened.run.wandb_project = None
+    if not config.run.replay:
+        enough = math.ceil(most_responses(gpus) / rollout.samples_per_prompt)
+        fewest = max(2, *(update.mini_batches for update in config.updates.values()))
+        shortened.rollout.prompts_per_step = min(rollout.prompts_per_step, max(enough, fewest))
+    return shortened
+
+
+def _run_both_jobs(launcher: Launcher, plan: Plan, run: RunFolder) -> dict[str, Phase]:
+    launched = {}
+    for opening_phase, work in (("start", "first_job"), ("resume", "resumed_job")):
+        launched[opening_phase] = time.time()
+        launcher.run(plan, f"megatron_easyppo.commands.verify.phases:{work}")
+    phases = launcher.peers.from_head(lambda: read_phases(run))
+    for name, moment in launched.items():  # the ranks cannot time their own start
+        phases[name].seconds = phases[name].facts["ended_at"] - moment
+    return phases
+
+
+def _keep_only_logs(home: Path) -> None:
+    """The checkpoint may take terabytes, and `report` must not mistake what is left for a run."""
+    for path in home.glob(f"{'[0-9]' * 8}_{'[0-9]' * 6}/*"):
+        if path.is_file():
+            path.unlink()
+        elif path != RunFolder(path.parent).logs:
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,61 @@
+"""The metrics of a set of episodes."""
+
+from collections import defaultdict
+from statistics import fmean
+
+import numpy as np
+
+from megatron_easyppo.episodes.episode import Episode
+
+
+def training_metrics(episodes: list[Episode]) -> dict[str, float]:
+    metrics = {
+        "reward/mean": fmean(episode.reward for episode in episodes),
+        "reward/min": min(episode.reward for episode in episodes),
+        "reward/max": max(episode.reward for episode in episodes),
+        "reward/errors": sum(episode.score.error is not None for episode in episodes),
+        "response/truncated_fraction": fmean(episode.truncated for episode in episodes),
+        "response/mean_tokens": fmean(episode.action_count for episode in episodes),
+    } | _coverage(episodes)
+    if finished := [episode.reward for episode in episodes if not episode.truncated]:
+        metrics["reward/finished_mean"] = fmean(finished)
+    extras = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.score.extras.items():
+            extras[name].append(value)
+    return metrics | {f"reward/extra/{name}": fmean(values) for name, values in extras.items()}
+
+
+def evaluation_metrics(name: str, episodes: list[Episode]) -> dict[str, float]:
+    metrics = training_metrics(episodes)
+    return {
+        f"eval/{name}/reward": metrics["reward/mean"],
+        f"eval/{name}/errors": metrics["reward/errors"],
+        f"eval/{name}/truncated_fraction": metrics["response/truncated_fraction"],
+    }
+
+
+def staleness_metrics(episodes: list[Episode], loaded_versions: list[int]) -> dict[str, float]:
+    """Over actions: how many updates the actor has had since the weights that chose each."""
+    segments = [segment.weight_versions for episode in episodes for segment in episode.segments]
+    counts = sum(np.bincount(np.searchsorted(loaded_versions, own), minlength=len(loaded_versions)) for own in segments)
+    by_age = np.flip(counts)
+    return {
+        "rollout/mean_staleness": float(np.average(np.arange(len(by_age)), weights=by_age)),
+        "rollout/max_staleness": int(by_age.nonzero()[0].max()),
+        "rollout/mixed_weights_fraction": fmean(
+            episode.segments[0].weight_versions[0] != episode.segments[-1].weight_versions[-1] for episode in episodes
+        ),
+    }
+
+
+def _coverage(episodes: list[Episode]) -> dict[str, float]:
+    lengths, calls = [episode.action_count for episode in episodes], [c for episode in episodes for c in episode.calls]
+    return {
+        "response/mean_turns": fmean(episode.turns for episode in episodes),
+        "response/max_turns": max(episode.turns for episode in episodes),
+        "response/mean_segments": fmean(len(episode.segments) for episode in episodes),
+        "response/std_tokens": float(np.std(lengths)),
+        "response/max_tokens": max(lengths),
+        "response/distinct_fraction": len({episode.text for episode in episodes}) / len(episodes),
+    } | ({"response/distinct_calls_fraction": len(set(calls)) / len(calls)} if calls else {})

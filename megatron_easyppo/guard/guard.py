@@ -1,0 +1,91 @@
+"""The guard in a running job. An alarm pins a checkpoint from before it, and keeps the batches since."""
+
+import json
+import logging
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+from megatron_easyppo.cluster.deadline import Pace
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.config import Config
+from megatron_easyppo.episodes.archive import RECENT_STEPS, Archive, copy_batches
+from megatron_easyppo.errors import Collapsed, writing
+from megatron_easyppo.guard.alarms import Alarm, CollapseDetector
+from megatron_easyppo.guard.identical_rewards import IdenticalRewards
+from megatron_easyppo.runs.checkpoints import Checkpoints
+from megatron_easyppo.runs.folder import RunFolder, step_of
+
+log = logging.getLogger(__name__)
+
+
+class Guard:
+    """Every rank calls `review`. Rank 0 keeps the watch, with the archive and the metrics log's growing `rows`."""
+
+    def __init__(
+        self,
+        config: Config,
+        rows: list[dict[str, float]],
+        world: World,
+        checkpoints: Checkpoints,
+        archive: Archive | None,
+        pace: Pace,
+    ) -> None:
+        self._config, self._run, self._world = config, RunFolder(Path(config.run.dir)), world
+        self._checkpoints, self._archive, self._pace = checkpoints, archive, pace
+        self.watch = CollapseDetector(config, rows if config.guard.action != "ignore" else ())
+        self._rows, self._identical_rewards = rows, IdenticalRewards(config, self._run)
+        self._spare_batches()
+
+    def review(self, step: int, metrics: dict[str, float]) -> None:
+        reason = self._identical_rewards.review(self._rows) if self._world.is_leader else None
+        if reason and step < self._config.run.steps:  # a finished run has had its warning
+            self._pace.halt(reason)
+        if self._config.guard.action == "ignore":
+            return
+        if alarm := self._world.from_leader(lambda: self.watch.add(step, metrics)):
+            self._checkpoints.finish()  # a save under way may be about to delete the checkpoint to pin
+            self._world.from_leader(lambda: self._raise(alarm))
+        self._spare_batches()
+
+    def _spare_batches(self) -> None:
+        """A slow drift raises its alarm long after its first batches have ceased to be recent."""
+        if self._archive:
+            calm = self.watch.last_calm_step
+            self._archive.spared = range(0) if calm is None else self._steps_to_the_onset(calm)
+
+    def _steps_to_the_onset(self, healthy_step: int) -> range:
+        checkpoint = self._run.checkpoint_up_to(healthy_step)
+        return range(step_of(checkpoint) + 1 if checkpoint else 1, healthy_step + 3)[-RECENT_STEPS:]
+
+    def _raise(self, alarm: Alarm) -> None:
+        folder, checkpoint = self._run.alarm(alarm.step), self._run.checkpoint_up_to(alarm.last_healthy_step)
+        early = self._steps_to_the_onset(alarm.last_healthy_step)
+        late = range(early.start, alarm.step + 1)[-RECENT_STEPS:]
+        assert self._archive
+        self._archive.finish()
+        with writing(str(folder)):
+            folder.mkdir(parents=True, exist_ok=True)
+            record = {
+                "step": alarm.step,
+                "movements": list(map(asdict, alarm.movements)),
+                "checkpoint": checkpoint and checkpoint.name,
+                "suspect_steps": alarm.suspect_steps,
+                "batches": copy_batches(self._run, RunFolder(folder), sorted({*early, *late})),
+            }
+            self._run.rewrite(folder / "alarm.json", json.dumps(record, indent=2).encode() + b"\n")
+        suspects = " and ".join(f"step {step}" for step in alarm.suspect_steps)
+        log.warning(
+            f"step {alarm.step}: the run may be collapsing. {alarm}\n"
+            f"Look first at {suspects}. The saved batches are in {folder}\n{self._way_back(checkpoint)}"
+        )
+        if self._config.guard.action == "stop":
+            self._pace.halt(Collapsed(f"stopped by the guard in step {alarm.step}. {alarm}"))
+
+    def _way_back(self, checkpoint: Path | None) -> str:
+        if not checkpoint:
+            return "No checkpoint is from before that; a lower run.save_every would have left one"
+        if self._config.run.replay:  # whose config would begin another
+            return f"{checkpoint} is pinned"
+        fork = ["train", str(self._run.config), f"run.fork={checkpoint}", f"run.dir={self._run.path}_fork"]
+        return f"{checkpoint} is pinned. To go back, add your changes to:\n  megatron-easyppo {shlex.join(fork)}"

@@ -1,1 +1,0 @@
-"""Actor, critic and reference as Megatron-Core models, and their weights on disk."""

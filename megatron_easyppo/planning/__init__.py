@@ -1,1 +1,0 @@
-"""What a job needs, worked out from its config and the models' config.json alone."""

@@ -1,0 +1,46 @@
+"""Which sequences each data-parallel rank takes, and which of them go through the model together."""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+
+def distribute(
+    lengths: Sequence[int], ranks: int, budget: int, count_multiple: int = 1, costs: Sequence[float] | None = None
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `lengths`. The ranks' sums of `costs` are nearly equal.
+
+    A sequence longer than the budget goes alone. Every rank has the same number of micro-batches, some perhaps empty.
+    """
+    shares = _balance(range(len(lengths)), costs or lengths, ranks)
+    count = max(1, *(math.ceil(sum(min(lengths[i], budget) for i in share) / budget) for share in shares))
+    while True:
+        count += -count % count_multiple
+        packs = [_balance(share, lengths, count) for share in shares]
+        if all(len(pack) <= 1 or sum(lengths[i] for i in pack) <= budget for rank in packs for pack in rank):
+            return packs
+        count += 1 + count // 64
+
+
+def _balance(items: Sequence[int], weights: Sequence[float], count: int) -> list[list[int]]:
+    """Heaviest first, each into the lightest of `count` bins."""
+    bins: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0.0, index) for index in range(count)]
+    for item in sorted(items, key=lambda item: -weights[item]):
+        load, lightest = loads[0]
+        bins[lightest].append(item)
+        heapq.heapreplace(loads, (load + weights[item], lightest))
+    return bins
+
+
+def bundle(lengths: Sequence[int], shared: Sequence[int], limit: float) -> list[list[int]]:
+    """Runs of neighbours that are worth keeping together: each begins with `shared` tokens of the one before it."""
+    bundles: list[list[int]] = []
+    room = 0.0
+    for index, length in enumerate(lengths):
+        if length > room or shared[index] < length / 10:
+            bundles.append([])
+            room = limit
+        bundles[-1].append(index)
+        room -= length
+    return bundles

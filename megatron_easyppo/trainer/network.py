@@ -1,0 +1,191 @@
+"""One Megatron model across all ranks: its weights, and its passes over a batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
+from torch import Tensor
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.config.sections import ModelConfig
+from megatron_easyppo.losses.objectives import Objective, Terms, add_up
+from megatron_easyppo.trainer import fp8
+from megatron_easyppo.trainer.attention import PackedSequences
+from megatron_easyppo.trainer.build import build_chunks
+from megatron_easyppo.trainer.groups import Groups
+from megatron_easyppo.trainer.heads import PolicyHead, ValueHead
+from megatron_easyppo.trainer.layers import has_plain_attention
+from megatron_easyppo.trainer.offload import HostOffload
+from megatron_easyppo.trainer.packing import MicroBatch, MicroBatches, Split
+from megatron_easyppo.trainer.shards import Shards
+from megatron_easyppo.weights.folder import ModelFolder
+
+# What the last stage does with the head's outputs for a micro-batch.
+_Finish = Callable[[Tensor, MicroBatch], Tensor]
+
+
+class Network:
+    """Starts from the weights in `folder`. Every rank calls every method, with the same arguments."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        head: PolicyHead | ValueHead,
+        config: ModelConfig,
+        groups: Groups,
+        trainable: bool = True,
+    ) -> None:
+        architecture = folder.architecture
+        hf, family = architecture.hf, architecture.family
+        is_policy = isinstance(head, PolicyHead)
+        self.head, self.groups, self.config = head, groups, config
+        self.device = torch.device(torch.cuda.current_device())
+        self.rows = family.critic_rows(hf, head.bins) if isinstance(head, ValueHead) else family.policy_rows(hf)
+        self.modules = build_chunks(architecture, config, groups, tied=is_policy and hf.tie_word_embeddings)
+        self.megatron_config = self.modules[0].config
+        fresh = head.attach(self.modules[-1]) if self.modules[-1].post_process else {}
+        fresh = {} if folder.has_value_head else fresh
+        self._split = Split(
+            config.micro_batch_tokens,
+            *(groups.dp.rank(), groups.dp.size(), groups.cp.rank(), groups.cp.size()),
+            fp8.token_multiple(config.fp8, groups.tp.size()),
+            groups.pp.size() if groups.virtual_stages > 1 else 0,
+            # Only our own attention can put a shared token before several sequences.
+            has_plain_attention(self.megatron_config) and groups.cp.size() == 1 and not architecture.has_delta_net,
+            architecture.flops_per_attended_pair / architecture.flops_per_token,
+        )
+        self._kept: dict[bytes, Tensor] = {}  # results of the present weights, by their segments' digests
+
+        self.shards = Shards(self.modules)
+        if unmatched := self.shards.keys ^ {row.key for row in self.rows}:
+            raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
+        self.load(lambda key: fresh[key] if key in fresh else folder.weights.read(key))
+        self.chunks = [self._with_gradients(module) if trainable else module.eval() for module in self.modules]
+        if trainable:  # the schedule holds the reduction back until the last micro-batch
+            holds = [chunk.no_sync for chunk in self.chunks]
+            self.megatron_config.no_sync_func = holds if len(holds) > 1 else holds[0]
+        self.offload = HostOffload(lambda: (shard.parameter for shard in self.shards), bool(config.offload))
+        self._calibrated: set[bool] = set()  # passes with gradients, and passes without
+
+    def _with_gradients(self, module: torch.nn.Module) -> DistributedDataParallel:
+        options = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=self.groups.dp_cp.size() > 1
+        )
+        return DistributedDataParallel(self.megatron_config, options, module, pg_collection=self.groups)
+
+    def load(self, read: Callable[[str], Tensor]) -> None:
+        self._kept = {}
+        for shard in self.shards:
+            shard.fill(shard.parameter.detach(), read(shard.key))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their HF names, one at a time, on every rank. Every rank exhausts the iterator."""
+        rows = {row.key: row for row in self.rows}
+        with self.offload.on_device(read_only=True):
+            for key, whole in self.shards.gather(rows):
+                yield from rows[key].split(whole).items()
+
+    def forward(self, batch: Batch, episodes: Tensor, keep: bool = False) -> Tensor:
+        """[actions, head width] Decoded, in batch order, on every rank's host; 0 outside the selected episodes.
+
+        With `keep`, these episodes cost no pass in the calls up to the next one without it, whatever batch they are in.
+        """
+        owners, spans = batch.segment_episodes.tolist(), batch.segment_spans
+        selected = episodes[batch.segment_episodes].nonzero()[:, 0].tolist()
+        digests = {segment: batch.segment_digests[segment] for segment in selected} if keep or self._kept else {}
+        unknown = torch.zeros_like(episodes)
+        unknown[[owners[segment] for segment in selected if digests.get(segment) not in self._kept]] = True
+        results = self._evaluate(batch, unknown) if unknown.any() else torch.zeros(len(batch.rewards), self.head.width)
+        for segment, digest in digests.items():
+            results[spans[segment]] = self._kept.setdefault(digest, results[spans[segment]].clone())
+        self._kept = self._kept if keep else {}
+        return results
+
+    @torch.no_grad()
+    def _evaluate(self, batch: Batch, episodes: Tensor) -> Tensor:
+        results = torch.zeros(len(batch.rewards), self.head.width, device=self.device)
+
+        def record(outputs: Tensor, micro: MicroBatch) -> Tensor:
+            if self.groups.tp_cp.rank() == 0:
+                for piece, segment in _by_segment(self.head.decode(outputs), batch, micro):
+                    results[batch.segment_spans[segment]] = piece
+            return outputs
+
+        with self.offload.on_device(read_only=True):
+            self._calibrate(batch, episodes, record)
+            results.zero_()
+            self._run(batch, episodes, record)
+        dist.all_reduce(results, group=self.groups.intra_dist_opt)  # one rank has written each row
+        return results.cpu()
+
+    def forward_backward(self, batch: Batch, episodes: Tensor, objective: Objective) -> Terms:
+        """The terms' sums, on every rank's host. Leaves the gradient for the optimizer, whose turn it must be."""
+        self._kept, own = {}, []
+
+        def loss(outputs: Tensor, micro: MicroBatch) -> Tensor:
+            terms = [objective(*pair) for pair in _by_segment(outputs, batch, micro)]
+            if self.groups.tp_cp.rank() == 0:
+                own.append(add_up(terms))
+            return sum((term["loss"] for term in terms), outputs[:0].sum())  # with no segment, still a gradient
+
+        self._calibrate(batch, episodes, loss)
+        own.clear()
+        self._run(batch, episodes, loss)
+        everyone: list[Any] = [None] * self.groups.intra_dist_opt.size()
+        on_host = {name: total.cpu() for name, total in add_up(own).items()}
+        dist.all_gather_object(everyone, on_host, group=self.groups.intra_dist_opt)
+        return add_up(everyone)
+
+    def _calibrate(self, batch: Batch, episodes: Tensor, finish: _Finish) -> None:
+        """Delayed FP8 starts with every scale at 1, which would blur the weights and flush gradients to zero."""
+        if self.config.fp8 == "delayed" and torch.is_grad_enabled() not in self._calibrated:
+            self._calibrated.add(torch.is_grad_enabled())
+            one_for_each_rank = episodes & (episodes.cumsum(0) <= self.groups.dp.size())
+            for _ in range(fp8.CALIBRATION_PASSES):
+                self._run(batch, one_for_each_rank, finish)
+                fp8.update_forward_scales()
+
+    def _run(self, batch: Batch, episodes: Tensor, finish: _Finish) -> None:
+        """Where gradients are enabled, `finish` returns a loss, and the backward pass follows."""
+        for chunk in self.chunks if torch.is_grad_enabled() else ():
+            chunk.zero_grad_buffer()
+        pp, micro_batches = self.groups.pp, MicroBatches(batch, episodes, self._split, self.device)
+
+        def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
+            micro = next(remaining)
+
+            def apply_head(hidden_states: Tensor, **_: Any) -> Tensor:
+                """A loss sees whole sequences. Each context-parallel rank takes its gradient to its own tokens only."""
+                own = self.head(self.modules[-1], hidden_states, micro)
+                if micro.own is None:
+                    return own
+                actions = int(batch.segment_action_counts[micro.segments].sum())
+                outputs = own.new_zeros(actions, own.shape[1]).index_copy(0, micro.own, own)
+                return reduce_from_tensor_model_parallel_region(outputs, self.groups.cp)
+
+            sequences = PackedSequences.of(micro.lengths, self.device, micro.sharing)
+            outputs = chunk(micro.tokens[None], None, None, packed_seq_params=sequences, output_processor=apply_head)
+            return outputs, lambda outputs: (finish(outputs, micro), 0, {})
+
+        get_forward_backward_func(pp_size=pp.size(), vp_size=self.megatron_config.virtual_pipeline_model_parallel_size)(
+            forward_step_func=forward_step,
+            data_iterator=[iter(micro_batches) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(micro_batches.sizes),
+            seq_length=micro_batches.sizes[0],  # for virtual stages; others tell each other their shapes
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+            pg_collection=self.groups,
+            p2p_communicator=P2PCommunicator(pp, self.megatron_config) if pp.size() > 1 else None,
+        )
+
+
+def _by_segment(outputs: Tensor, batch: Batch, micro: MicroBatch) -> list[tuple[Tensor, int]]:
+    """The outputs of each segment that has actions, with its index."""
+    pieces = outputs.split(batch.segment_action_counts[micro.segments].tolist()) if micro.segments else ()
+    return [(piece, segment) for piece, segment in zip(pieces, micro.segments, strict=True) if len(piece)]

@@ -1,0 +1,206 @@
+"""Megatron's distributed AdamW for one network, with its warm-up, and its state in a form that fits any layout."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from torch import Tensor
+
+from megatron_easyppo.config.sections import UpdateConfig
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.trainer.network import Network
+from megatron_easyppo.trainer.offload import HostOffload
+from megatron_easyppo.trainer.shards import Shard
+from megatron_easyppo.weights.storage import MegatronWeights
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class _Share:
+    """The span of a flattened parameter that this rank updates, with its fp32 copy and Adam's moments."""
+
+    def __init__(self, distributed: DistributedOptimizer, parameter: Tensor, offload: bool) -> None:
+        group, index = distributed.model_param_group_index_map[parameter]
+        span = distributed._get_model_param_range_map(parameter)["param"]
+        self.parameter, self.span = parameter, slice(span.start, span.end)
+        self.adam, self.group = distributed.optimizer, distributed.optimizer.param_groups[group]
+        self.main = self.group["params"][index]
+        self.offload = HostOffload(self._tensors, offload)
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return self.adam.state[self.main]
+
+    def _tensors(self) -> list[Tensor]:
+        # An fp32 parameter has no copy: the optimizer works on a view of it.
+        copy = [] if self.parameter.dtype == torch.float32 else [self.main]
+        return copy + [self.state[moment] for moment in _MOMENTS if self.state]
+
+    def step_alone(self, steps_taken: int) -> None:
+        groups = self.adam.param_groups
+        self.adam.param_groups = [self.group | {"params": [self.main], "step": steps_taken}]
+        with self.offload.on_device():
+            self.adam.step()
+            self.parameter.detach().view(-1)[self.span] = self.main.detach()
+        self.adam.param_groups = groups
+
+
+class Optimizer:
+    def __init__(self, name: str, network: Network, config: UpdateConfig) -> None:
+        self.name, self.network, self.config = name, network, config
+        self.updates = 0  # rollout steps in which this model has trained; the warm-up counts these
+        self.adam_steps = 0  # one for each mini-batch
+        offload, self._state_stays_away = bool(network.config.offload), network.config.offload_optimizer
+        self._gradients = HostOffload(
+            lambda: (shard.parameter.main_grad for shard in network.shards),  # type: ignore[attr-defined]
+            offload,
+            keep_values=False,
+        )
+        options = OptimizerConfig(
+            lr=config.lr,
+            adam_beta1=config.adam_beta1,
+            adam_beta2=config.adam_beta2,
+            weight_decay=config.weight_decay,
+            clip_grad=config.max_grad_norm,
+            bf16=network.megatron_config.bf16,
+            params_dtype=network.megatron_config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        # No overrides: as in the paper's runs, norms and biases decay like every other weight.
+        with network.offload.on_device(read_only=True):
+            self._chain = get_megatron_optimizer(  # one for the experts, if they have groups of their own
+                options,
+                network.chunks,
+                config_overrides={},
+                use_gloo_process_groups=False,
+                pg_collection=network.groups,
+            )
+        for group in self._chain.param_groups:
+            group["fused"] = True  # for torch's AdamW; Transformer Engine's is always fused
+        self.shares = {
+            parameter: _Share(distributed, parameter, offload or self._state_stays_away)
+            for distributed in self._chain.chained_optimizers
+            for parameter in distributed.model_param_group_index_map
+        }
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        """Everything that an update needs is on the device meanwhile."""
+        state = [] if self._state_stays_away else [share.offload for share in self.shares.values()]
+        with ExitStack() as stack:
+            for offload in (self.network.offload, self._gradients, *state):
+                stack.enter_context(offload.on_device())
+            yield
+
+    @property
+    def lr(self) -> float:
+        warmup = self.config.lr_warmup_steps
+        return self.config.lr * (min(1, self.updates / warmup) if warmup else 1)
+
+    def measure(self) -> float:
+        """The norm of the network's gradient, which is then dropped."""
+        self._chain.prepare_grads()
+        norm = self._chain.get_grad_norm()
+        self._chain.zero_grad()
+        return float(norm)
+
+    def step(self, loss: float) -> float:
+        """Clip and apply the network's gradient of `loss`. Returns its norm before clipping."""
+        self._chain.prepare_grads()
+        norm = self._chain.get_grad_norm()
+        if not (math.isfinite(norm) and math.isfinite(loss)):
+            raise RunError(
+                f"the {self.name}'s gradient norm is {float(norm):g} and its loss is {loss:g}; "
+                "the update was not applied, and nothing from this step is saved"
+            )
+        if mains := [share.main for share in self.shares.values()]:
+            clip_grad_by_total_norm_fp32(mains, self.config.max_grad_norm, norm)
+        for group in self._chain.param_groups:
+            group["lr"] = self.lr
+        if self._state_stays_away:
+            for share in self.shares.values():
+                share.step_alone(self.adam_steps)
+            for chunk in self.network.chunks:
+                chunk.start_param_sync(force_sync=True)
+        else:
+            self._chain.step_with_ready_grads()
+        self._chain.zero_grad()
+        self.adam_steps += 1
+        return float(norm)
+
+    @property
+    def counters(self) -> dict[str, int]:
+        return {"updates": self.updates, "adam_steps": self.adam_steps}
+
+    @property
+    def snapshot_bytes(self) -> int:
+        """Of host memory, on average over the data-parallel ranks."""
+        parameters = sum(shard.parameter.numel() // self.replicas(shard).size() for shard in self.network.shards)
+        return 4 * (1 + len(_MOMENTS)) * parameters
+
+    def replicas(self, shard: Shard) -> Any:
+        """The ranks that hold the same shard, and each update a span of it."""
+        groups = self.network.groups
+        return groups.dp_cp if getattr(shard.parameter, "allreduce", True) else groups.expt_dp
+
+    def snapshot(self) -> Callable[[Path], None]:
+        """Copy the fp32 weights and Adam's moments to the host. The result writes them as a Megatron checkpoint.
+
+        Megatron's own reshardable optimizer format would hold a whole model's state on every data-parallel rank.
+        Here the ranks take the parameters in turn, so that each holds only its share.
+        """
+        pieces = []
+        for index, shard in enumerate(self.network.shards):
+            replicas, share = self.replicas(shard), self.shares.get(shard.parameter)
+            writer = index // 2 % replicas.size()  # in pairs, as an MLP's two weights differ in size
+            for key, moment in self._stored_tensors(shard):
+                local = torch.zeros(shard.parameter.shape, device=self.network.device)
+                if share:
+                    tensor = share.state[moment] if moment else share.main.detach()
+                    local.view(-1)[share.span] = share.offload.readable(self.network.offload.readable(tensor))
+                dist.reduce(local, dist.get_global_rank(replicas, writer), group=replicas)
+                if replicas.rank() == writer:
+                    if not local.isfinite().all():
+                        raise RunError(f"the {self.name}'s {key} is not finite, so this step is not saved")
+                    # A replica id is (pipeline, tensor, data), and Megatron writes only the replica that is all zeros.
+                    pieces += [
+                        replace(p, key=key, replica_id=(*p.replica_id[:2], 0)) for p in shard.pieces(local.cpu())
+                    ]
+        return lambda folder: dist_checkpointing.save({"tensors": pieces}, str(folder))
+
+    def restore(self, folder: Path, counters: dict[str, int]) -> None:
+        """Only state is restored: every setting comes from the config."""
+        self.updates, self.adam_steps = counters["updates"], counters["adam_steps"]
+        for group in self._chain.param_groups:
+            group["step"] = self.adam_steps  # where Transformer Engine's and Apex's Adam count
+        stored = MegatronWeights(folder)
+        with self.network.offload.on_device():
+            self.network.load(stored.read)
+            for shard in self.network.shards:
+                if share := self.shares.get(shard.parameter):
+                    with share.offload.on_device():
+                        self._load(shard, share, stored)
+
+    def _load(self, shard: Shard, share: _Share, stored: MegatronWeights) -> None:
+        for key, moment in self._stored_tensors(shard):
+            local = shard.fill(torch.empty_like(shard.parameter, dtype=torch.float32), stored.read(key))
+            if moment:
+                share.state[moment] = local.view(-1)[share.span].clone()
+                # torch counts steps in a tensor for each parameter, which must not be shared.
+                share.state["step"] = share.main.new_tensor(self.adam_steps)
+            else:
+                share.main.detach().copy_(local.view(-1)[share.span])
+
+    def _stored_tensors(self, shard: Shard) -> Iterator[tuple[str, str | None]]:
+        """The checkpoint's keys for one parameter: its weights, then its moments once there are any."""
+        yield shard.key, None
+        if self.adam_steps:
+            yield from ((f"optimizer.state.{moment}.{shard.key}", moment) for moment in _MOMENTS)

@@ -1,0 +1,149 @@
+"""A rank's micro-batches: segments end to end, with the tokens that they begin with in common only once."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.trainer.balancing import bundle, distribute
+
+_PROBED_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Split:
+    """How a batch is divided, and this rank's place in that."""
+
+    budget: int  # tokens in a micro-batch, before any are shared and before context parallelism divides them
+    data_rank: int = 0
+    data_ranks: int = 1
+    context_rank: int = 0
+    context_ranks: int = 1
+    token_multiple: int = 1  # of each context-parallel rank's tokens
+    interleaved_ranks: int = 0  # of a pipeline with virtual stages
+    shares_prefixes: bool = False
+    pair_cost: float = 0.0  # of attending from one token to another, in tokens
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Each segment is a sequence without its last token, which predicts nothing."""
+
+    lengths: list[int]  # of the whole sequences; padding at the end is a sequence of its own
+    segments: list[int]  # their indices in the batch
+    tokens: Tensor  # [own tokens] this context-parallel rank's share
+    positions: Tensor  # [own actions] where among those each action is predicted: one token before it
+    targets: Tensor  # [own actions] the tokens chosen
+    own: Tensor | None  # [own actions] their places among the segments' actions, under context parallelism
+    # If any are shared: where each of the sequences' tokens is in `tokens`, and where each of those first occurs.
+    sharing: tuple[Tensor, Tensor] | None
+
+
+class MicroBatches:
+    """Of the selected episodes. Each is built when it is needed, so that they never fill the device."""
+
+    def __init__(self, batch: Batch, episodes: Tensor, split: Split, device: torch.device) -> None:
+        self._split, self._device = split, device
+        self._tokens, self._masks = batch.segment_tokens, batch.segment_masks
+        self._parts = 2 * split.context_ranks if split.context_ranks > 1 else 1
+        packs = self._plan(episodes[batch.segment_episodes].nonzero()[:, 0].tolist())
+        if split.shares_prefixes:  # in this order, no sequence has more in common with another than with its neighbour
+            packs = [sorted(p, key=lambda s: self._tokens[s].tobytes()) if len(p) > 1 else p for p in packs]
+        self._packs = [(pack, self._shared(pack)) for pack in packs]
+        multiple = math.lcm(self._parts, split.context_ranks * split.token_multiple)
+        totals = [sum(map(self._length, pack)) - sum(shared) for pack, shared in self._packs]
+        self.sizes = [max(1, math.ceil(total / multiple)) * multiple for total in totals]
+        if split.interleaved_ranks:
+            self.sizes = [max(self.sizes)] * len(self.sizes)
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        return (self._build(*pack, size) for pack, size in zip(self._packs, self.sizes, strict=True))
+
+    def _length(self, segment: int) -> int:
+        return math.ceil((len(self._tokens[segment]) - 1) / self._parts) * self._parts
+
+    def _shared(self, segments: list[int]) -> list[int]:
+        """How many tokens each begins with that the one before it does too."""
+        if not self._split.shares_prefixes:
+            return [0] * len(segments)
+        sequences = [np.empty(0), *(self._tokens[segment][:-1] for segment in segments)]
+        return [_common_length(*neighbours) for neighbours in pairwise(sequences)]
+
+    def _plan(self, selected: list[int]) -> list[list[int]]:
+        split, lengths, shared = self._split, list(map(self._length, selected)), self._shared(selected)
+        # Virtual stages need micro-batches of one length, in rounds of one for each rank.
+        budget = max([split.budget, *lengths]) if split.interleaved_ranks else split.budget
+        # Ranks cannot be balanced with bundles that are a large part of a rank's work.
+        limit = budget if split.data_ranks == 1 else min(budget, sum(lengths) / split.data_ranks / 4)
+        bundles = bundle(lengths, shared, limit)
+        costs = [
+            sum(lengths[i] + split.pair_cost * lengths[i] ** 2 / 2 for i in own) - sum(shared[i] for i in own[1:])
+            for own in bundles
+        ]
+        sizes = [sum(lengths[i] for i in own) for own in bundles]
+        packs = distribute(sizes, split.data_ranks, budget, split.interleaved_ranks or 1, costs)[split.data_rank]
+        return [[selected[i] for own in pack for i in bundles[own]] for pack in packs]
+
+    def _build(self, segments: list[int], shared: list[int], size: int) -> MicroBatch:
+        split, lengths = self._split, list(map(self._length, segments))
+        if padding := size + sum(shared) - sum(lengths):
+            lengths, shared = [*lengths, padding], [*shared, 0]
+        (inputs, following), precedes_action = np.zeros((2, sum(lengths)), np.int64), np.zeros(sum(lengths), bool)
+        for segment, start in zip(segments, np.cumsum([0, *lengths]), strict=False):
+            tokens = self._tokens[segment]
+            span = slice(start, start + len(tokens) - 1)
+            inputs[span], following[span], precedes_action[span] = tokens[:-1], tokens[1:], self._masks[segment][1:]
+
+        own = sharing = None
+        if split.context_ranks > 1:
+            # The shift by one token is already made, so a share's edge needs nothing from its neighbour.
+            share = context_share(lengths, split.context_rank, split.context_ranks).numpy()
+            own = self._send((precedes_action.cumsum() - 1)[share][precedes_action[share]])
+            inputs, following, precedes_action = inputs[share], following[share], precedes_action[share]
+        positions, targets = np.flatnonzero(precedes_action), following[precedes_action]
+        if any(shared):
+            places, firsts = _without_repeats(lengths, shared)
+            inputs, positions, sharing = inputs[firsts], places[positions], (self._send(places), self._send(firsts))
+        return MicroBatch(
+            lengths, segments, self._send(inputs), self._send(positions), self._send(targets), own, sharing
+        )
+
+    def _send(self, array: np.ndarray) -> Tensor:
+        return without_waiting(torch.from_numpy(array), self._device)
+
+
+def without_waiting(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would wait for all of its work so far."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def context_share(lengths: list[int], rank: int, ranks: int) -> Tensor:
+    """The positions that a context-parallel rank takes: an early and a late part of each sequence, for equal work."""
+    positions = torch.arange(sum(lengths))
+    if ranks == 1:
+        return positions
+    return torch.cat([whole.view(2 * ranks, -1)[[rank, -1 - rank]].flatten() for whole in positions.split(lengths)])
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    overlap = min(len(first), len(second))
+    for end in (min(overlap, _PROBED_TOKENS), overlap):  # most differ early
+        if (differs := first[:end] != second[:end]).any():
+            return int(differs.argmax())
+    return overlap
+
+
+def _without_repeats(lengths: list[int], shared: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """As MicroBatch.sharing."""
+    places, firsts, start, distinct = [np.empty(0, np.int64)], [], 0, 0
+    for length, known in zip(lengths, shared, strict=True):
+        new = np.arange(length - known)
+        places.append(np.concatenate([places[-1][:known], distinct + new]))
+        firsts.append(start + known + new)
+        start, distinct = start + length, distinct + len(new)
+    return np.concatenate(places), np.concatenate(firsts)

@@ -1,0 +1,1 @@
+"""Models on disk: their folders, families and conversion. Nothing here imports Megatron."""

@@ -1,0 +1,122 @@
+"""Weights on disk in Hugging Face's format, read one whole Megatron tensor at a time."""
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.weights.families.experts import unstacked
+from megatron_easyppo.weights.families.table import EMBEDDING, Family, Row, Shape
+from megatron_easyppo.weights.json_files import read_json
+
+
+class HuggingFaceWeights:
+    """The files must hold exactly the tensors of `rows`, in their shapes, beside the family's untrained ones."""
+
+    def __init__(self, folder: Path, rows: list[Row], family: Family, zero_head_bias: bool = False) -> None:
+        """`zero_head_bias` is for a classifier whose head has no bias, as a value head always has one."""
+        self._family, self._untrained, self.stacked_experts = family, family.untrained, False
+        self.prefix = family.prefix  # of the decoder's tensors in these files
+        self._rows = {row.key: row for row in rows}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._outlines: dict[str, Tensor] = {}  # shapes and dtypes, with no memory
+        for path in self._files(folder):
+            try:
+                self._open(path)
+            except pickle.UnpicklingError:
+                raise UserError(
+                    f"{path} cannot be read: it is damaged, or holds objects other than tensors, whose loading could "
+                    "run code. Save the model again with save_pretrained, which writes safetensors"
+                ) from None
+            except Exception as error:
+                raise UserError(f"{path} cannot be read: {error}") from None
+        if zero_head_bias and (weight := self._outlines.get("score.weight")) is not None:
+            if "score.bias" in self._outlines:
+                raise UserError(f"{folder} holds score.bias, which the class that its config.json names would ignore")
+            bias = torch.zeros(len(weight), dtype=weight.dtype)
+            self._add("score.bias", bias.to("meta"), bias.__getitem__)
+        self._check(folder, {name: shape for row in rows for name, shape in row.parts.items()})
+
+    def read(self, key: str) -> Tensor:
+        return self._rows[key].join(lambda name: self._readers[name]())
+
+    def outline(self, key: str) -> Tensor:
+        """What `read` would return, on the meta device."""
+        return self._rows[key].join(self._outlines.__getitem__)
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, read()) for name, read in self._readers.items() if name.startswith(self._untrained))
+
+    @staticmethod
+    def _files(folder: Path) -> list[Path]:
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if (folder / name).exists():
+                return [folder / name]
+            if (index := folder / f"{name}.index.json").exists():
+                if not isinstance(shards := read_json(index).get("weight_map"), dict):
+                    raise UserError(f"{index} cannot be read: it has no weight_map")
+                return sorted({folder / shard for shard in shards.values()})
+        raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
+
+    def _open(self, path: Path) -> None:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    self._add(name, _outline(file, name), partial(_read_safetensor, path, name))
+        else:
+            for name, tensor in torch.load(path, map_location="cpu", mmap=True, weights_only=True).items():
+                self._add(name, tensor.to("meta"), tensor.__getitem__)
+
+    def _add(self, name: str, outline: Tensor, read: Callable[[Any], Tensor]) -> None:
+        if (other := self._family.other_prefix) and name.startswith(other):
+            name, self.prefix = self._family.prefix + name.removeprefix(other), other
+        parts = {name: ...} if name.startswith(self._untrained) else unstacked(name, outline.shape)
+        self.stacked_experts |= name not in parts
+        self._outlines |= {part: outline[index] for part, index in parts.items()}
+        self._readers |= {part: partial(read, index) for part, index in parts.items()}
+
+    def _check(self, folder: Path, expected: dict[str, Shape]) -> None:
+        # Old checkpoints store the rotary frequencies, and some tied ones store the shared matrix twice.
+        found = {name: tuple(t.shape) for name, t in self._outlines.items() if not name.endswith("rotary_emb.inv_freq")}
+        found = {name: shape for name, shape in found.items() if not name.startswith(self._untrained)}
+        if adapter := [name for name in found if ".lora_" in name]:
+            raise UserError(
+                f"{folder} holds the tensors of a LoRA that was not merged ({_some(adapter)}): "
+                "call merge_and_unload() on the PEFT model before you save it"
+            )
+        if "score.weight" in expected:  # some trainers leave the language model's head beside the classifier's
+            found.pop("lm_head.weight", None)
+        (embedding,) = self._rows[EMBEDDING].parts
+        if "lm_head.weight" not in expected and {"lm_head.weight", embedding} <= found.keys():
+            if not torch.equal(self._readers["lm_head.weight"](), self._readers[embedding]()):
+                raise UserError(f"{folder}: tie_word_embeddings is set, but lm_head.weight differs from the embedding")
+            del found["lm_head.weight"]
+        if missing := expected.keys() - found.keys():
+            raise UserError(f"{folder} lacks tensors that its config.json calls for: {_some(missing)}")
+        if unknown := found.keys() - expected.keys():
+            raise UserError(f"{folder} holds tensors that its config.json has no place for: {_some(unknown)}")
+        for name, shape in expected.items():
+            if found[name] != shape:
+                raise UserError(f"{folder}: {name} has the shape {found[name]}, but config.json calls for {shape}")
+
+
+def _outline(file: Any, name: str) -> Tensor:
+    shape = file.get_slice(name).get_shape()
+    sample = file.get_slice(name)[:0] if shape else file.get_tensor(name)
+    return torch.empty(shape, dtype=sample.dtype, device="meta")
+
+
+def _read_safetensor(path: Path, name: str, index: Any) -> Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name) if index is ... else file.get_slice(name)[index]
+
+
+def _some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

@@ -1,0 +1,188 @@
+"""`plan` answers from config.json alone."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support.ranks import cli, config_from
+
+from megatron_easyppo.cluster.nodes import Allocation
+from megatron_easyppo.commands.plan import host
+from megatron_easyppo.commands.plan.planner import GIB, Planner, warn_if_an_update_may_not_fit
+from megatron_easyppo.commands.plan.summary import as_text, summarise
+from megatron_easyppo.commands.train import train
+from megatron_easyppo.config import load_config
+from megatron_easyppo.errors import UserError
+from megatron_easyppo.sampling.vllm.cache_size import most_sequences
+
+ROOT = Path(__file__).parents[2]
+# Published dimensions, and the parameters that they make.
+PUBLISHED = {
+    "llama3_1_70b": (
+        transformers.LlamaConfig,
+        {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64},
+        {"num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072},
+        70_553_706_496,
+    ),
+    "one_gpu": (
+        transformers.Qwen3Config,
+        {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
+        {"num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True},
+        596_049_920,
+    ),
+}
+
+
+def plan(*words, gpu="h100", gpus=None, host_gib=None):
+    return summarise(Planner(load_config(list(map(str, words)), "plan"), gpu, gpus, 8, host_gib))
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for recipe, (kind, widths, others, _) in PUBLISHED.items():
+        kind(**widths, **others).save_pretrained(tmp_path / recipe)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "name", ["Llama-3.1-8B", "Qwen2.5-7B", "Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.5-9B", "Qwen3.5-27B"]
+)
+def test_parameter_counts_are_those_of_transformers(public_data, name):
+    folder = public_data / "models" / name
+    with torch.device("meta"):
+        built = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(folder).get_text_config()
+        )
+    summary = plan(f"model.path={folder}")
+    assert summary["actor"]["parameters"] == built.num_parameters()
+    assert summary["critic"]["parameters"] == built.model.num_parameters() + built.config.hidden_size + 1
+
+
+def assert_fits_as_the_manual_launches_it(recipe, folder, gpu="h100"):
+    summary = plan(recipe, f"model.path={folder}", gpu=gpu)
+    nodes = re.search(rf"^sbatch --nodes=(\d+) .* {recipe} ", (ROOT / "docs/scaling.md").read_text(), re.MULTILINE)
+    assert summary["fits"] and summary["hardware"]["nodes"] == int(nodes[1])
+    return summary
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name"),
+    [
+        *((recipe, "Qwen3.5-9B") for recipe in ("aime", "frontiercs", "search_r1")),
+        ("qwen3_5_27b", "Qwen3.5-27B"),
+        ("qwen3_30b_a3b", "Qwen3-30B-A3B"),
+    ],
+)
+def test_the_recipes_fit(public_data, recipe, name):
+    assert_fits_as_the_manual_launches_it(recipe, public_data / "models" / name)
+
+
+@pytest.mark.parametrize(("recipe", "gpu"), [("llama3_1_70b", "h100"), ("one_gpu", "a100-40")])
+def test_the_recipes_for_published_dimensions_fit(folders, recipe, gpu):
+    summary = assert_fits_as_the_manual_launches_it(recipe, folders / recipe, gpu)
+    assert summary["actor"]["parameters"] == PUBLISHED[recipe][-1]
+
+
+def test_a_job_that_does_not_fit_is_given_overrides_that_do(folders):
+    model = f"model.path={folders / 'llama3_1_70b'}"
+    summary = plan(model, gpus=32)
+    assert not summary["fits"] and summary["gpu_bytes"]["actor"] > 79 * GIB and summary["layouts"]
+    assert "The job does not fit" in as_text(summary)
+    for layout in summary["layouts"][:: len(summary["layouts"]) // 2]:
+        pasted = plan(model, *layout["overrides"], gpus=32)
+        assert pasted["fits"] and pasted["gpu_bytes"] == layout["gpu_bytes"]
+    assert "No layout fits" in as_text(plan(model, gpus=1))
+
+
+def test_the_batch_arithmetic(folders):
+    words = ["plan", "one_gpu", f"model.path={folders / 'one_gpu'}", "run.steps=100", "parallel.data=2"]
+    summary = json.loads(cli(*words, "--json").stdout)
+    actor, critic = summary["actor"], summary["critic"]
+    assert summary["rollout"]["responses_per_step"] == actor["responses_per_update"] == 16 * 8
+    assert (actor["updates"], critic["updates"], critic["micro_batches_per_update"]) == (100 - 30, 4 * 100, 16)
+    assert summary["checkpoint_bytes"] == 12 * (actor["parameters"] + critic["parameters"])
+
+
+def test_a_layout_that_cannot_run_is_refused_with_one_that_can(folders):
+    model = f"model.path={folders / 'one_gpu'}"
+    with pytest.raises(UserError, match=r"parallel.tensor is 3.*\nOn 8 GPUs this fits: parallel.tensor=1"):
+        plan(model, "parallel.tensor=3", gpus=8)
+    with pytest.raises(UserError, match="must be a number of GiB or one of h100"):
+        plan(model, gpu="voodoo")
+    with pytest.raises(UserError, match=r"raise parallel.data \(null takes every GPU\)"):
+        plan(model, "parallel.data=8", gpus=16)
+    with pytest.raises(UserError, match="leaves no room for a prompt"):
+        plan(model, "rollout.max_response_tokens=32768")
+
+
+def test_the_manuals_example_with_overrides_pasted_after_its_flags(public_data):
+    example = re.search(r"^megatron-easyppo (plan .*)", (ROOT / "docs/scaling.md").read_text(), re.MULTILINE)[1]
+    pasted = [f"model.path={public_data / 'models/Qwen3.5-9B'}", "--json", "rollout.prompts_per_step=64"]
+    summary = json.loads(cli(*example.split(), *pasted).stdout)
+    assert summary["fits"] and summary["hardware"]["nodes"] == 2
+    assert summary["rollout"]["responses_per_step"] == 64 * 16
+
+
+def test_the_plan_follows_the_method(folders):
+    words = ["one_gpu", f"model.path={folders / 'one_gpu'}", "run.steps=100", "model.offload=false"]
+    ppo, binned, dapo = (plan(*words, f"algorithm/{name}") for name in ("ppo", "hl_gauss", "dapo"))
+    assert binned["critic"]["parameters"] - ppo["critic"]["parameters"] == 100 * (1024 + 1)
+    assert "critic" not in dapo and "critic " not in as_text(dapo)
+    assert (dapo["actor"]["updates"], dapo["checkpoint_bytes"]) == (4 * 100, 12 * dapo["actor"]["parameters"])
+    assert ppo["gpu_bytes"]["actor"] - dapo["gpu_bytes"]["actor"] > 18 * ppo["critic"]["parameters"]
+
+
+def test_host_memory_enters_the_verdict_and_the_suggestions(folders):
+    words = ["llama3_1_70b", f"model.path={folders / 'llama3_1_70b'}"]
+    needed = plan(*words)["host_bytes"] / GIB
+    assert needed * GIB > 2 * 14 * PUBLISHED["llama3_1_70b"][-1] / 4  # two models' weights and Adam, on four nodes
+    assert plan(*words, host_gib=needed + 1)["fits"]
+    tight = json.loads(cli("plan", *words, f"--host-memory={needed - 1}", "--json").stdout)
+    assert not tight["fits"] and tight["problems"] == [f"a node needs {needed:,.1f} GiB of host memory"]
+    assert all(layout["host_bytes"] <= tight["hardware"]["host_bytes"] for layout in tight["layouts"])
+    assert "must be a number of GiB" in cli("plan", *words, "--host-memory=nan", status=2).stderr
+
+
+def test_a_job_that_its_node_cannot_hold_is_refused_before_it_starts(settings, monkeypatch):
+    monkeypatch.setattr(host, "host_memory_limit", lambda: 2**20)
+    # It would take over pytest's signals.
+    monkeypatch.setattr("megatron_easyppo.cluster.launcher.Signals", lambda: None)
+    with pytest.raises(UserError, match=r"GiB of host memory on this node.*sbatch --mem"):
+        train(config_from(settings), Allocation())
+    assert not settings["run.dir"].exists()
+
+
+def test_the_fewest_recomputed_layers_that_fit_are_suggested(folders):
+    words = ["one_gpu", f"model.path={folders / 'one_gpu'}", "model.micro_batch_tokens=32768"]
+    summary = plan(*words, gpu="a100-40")
+    fewest = summary["recompute_layers"]
+    assert not summary["fits"] and 0 < fewest < 28 and f"model.recompute_layers={fewest} is" in as_text(summary)
+    assert summary["layouts"][0]["overrides"] == [f"model.recompute_layers={fewest}"]
+    for layers, fits in ((fewest, True), (fewest - 1, False)):
+        pasted = [f"model.recompute_layers={layers}", "model.recompute_activations=true"]
+        assert plan(*words, *pasted, gpu="a100-40")["fits"] == fits
+    everything = plan(*words, "model.recompute_activations=true")["gpu_bytes"]
+    assert plan(*words, "model.recompute_layers=99")["gpu_bytes"] == everything
+
+
+def test_a_server_is_asked_for_no_more_sequences_than_it_has_recurrent_states_for(public_data):
+    planner = Planner(load_config([f"model.path={public_data / 'models/Qwen3.5-27B'}"], "plan"), "h100", 8, 8)
+    # 48 layers with 48 heads of 128 x 128 in fp32, in what 80% of the GPU leaves beside the weights.
+    states = (0.8 * 79 * GIB - 2 * planner.actor.parameters) / (48 * 48 * 128 * 128 * 4)
+    assert states / 2 < most_sequences(planner.actor, planner.config, 1, 79 * GIB) < states < 512
+    assert most_sequences(planner.actor, planner.config, 4, 79 * GIB) == 512
+
+
+def test_a_starting_job_is_warned_of_an_update_that_plan_would_not_fit(folders, monkeypatch):
+    config = load_config(["one_gpu", f"model.path={folders / 'one_gpu'}"], "plan")
+    planner, warned = Planner(config, "h100", None, 8), []
+    estimate = planner.estimate(config)
+    monkeypatch.setattr(
+        "megatron_easyppo.commands.plan.planner.log.warning", lambda _, model, *__: warned.append(model)
+    )
+    for spare, expected in ((GIB, []), (-GIB // 2, ["actor"])):
+        warn_if_an_update_may_not_fit(config, planner.models, estimate.placement, estimate.gpu_bytes["actor"] + spare)
+        assert warned == expected

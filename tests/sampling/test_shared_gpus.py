@@ -1,0 +1,55 @@
+"""A trainer that leaves vLLM no room saves and stops. On a CPU, the driver's readings are supplied."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from support.ranks import RankFailed, config_from, launch_of, layout, on_ranks, train
+from support.runs import SCHEDULE, STEPS, final_state
+
+from megatron_easyppo.sampling.shared_gpus import SharedGpus
+
+GIB = 2**30
+
+
+def hoard_from_step(step, job):
+    """Rank 1 alone keeps 25 GiB after the actor's update in that step, where vLLM has left 12."""
+    gpus = job.rollouts._gpus
+    gpus._are_shared, gpus._room, gpus._capacity = True, 12 * GIB, 80 * GIB
+    torch.cuda.ipc_collect = lambda: None
+    torch.cuda.memory_allocated = lambda: GIB // 2
+    torch.cuda.memory_reserved = lambda: 25 * GIB if job.world.rank == 1 and job.rollouts.step >= step else GIB
+
+
+@pytest.mark.parametrize("step", [3, STEPS])
+def test_the_step_is_finished_and_saved_and_the_figures_are_given(settings, unbroken, step):
+    settings |= SCHEDULE | layout(pipeline=2) | {"run.save_every": 0}
+    figures = "trainer rank 1 on here has 25.0 GiB reserved, of which 0.5 GiB hold tensors, but vLLM leaves only 12.0"
+    with pytest.raises(RankFailed, match=f"{figures} of the GPU's 80.0 GiB.*\n.* is saved"):
+        train(settings, partial(hoard_from_step, step))
+    assert [path.name for path in (settings["run.dir"] / "checkpoints").iterdir()] == [f"step_{step:06}"]
+    train(settings)
+    torch.testing.assert_close(final_state(settings["run.dir"]), final_state(unbroken), atol=1e-3, rtol=0)
+
+
+def reserved_beside_a_survivor(world, launch):
+    """A small tensor that outlives a large one would hold on to all of a fixed segment."""
+    gpus = SharedGpus(launch, world)
+    large = torch.empty(4 * GIB, dtype=torch.uint8, device=world.device)
+    del large
+    survivor = torch.empty(4 * 2**20, dtype=torch.uint8, device=world.device)
+    gpus.hand_over()
+    return torch.cuda.memory_reserved() - survivor.nbytes
+
+
+@pytest.mark.gpu
+def test_expandable_segments_give_back_what_fixed_ones_keep(tmp_path, monkeypatch):
+    launch = launch_of(config_from({}), tmp_path)
+    on_gpu = [replace(device, gpu=0) for device in launch.placement.ranks]
+    launch = replace(launch, placement=replace(launch.placement, ranks=on_gpu))
+    kept = {}
+    for expandable in (False, True):
+        monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:{expandable}")
+        kept[expandable] = on_ranks(1, reserved_beside_a_survivor, launch, gpus=True)
+    assert kept[True] < GIB / 8 and kept[False] > 3 * GIB
