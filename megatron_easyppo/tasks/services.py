@@ -8,23 +8,15 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
-from urllib.request import OpenerDirector, ProxyHandler, Request, build_opener
 
+import aiohttp
+
+from megatron_easyppo import event_loop
 from megatron_easyppo.errors import UserError
-
-_WORTH_A_RETRY = (408, 429)  # and every 5xx
-
-
-@cache  # building one loads the system's certificates, which takes longer than a request
-def _opener() -> OpenerDirector:
-    """It uses no proxy. Clusters often set one for the internet, which cannot reach their own nodes."""
-    return build_opener(ProxyHandler({}))
+from megatron_easyppo.tasks.failures import is_passing_status
 
 
 def with_route(url: str, route: str) -> str:
@@ -33,27 +25,35 @@ def with_route(url: str, route: str) -> str:
     return parts._replace(path=parts.path.rstrip("/") + route).geturl()
 
 
-def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
-    """A GET, or with a body a POST. An outage is a ConnectionError, which the workers retry."""
-    content = None if body is None else json.dumps(body).encode()
-    parts, headers = urlsplit(url), {"Content-Type": "application/json"}
+async def fetch_json(url: str, body: Any = None, *, timeout: float) -> Any:
+    """A GET, or with a body a POST. An outage or a rate limit is a ConnectionError, so the call is tried again.
+
+    It uses no proxy. Clusters often set one for the internet, which cannot reach their own nodes.
+    """
+    parts, headers = urlsplit(url), {}
     credentials, _, host = parts.netloc.rpartition("@")
-    if credentials:  # urllib would take them for a part of the host's name
+    if credentials:  # they leave the URL, which errors quote
         pair = unquote(f"{parts.username}:{parts.password or ''}")
         headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     url = parts._replace(netloc=host).geturl()
+    method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout)
     try:
-        with _opener().open(Request(url, content, headers), timeout=timeout) as response:
-            reply = response.read()
-    except HTTPError as error:
-        kind = ConnectionError if error.code >= 500 or error.code in _WORTH_A_RETRY else UserError
-        raise kind(f"{url} answered {error.code}: {error.read(300).decode(errors='replace')}") from None
-    except (OSError, HTTPException) as error:
-        raise ConnectionError(f"{url} did not answer: {getattr(error, 'reason', error)}") from None
+        async with aiohttp.request(method, url, json=body, headers=headers, timeout=limit) as response:
+            reply = await response.read()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise ConnectionError(f"{url} did not answer: {str(error) or 'timed out'}") from None
+    if not response.ok:
+        kind = ConnectionError if is_passing_status(response.status) else UserError
+        raise kind(f"{url} answered {response.status}: {reply[:300].decode(errors='replace')}")
     try:
         return json.loads(reply)
     except ValueError:
         raise UserError(f"{url} did not answer with JSON, but {reply[:100]!r}") from None
+
+
+def request_json(url: str, body: Any = None, *, timeout: float) -> Any:
+    """`fetch_json`, for code that is not asynchronous."""
+    return event_loop.run(fetch_json(url, body, timeout=timeout))
 
 
 @contextmanager

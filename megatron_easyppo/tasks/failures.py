@@ -1,0 +1,69 @@
+"""A call to a reward or a tool that gave no result, and whether it is worth making again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_easyppo.config.secrets import without_secrets
+
+# The classes, by name, with which openai, anthropic, httpx, aiohttp, requests and urllib report an outage.
+_OUTAGES = {
+    "ConnectionError",
+    "TimeoutError",
+    "APIConnectionError",
+    "TransportError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "Timeout",
+    "URLError",
+}
+_LONGEST_REQUESTED_DELAY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+    may_pass: bool = False  # an outage, a rate limit or a crash. Anything else would happen again to the same input.
+    requested_delay: float = 0.0  # in seconds, from the server's Retry-After header
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """The reason is saved with the episode, and a client's error often quotes its URL."""
+        reason = without_secrets(f"{type(error).__name__}: {error}")
+        for cause in _causes(error):
+            if status := _http_status(cause):
+                return cls(reason, is_passing_status(status), _requested_delay(cause))
+            if _is_outage(cause):
+                return cls(reason, may_pass=True)
+        return cls(reason)
+
+
+def is_passing_status(status: int) -> bool:
+    """A timeout, a rate limit or a server's own error."""
+    return status in (408, 429) or status >= 500
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and those that it was raised from."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        yield cause
+        seen.append(cause)
+        cause = cause.__cause__
+
+
+def _is_outage(error: BaseException) -> bool:
+    return any(kind.__name__ in _OUTAGES for kind in type(error).__mro__)
+
+
+def _http_status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    candidates = (getattr(holder, name, None) for holder in (error, response) for name in ("status_code", "status"))
+    return next((status for status in candidates if isinstance(status, int) and 400 <= status < 600), None)
+
+
+def _requested_delay(error: BaseException) -> float:
+    headers: Any = getattr(getattr(error, "response", error), "headers", None) or {}
+    seconds = str(headers.get("Retry-After", ""))
+    return min(float(seconds), _LONGEST_REQUESTED_DELAY_SECONDS) if seconds.isdecimal() else 0.0
