@@ -77,6 +77,10 @@ class Batch:
         """[episodes] A selection: true for the episodes in it."""
         return ~self.truncated if without_truncated else torch.ones_like(self.truncated)
 
+    def segments(self, episodes: Tensor) -> list[int]:
+        """The indices of the selected episodes' segments."""
+        return episodes[self.segment_episodes].nonzero()[:, 0].tolist()
+
     def mini_batches(self, episodes: Tensor, count: int, keep_groups_whole: bool = False) -> list[Tensor]:
         """Deal the selected episodes, or their groups, round `count` selections. Empty ones are left out."""
         if keep_groups_whole:

@@ -11,6 +11,8 @@ import torch
 
 from megatron_easyppo.algorithm.actor import Actor
 from megatron_easyppo.algorithm.critic import Critic
+from megatron_easyppo.algorithm.records import Precomputed
+from megatron_easyppo.algorithm.step import precompute
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.deadline import Pace
 from megatron_easyppo.cluster.launch import Launch
@@ -22,8 +24,6 @@ from megatron_easyppo.episodes.replay import Replay
 from megatron_easyppo.episodes.rollouts import Rollouts, open_rollouts
 from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped, UserError
 from megatron_easyppo.guard.guard import Guard
-from megatron_easyppo.losses.advantages import Targets, compute_targets
-from megatron_easyppo.losses.diagnostics import advantage_metrics
 from megatron_easyppo.progress import showing, step_line
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
 from megatron_easyppo.runs.fingerprints import take_fingerprints
@@ -63,19 +63,11 @@ class Job:
     def optimizers(self) -> list[Optimizer]:
         return _optimizers(self.actor, self.critic)
 
-    def targets(self, batch: Batch) -> tuple[Targets, dict[str, float]]:
-        """The advantages and the critic's targets, with their metrics."""
-        kl_penalties, kl_metrics = self.actor.kl_penalties(batch)
-        values, spreads = self.critic.predict_values(batch) if self.critic else (None, None)
-        ratios = self.actor.importance_ratios(batch)
-        targets = compute_targets(batch, values, self.config, kl_penalties, ratios, spreads)
-        return targets, kl_metrics | advantage_metrics(batch, targets, self.config)
+    def precompute(self, step: int, early: list[Precomputed], part: Batch) -> None:
+        early.append(precompute(self.actor, self.critic, part, actor_will_train=step > self.config.critic_only_steps))
 
-    def look_ahead(self, step: int, part: Batch) -> None:
-        """With episodes that are finished, while the rest of their batch is being sampled."""
-        if self.critic:
-            self.critic.look_ahead(part)
-        self.actor.look_ahead(part, will_train=step > self.config.critic_only_steps)
+    def check_sampler_gap(self, sampler_metrics: dict[str, float], gap: float) -> None:
+        self.rollouts.require_faithful_sampler(sampler_metrics | {"rollout/logprob_gap": gap})
 
     def probe_sampler(self) -> dict[str, float]:
         """A stale batch rightly differs from the trainer, so a faulty sync has to show in samples of its own."""

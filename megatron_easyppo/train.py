@@ -3,6 +3,8 @@
 import logging
 from functools import partial
 
+from megatron_easyppo.algorithm.records import Precomputed
+from megatron_easyppo.algorithm.step import prepare_step
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.job import Job, is_due, open_job
@@ -28,11 +30,12 @@ def train(job: Job) -> None:
 
     for step in range(first_step, config.run.steps + 1):
         watch = Stopwatch(job.memory.measuring)
+        early: list[Precomputed] = []
         with job.beginning(step), watch.phase("rollout"):
             sampler_metrics = job.probe_sampler()
-            batch, metrics = rollouts.collect(meanwhile=partial(job.look_ahead, step))
+            batch, metrics = rollouts.collect(meanwhile=partial(job.precompute, step, early))
         with watch.phase("values"):
-            targets, target_metrics = job.targets(batch)
+            prepared, target_metrics = prepare_step(actor, critic, batch, early)
             metrics |= sampler_metrics | target_metrics
         for_actor = batch.episode_mask(without_truncated=config.actor.filter_truncated)
         for_critic = batch.episode_mask(without_truncated=config.critic.filter_truncated)
@@ -41,10 +44,10 @@ def train(job: Job) -> None:
         actor_trains = actor_is_due and for_actor.any()
         with watch.phase("actor"):
             if actor_trains:
-                metrics |= actor.update(batch, for_actor, targets.advantages)
+                metrics |= actor.update(batch, for_actor, prepared, partial(job.check_sampler_gap, sampler_metrics))
             else:
-                metrics |= actor.compare_with_sampler(batch)
-        rollouts.require_faithful_sampler(metrics)
+                metrics["rollout/logprob_gap"] = gap = actor.sampler_gap(batch, prepared)
+                job.check_sampler_gap(sampler_metrics, gap)
         if actor_trains:
             with watch.phase("sync"), job.if_possible(step):
                 rollouts.load(actor.network.weights())
@@ -61,9 +64,9 @@ def train(job: Job) -> None:
         if critic and for_critic.any():
             if is_due(config.critic.probe_every, step):
                 with watch.phase("probe"):
-                    job.record_probe(step, critic.probe(batch, for_critic, targets))
+                    job.record_probe(step, critic.probe(batch, for_critic, prepared))
             with watch.phase("critic"):
-                metrics |= critic.update(batch, for_critic, targets)
+                metrics |= critic.update(batch, for_critic, prepared)
         elif critic:
             log.warning("step %d: every response was truncated, so the critic's update is skipped", step)
 

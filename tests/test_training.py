@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
-from support.ranks import RankFailed, build_models, config_from, layout, on_ranks, train
+from support.ranks import RankFailed, build_models, config_from, layout, on_ranks, prepare_step, train
 from support.runs import SCHEDULE, STEPS, assert_same_run
 from support.tiny import read_jsonl
 from support.updates import load_updates, save_updates
@@ -17,7 +17,6 @@ from support.whole_runs import swap_gate_and_up, tamper_with_the_sync
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.losses.advantages import compute_targets
 
 FIXED_METRICS = """reward/mean reward/finished_mean reward/errors response/truncated_fraction response/mean_tokens
 actor/loss actor/grad_norm actor/entropy actor/kl actor/lr critic/loss critic/grad_norm critic/explained_variance
@@ -200,9 +199,9 @@ def test_with_offloading_only_what_is_at_work_is_on_the_device(settings):
 def gpu_bytes_between_turns(world, folder, config):
     actor, critic = build_models(world, folder, config)
     batch = to_batch(uneven_responses())
-    targets = compute_targets(batch, critic.predict_values(batch)[0], config)
-    actor.update(batch, batch.episode_mask(), targets.advantages)
-    critic.update(batch, batch.episode_mask(), targets)
+    prepared = prepare_step(actor, critic, batch)
+    actor.update(batch, batch.episode_mask(), prepared)
+    critic.update(batch, batch.episode_mask(), prepared)
     return torch.cuda.memory_allocated()
 
 

@@ -27,7 +27,6 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.preflight import check_job
 from megatron_easyppo.commands.verify import toy
 from megatron_easyppo.config import load_config
-from megatron_easyppo.losses.advantages import compute_targets
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.trainer.memory import TrainerMemory, trained_models
 from megatron_easyppo.weights.folder import ModelFolder
@@ -110,6 +109,7 @@ def full_batch(length: int, vocab_size: int) -> Batch:
 
 
 def measure(launch: Launch, world: World) -> None:
+    from megatron_easyppo.algorithm.step import prepare_step
     from megatron_easyppo.job import build_models
     from megatron_easyppo.trainer import attention
 
@@ -122,11 +122,11 @@ def measure(launch: Launch, world: World) -> None:
     with nullcontext() if on_gpu else counter:
         actor, critic = build_models({"actor": folder}, config, world.device)
         assert critic
-        targets = compute_targets(batch, critic.predict_values(batch)[0], config)
+        prepared, _ = prepare_step(actor, critic, batch)
         for _ in range(2):  # the first update creates Adam's moments
             peaks = {
-                "actor": during(actor.update, batch, batch.episode_mask(), targets.advantages),
-                "critic": during(critic.update, batch, batch.episode_mask(), targets),
+                "actor": during(actor.update, batch, batch.episode_mask(), prepared),
+                "critic": during(critic.update, batch, batch.episode_mask(), prepared),
             }
     models = trained_models(config, folder.architecture, folder.architecture)
     memory = TrainerMemory.of(models, config, len(launch.placement.ranks), on_gpu)

@@ -1,15 +1,16 @@
 """The policy, its frozen reference and its update."""
 
+from collections.abc import Callable
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from megatron_easyppo.algorithm.records import PreparedStep, forward_unless_known
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.losses.diagnostics import quadrant_metrics
 from megatron_easyppo.losses.objectives import PolicyTargets, add_up, policy_objective
-from megatron_easyppo.losses.policy import kl_estimate, ratio_of
 from megatron_easyppo.trainer.groups import Groups
 from megatron_easyppo.trainer.heads import PolicyHead
 from megatron_easyppo.trainer.network import Network
@@ -25,50 +26,51 @@ class Actor:
         self.optimizer = Optimizer("actor", self.network, config.actor)
         self.reference = Network(folder, head, config.model, groups, trainable=False) if config.actor.kl_coef else None
 
-    def look_ahead(self, part: Batch, will_train: bool) -> None:
-        """The passes that these episodes will need, whichever others join them."""
+    @property
+    def has_kl_loss(self) -> bool:
+        return self.reference is not None and not self.config.actor.kl_in_reward
+
+    @property
+    def takes_several_steps(self) -> bool:
+        """On a full batch. The later steps need the old policy's log-probs from a pass of their own."""
+        return self.config.actor.mini_batches * self.config.actor.epochs > 1
+
+    def update(
+        self,
+        batch: Batch,
+        episodes: Tensor,
+        prepared: PreparedStep,
+        check_sampler_gap: Callable[[float], None] = lambda gap: None,
+    ) -> dict[str, float]:
+        """In each epoch, one optimizer step for each mini-batch of the selected episodes. The others cost no pass.
+
+        Every rank calls `check_sampler_gap` once, with the same mean absolute gap between the trainer's and the
+        sampler's log-probs. That is before the first optimizer step, so if it raises, the actor is unchanged.
+        """
         options = self.config.actor
-        self.importance_ratios(part)
-        if self.reference and options.kl_in_reward:
-            self.kl_penalties(part, keep=True)
-        elif will_train:
-            needed = [self.reference, self.network if options.mini_batches * options.epochs > 1 else None]
-            for network in filter(None, needed):
-                network.forward(part, part.episode_mask(options.filter_truncated), keep=True)
-
-    def kl_penalties(self, batch: Batch, keep: bool = False) -> tuple[Tensor | None, dict[str, float]]:
-        """What each action's reward loses, if the KL term is in the reward."""
-        if not (self.reference and self.config.actor.kl_in_reward):
-            return None, {}
-        if not self.optimizer.adam_steps:  # the actor is still its reference
-            return None, {"actor/kl": 0.0}
-        own = self.network.forward(batch, batch.episode_mask(), keep=True)[:, 0]  # an update's old log-probs
-        reference = self.reference.forward(batch, batch.episode_mask(), keep)[:, 0]
-        return self.config.actor.kl_coef * (own - reference), {"actor/kl": float(kl_estimate(own, reference).mean())}
-
-    def importance_ratios(self, batch: Batch) -> Tensor | None:
-        """Each action's probability over the sampler's, if the estimator needs them. Not 1 even with equal weights."""
-        if self.config.advantage.estimator != "vtrace":
-            return None
-        return ratio_of(self.network.forward(batch, batch.episode_mask(), keep=True)[:, 0], batch.sampler_logprobs)
-
-    def update(self, batch: Batch, episodes: Tensor, advantages: Tensor) -> dict[str, float]:
-        """In each epoch, one optimizer step for each mini-batch of the selected episodes. The others cost no pass."""
-        options, device = self.config.actor, self.network.device
+        device = self.network.device
         mini_batches = batch.mini_batches(episodes, options.mini_batches) * options.epochs
-        reference = old = None
-        if self.reference and not options.kl_in_reward:
-            reference = self.reference.forward(batch, episodes)[:, 0].to(device)
-        reports, sums = [], []
+        reference = None
+        if self.reference and self.has_kl_loss:
+            reference = forward_unless_known(self.reference, batch, episodes, prepared.known.reference)[:, 0].to(device)
+
+        reports = []
+        sums = []
         with self.optimizer.on_device():
-            if len(mini_batches) > 1:
-                old = self.network.forward(batch, episodes)[:, 0].to(device)
-            targets = PolicyTargets(advantages.to(device), batch.sampler_logprobs.to(device), old, reference)
+            old = None
+            if len(mini_batches) > 1:  # in here, where the weights are on the GPU anyway
+                old = forward_unless_known(self.network, batch, episodes, prepared.known.actor)[:, 0]
+                check_sampler_gap(_mean_gap(batch, episodes, old))
+                old = old.to(device)
+            advantages = prepared.targets.advantages.to(device)
+            targets = PolicyTargets(advantages, batch.sampler_logprobs.to(device), old, reference)
             for mini_batch in mini_batches:
-                terms = self.network.forward_backward(
-                    batch, mini_batch, policy_objective(self.config, batch, mini_batch, targets)
-                )
-                loss, actions = float(terms["loss"]), batch.episode_action_counts[mini_batch].sum()
+                objective = policy_objective(self.config, batch, mini_batch, targets)
+                terms = self.network.forward_backward(batch, mini_batch, objective)
+                actions = batch.episode_action_counts[mini_batch].sum()
+                if old is None:  # the only mini-batch, whose own pass is the old policy's
+                    check_sampler_gap(float(terms["logprob_gap"] / actions))
+                loss = float(terms["loss"])
                 means = {name: float(terms[name] / actions) for name in ("entropy", "kl") if name in terms}
                 reports.append(means | {"loss": loss, "grad_norm": self.optimizer.step(loss), "lr": self.optimizer.lr})
                 sums.append(terms | {"actions": actions})
@@ -81,12 +83,20 @@ class Actor:
             "rollout/logprob_gap": float(totals["logprob_gap"] / totals["actions"]),
         }
 
-    def compare_with_sampler(self, batch: Batch) -> dict[str, float]:
-        """For a step with no update. One prompt's responses are enough to expose wrong weights."""
-        return {"rollout/logprob_gap": self.largest_sampler_gap(batch, batch.groups == batch.groups[0])}
+    def sampler_gap(self, batch: Batch, prepared: PreparedStep | None = None) -> float:
+        """The mean absolute log-prob gap in a step with no update. One group is enough to expose wrong weights."""
+        first_group = batch.groups == batch.groups[0]
+        known = prepared.known.actor if prepared else {}
+        return _mean_gap(batch, first_group, forward_unless_known(self.network, batch, first_group, known)[:, 0])
 
     def largest_sampler_gap(self, batch: Batch, episodes: Tensor) -> float:
-        """Of the selected groups' means."""
-        gaps = torch.abs(self.network.forward(batch, episodes)[:, 0] - batch.sampler_logprobs)
-        groups = batch.for_each_action(batch.groups)
-        return float(torch.stack([gaps[groups == group].mean() for group in batch.groups[episodes].unique()]).max())
+        """The largest of the selected groups' mean absolute log-prob gaps, or NaN if any is."""
+        logprobs = self.network.forward(batch, episodes)[:, 0]
+        groups = batch.groups[episodes].unique()
+        gaps = [_mean_gap(batch, episodes & (batch.groups == group), logprobs) for group in groups]
+        return float(torch.tensor(gaps).max())
+
+
+def _mean_gap(batch: Batch, episodes: Tensor, logprobs: Tensor) -> float:
+    actions = batch.for_each_action(episodes)
+    return float((logprobs[actions] - batch.sampler_logprobs[actions]).abs().mean())

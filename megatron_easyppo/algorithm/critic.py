@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from megatron_easyppo.algorithm.records import PreparedStep, SegmentOutputs, forward_unless_known
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.losses.advantages import Targets, return_noise
@@ -29,24 +30,26 @@ class Critic:
         self.optimizer = Optimizer("critic", self.network, config.critic)
         self._warned_of_support = False
 
-    def look_ahead(self, part: Batch) -> None:
-        self.network.forward(part, part.episode_mask(), keep=True)
+    def predict_values(self, batch: Batch, known: SegmentOutputs | None = None) -> tuple[Tensor, Tensor | None]:
+        """Each action's value and, from a categorical head, the standard deviation of each episode's first return."""
+        outputs = forward_unless_known(self.network, batch, batch.episode_mask(), known or {})
+        first_actions = batch.episode_action_counts.cumsum(0) - batch.episode_action_counts
+        return outputs[:, 0].contiguous(), outputs[first_actions, 1] if self.config.value_bins else None
 
-    def predict_values(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Each action's value and, from a categorical head, each episode's spread of returns at its prompt."""
-        outputs, counts = self.network.forward(batch, batch.episode_mask()), batch.episode_action_counts
-        return outputs[:, 0].contiguous(), outputs[counts.cumsum(0) - counts, 1] if self.config.value_bins else None
-
-    def update(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[str, float]:
-        on_device = self._on_device(targets)
-        options, losses, norms, lr = self.config.critic, [], [], self.optimizer.lr
+    def update(self, batch: Batch, episodes: Tensor, prepared: PreparedStep) -> dict[str, float]:
+        """One optimizer step for each mini-batch of the selected episodes."""
+        options = self.config.critic
+        lr = self.optimizer.lr
+        on_device = self._on_device(prepared.targets)
+        losses = []
+        norms = []
         with self.optimizer.on_device():
             for mini_batch in batch.mini_batches(episodes, options.mini_batches, options.keep_groups_whole):
                 objective = critic_objective(self.config, batch, mini_batch, on_device)
                 losses.append(float(self.network.forward_backward(batch, mini_batch, objective)["loss"]))
                 norms.append(self.optimizer.step(losses[-1]))
         self.optimizer.updates += 1
-        metrics = critic_metrics(batch, episodes, targets, self.config)
+        metrics = critic_metrics(batch, episodes, prepared.targets, self.config)
         if (outside := metrics.get("critic/targets_outside_support")) and not self._warned_of_support:
             self._warned_of_support = True
             log.warning(
@@ -56,17 +59,19 @@ class Critic:
             )
         return metrics | {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms), "critic/lr": lr}
 
-    def probe(self, batch: Batch, episodes: Tensor, targets: Targets) -> dict[int, dict[str, float]]:
+    def probe(self, batch: Batch, episodes: Tensor, prepared: PreparedStep) -> dict[int, dict[str, float]]:
         """By group: the norm of its part of the whole batch's gradient, without the weights. Nothing is updated."""
-        spreads, weights = return_noise(batch, targets.scores, targets.spreads, self.config)
+        targets = prepared.targets
+        stds, weights = return_noise(batch, targets.scores, targets.predicted_stds, self.config)
         unweighted = self._on_device(replace(targets, critic_weights=torch.ones_like(targets.critic_weights)))
-        objective, found = critic_objective(self.config, batch, episodes, unweighted), {}
+        objective = critic_objective(self.config, batch, episodes, unweighted)
+        found = {}
         with self.optimizer.on_device():
             for group in batch.groups[episodes].unique().tolist():
                 own = episodes & (batch.groups == group)
                 self.network.forward_backward(batch, own, objective)
                 found[group] = {
-                    "return_std": float(spreads[own].mean()),
+                    "return_std": float(stds[own].mean()),
                     "weight": float(weights[own].mean()),
                     "actions": int(batch.episode_action_counts[own].sum()),
                     "grad_norm": self.optimizer.measure(),

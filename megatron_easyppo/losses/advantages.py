@@ -14,17 +14,21 @@ from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic,
 from megatron_easyppo.losses.formula import Formula
 
 
+def _empty() -> Tensor:
+    return torch.empty(0)
+
+
 @dataclass(frozen=True)
 class Targets:
-    """Each is [actions], but for the last two. Without a critic, all but the advantages are empty."""
+    """The critic's fields are empty in a method without one."""
 
-    advantages: Tensor
-    raw_advantages: Tensor  # before whitening
-    values: Tensor  # the critic's, before any update on this batch
-    returns: Tensor
-    critic_weights: Tensor
-    spreads: Tensor = field(default_factory=lambda: torch.empty(0))  # [episodes] as a categorical critic predicts them
-    scores: Tensor = field(default_factory=lambda: torch.empty(0))  # [episodes] whose spread the noise weights follow
+    advantages: Tensor  # [actions]
+    raw_advantages: Tensor = field(default_factory=_empty)  # [actions] before whitening
+    values: Tensor = field(default_factory=_empty)  # [actions] the critic's, before any update on this batch
+    returns: Tensor = field(default_factory=_empty)  # [actions]
+    critic_weights: Tensor = field(default_factory=_empty)  # [actions]
+    predicted_stds: Tensor = field(default_factory=_empty)  # [episodes] of the return, from a categorical critic
+    scores: Tensor = field(default_factory=_empty)  # [episodes] whose standard deviation the noise weights follow
 
 
 def estimator(config: Config) -> Formula:

@@ -75,7 +75,7 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
         "critic/calibration_error": float(np.abs(gaps).sum() / actions),
     }
     if config.value_bins:
-        metrics |= {"critic/targets_outside_support": outside} | _spread_metrics(batch, targets.spreads)
+        metrics |= {"critic/targets_outside_support": outside} | _spread_metrics(batch, targets.predicted_stds)
     return metrics
 
 

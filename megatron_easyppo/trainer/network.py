@@ -59,7 +59,6 @@ class Network:
             has_plain_attention(self.megatron_config) and groups.cp.size() == 1 and not architecture.has_delta_net,
             architecture.flops_per_attended_pair / architecture.flops_per_token,
         )
-        self._kept: dict[bytes, Tensor] = {}  # results of the present weights, by their segments' digests
 
         self.shards = Shards(self.modules)
         if unmatched := self.shards.keys ^ {row.key for row in self.rows}:
@@ -79,7 +78,6 @@ class Network:
         return DistributedDataParallel(self.megatron_config, options, module, pg_collection=self.groups)
 
     def load(self, read: Callable[[str], Tensor]) -> None:
-        self._kept = {}
         for shard in self.shards:
             shard.fill(shard.parameter.detach(), read(shard.key))
 
@@ -90,24 +88,11 @@ class Network:
             for key, whole in self.shards.gather(rows):
                 yield from rows[key].split(whole).items()
 
-    def forward(self, batch: Batch, episodes: Tensor, keep: bool = False) -> Tensor:
-        """[actions, head width] Decoded, in batch order, on every rank's host; 0 outside the selected episodes.
-
-        With `keep`, these episodes cost no pass in the calls up to the next one without it, whatever batch they are in.
-        """
-        owners, spans = batch.segment_episodes.tolist(), batch.segment_spans
-        selected = episodes[batch.segment_episodes].nonzero()[:, 0].tolist()
-        digests = {segment: batch.segment_digests[segment] for segment in selected} if keep or self._kept else {}
-        unknown = torch.zeros_like(episodes)
-        unknown[[owners[segment] for segment in selected if digests.get(segment) not in self._kept]] = True
-        results = self._evaluate(batch, unknown) if unknown.any() else torch.zeros(len(batch.rewards), self.head.width)
-        for segment, digest in digests.items():
-            results[spans[segment]] = self._kept.setdefault(digest, results[spans[segment]].clone())
-        self._kept = self._kept if keep else {}
-        return results
-
     @torch.no_grad()
-    def _evaluate(self, batch: Batch, episodes: Tensor) -> Tensor:
+    def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
+        """[actions, head width] Decoded, in batch order, on every rank's host; 0 outside the selected episodes."""
+        if not episodes.any():  # so that offloaded weights stay where they are
+            return torch.zeros(len(batch.rewards), self.head.width)
         results = torch.zeros(len(batch.rewards), self.head.width, device=self.device)
 
         def record(outputs: Tensor, micro: MicroBatch) -> Tensor:
@@ -124,8 +109,8 @@ class Network:
         return results.cpu()
 
     def forward_backward(self, batch: Batch, episodes: Tensor, objective: Objective) -> Terms:
-        """The terms' sums, on every rank's host. Leaves the gradient for the optimizer, whose turn it must be."""
-        self._kept, own = {}, []
+        """The terms' sums, on every rank's host. Leaves a gradient, so it runs within `Optimizer.on_device`."""
+        own: list[Terms] = []
 
         def loss(outputs: Tensor, micro: MicroBatch) -> Tensor:
             terms = [objective(*pair) for pair in _by_segment(outputs, batch, micro)]

@@ -57,7 +57,7 @@ class Optimizer:
     def __init__(self, name: str, network: Network, config: UpdateConfig) -> None:
         self.name, self.network, self.config = name, network, config
         self.updates = 0  # rollout steps in which this model has trained; the warm-up counts these
-        self.adam_steps = 0  # one for each mini-batch
+        self.adam_steps = 0  # one for each mini-batch whose gradient was applied
         offload, self._state_stays_away = bool(network.config.offload), network.config.offload_optimizer
         self._gradients = HostOffload(
             lambda: (shard.parameter.main_grad for shard in network.shards),  # type: ignore[attr-defined]
@@ -93,12 +93,20 @@ class Optimizer:
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
-        """Everything that an update needs is on the device meanwhile."""
+        """Everything that an update needs is on the GPU meanwhile.
+
+        A RunError, such as a refused gradient, offloads it as a normal end does. After any other error the GPU may no
+        longer answer, so nothing is moved.
+        """
         state = [] if self._state_stays_away else [share.offload for share in self.shares.values()]
         with ExitStack() as stack:
             for offload in (self.network.offload, self._gradients, *state):
                 stack.enter_context(offload.on_device())
-            yield
+            try:
+                yield
+            except RunError:
+                stack.close()
+                raise
 
     @property
     def lr(self) -> float:
@@ -113,10 +121,14 @@ class Optimizer:
         return float(norm)
 
     def step(self, loss: float) -> float:
-        """Clip and apply the network's gradient of `loss`. Returns its norm before clipping."""
+        """Clip and apply the network's gradient of `loss`. Returns its norm before clipping.
+
+        If either is not finite, every rank drops the gradient and raises, with weights, moments and counters unchanged.
+        """
         self._chain.prepare_grads()
         norm = self._chain.get_grad_norm()
         if not (math.isfinite(norm) and math.isfinite(loss)):
+            self._chain.zero_grad()
             raise RunError(
                 f"the {self.name}'s gradient norm is {float(norm):g} and its loss is {loss:g}; "
                 "the update was not applied, and nothing from this step is saved"

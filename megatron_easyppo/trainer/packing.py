@@ -51,7 +51,7 @@ class MicroBatches:
         self._split, self._device = split, device
         self._tokens, self._masks = batch.segment_tokens, batch.segment_masks
         self._parts = 2 * split.context_ranks if split.context_ranks > 1 else 1
-        packs = self._plan(episodes[batch.segment_episodes].nonzero()[:, 0].tolist())
+        packs = self._plan(batch.segments(episodes))
         if split.shares_prefixes:  # in this order, no sequence has more in common with another than with its neighbour
             packs = [sorted(p, key=lambda s: self._tokens[s].tobytes()) if len(p) > 1 else p for p in packs]
         self._packs = [(pack, self._shared(pack)) for pack in packs]

@@ -6,30 +6,34 @@ from collections import Counter
 import pytest
 import torch
 from support.batches import to_batch, uneven_responses
-from support.ranks import build_models, config_from, layout, on_ranks
-
-from megatron_easyppo.losses.advantages import compute_targets
+from support.ranks import build_models, config_from, layout, on_ranks, prepare_step, rank_count, unit_advantages
 
 
 def count_passes(actor, critic):
     """The episodes that go through each network."""
     passes = Counter()
+
+    def count(key, method):
+        def counted(batch, episodes, *objective):
+            passes[key] += int(episodes.sum())
+            return method(batch, episodes, *objective)
+
+        return counted
+
     for name, network in {"actor": actor.network, "reference": actor.reference, "critic": critic.network}.items():
-
-        def counted(batch, episodes, finish, name=name, run=network._run):
-            passes[name, "update" if torch.is_grad_enabled() else "forward"] += int(episodes.sum())
-            run(batch, episodes, finish)
-
-        network._run = counted
+        if network:
+            network.forward = count((name, "forward"), network.forward)
+            network.forward_backward = count((name, "update"), network.forward_backward)
     return passes
 
 
 def passes_of_two_steps(world, folder, config):
     actor, critic = build_models(world, folder, config)
-    batch, passes, steps = to_batch(uneven_responses()), count_passes(actor, critic), []
+    batch = to_batch(uneven_responses())
+    passes = count_passes(actor, critic)
+    steps = []
     for _ in range(2):
-        targets = compute_targets(batch, critic.predict_values(batch)[0], config, actor.kl_penalties(batch)[0])
-        actor.update(batch, batch.episode_mask(without_truncated=True), targets.advantages)
+        actor.update(batch, batch.episode_mask(without_truncated=True), prepare_step(actor, critic, batch))
         steps.append([passes.pop((name, "forward"), 0) for name in ("actor", "reference")])
     return steps, passes["actor", "update"]
 
@@ -47,26 +51,67 @@ def test_old_and_reference_logprobs_are_computed_only_where_they_are_used(model,
     assert on_ranks(1, passes_of_two_steps, model, config_from(settings)) == (forward_passes, 12)
 
 
-def look_ahead(world, folder, config):
+def steps_with_early_episodes(world, folder, config, parts):
+    """Two steps' metrics, and the episodes of their forward passes: early ones, and in all."""
+    from megatron_easyppo.algorithm.step import precompute, prepare_step
+
     actor, critic = build_models(world, folder, config)
     responses = uneven_responses()
-    batch, passes = to_batch(responses), count_passes(actor, critic)
-    plain = critic.predict_values(batch)[0]
-    passes.clear()
-    for part in (responses[5:7], responses[1:4]):
-        critic.look_ahead(to_batch(part))
-        actor.look_ahead(to_batch(part), will_train=True)
-    torch.testing.assert_close(critic.predict_values(batch)[0], plain)
-    actor.update(batch, batch.episode_mask(without_truncated=True), torch.ones_like(plain))
-    assert (passes["critic", "forward"], passes["reference", "forward"]) == (8, 6)
+    batch = to_batch(responses)
+    passes = count_passes(actor, critic)
+    steps = []
+    for _ in range(2):
+        passes.clear()
+        early = [precompute(actor, critic, to_batch(responses[part]), actor_will_train=True) for part in parts]
+        early_passes = [passes[name, "forward"] for name in ("actor", "reference", "critic")]
+        prepared, metrics = prepare_step(actor, critic, batch, early)
+        metrics |= actor.update(batch, batch.episode_mask(without_truncated=True), prepared)
+        metrics |= critic.update(batch, batch.episode_mask(), prepared)
+        steps.append((metrics, dict(passes)))
+    return steps, early_passes
 
-    critic.look_ahead(batch)
-    critic.update(batch, batch.episode_mask(), compute_targets(batch, plain, config))
-    assert (critic.predict_values(batch)[0] != plain).all()
+
+def with_and_without_early_episodes(world, folder, config):
+    return [steps_with_early_episodes(world, folder, config, parts) for parts in ([slice(5, 7), slice(1, 4)], [])]
 
 
-def test_results_that_were_computed_early_are_used_once_and_die_with_their_weights(model):
-    on_ranks(2, look_ahead, model, config_from(layout(data=2) | {"critic.lr": 1e-2, "critic.lr_warmup_steps": 0}))
+@pytest.mark.parametrize(
+    ("settings", "early_passes"),
+    [
+        (layout(data=2), [0, 3, 5]),
+        ({"actor.mini_batches": 2}, [3, 3, 5]),
+        ({"actor.mini_batches": 2, "actor.kl_in_reward": True}, [5, 5, 5]),
+        ({"overlay": "impala"}, [5, 0, 5]),
+    ],
+)
+def test_episodes_that_finish_early_give_the_same_step_for_the_same_passes(model, settings, early_passes):
+    """Five episodes are early, of which two are truncated."""
+    config = config_from(settings | {"actor.lr_warmup_steps": 0, "critic.lr_warmup_steps": 0})
+    (steps, found), (plain_steps, _) = on_ranks(rank_count(config), with_and_without_early_episodes, model, config)
+    assert found == early_passes
+    for (metrics, passes), (plain_metrics, plain_passes) in zip(steps, plain_steps, strict=True):
+        assert passes == plain_passes
+        assert metrics == pytest.approx(plain_metrics, abs=1e-4, rel=1e-4)
+
+
+def passes_without_an_update(world, folder, config):
+    from megatron_easyppo.algorithm.step import precompute
+
+    actor, critic = build_models(world, folder, config)
+    batch = to_batch(uneven_responses())
+    passes = count_passes(actor, critic)
+    early = precompute(actor, critic, batch, actor_will_train=False)
+    actor.sampler_gap(batch, prepare_step(actor, critic, batch, [early]))
+    return [passes[name, "forward"] for name in ("actor", "reference", "critic")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "passes"), [({"actor.mini_batches": 2}, [3, 0, 8]), ({"overlay": "impala"}, [8, 0, 8])]
+)
+def test_a_step_without_an_update_compares_one_group_with_the_sampler_unless_its_logprobs_are_known(
+    model, settings, passes
+):
+    assert on_ranks(1, passes_without_an_update, model, config_from(settings)) == passes
 
 
 def waits_in_an_update(world, folder, config):
@@ -75,7 +120,7 @@ def waits_in_an_update(world, folder, config):
     for mode in ("default", "warn"):
         torch.cuda.set_sync_debug_mode(mode)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            actor.update(batch, batch.episode_mask(), torch.ones(len(batch.rewards)))
+            actor.update(batch, batch.episode_mask(), unit_advantages(batch))
     return sum("synchroniz" in str(warning.message) for warning in caught)
 
 

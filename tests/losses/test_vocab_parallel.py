@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from support import tiny
 from support.batches import make_response, to_batch
-from support.ranks import build_models, config_from, on_ranks
+from support.ranks import build_models, config_from, on_ranks, unit_advantages
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -73,7 +73,7 @@ def largest_tensors_in_an_update(world, folder, lengths):
     for length in lengths:
         batch = to_batch([make_response(random.Random(0), 0, 1.0, False, [1, length])] * 4)
         with LargestTensor() as largest:
-            actor.update(batch, batch.episode_mask(), torch.ones(4 * length))
+            actor.update(batch, batch.episode_mask(), unit_advantages(batch))
         sizes.append(largest.elements)
     return sizes
 

@@ -83,7 +83,7 @@ def test_a_jobs_memory_limit_counts_but_its_page_cache_does_not(tmp_path, member
 def fail_during_a_slow_save(job):
     commit, forecast = job.checkpoints._commit, job.critic.predict_values
     job.checkpoints._commit = lambda *arguments: (time.sleep(3), commit(*arguments))
-    job.critic.predict_values = lambda batch: 1 / 0 if job.critic.optimizer.updates == 2 else forecast(batch)
+    job.critic.predict_values = lambda *given: 1 / 0 if job.critic.optimizer.updates == 2 else forecast(*given)
 
 
 def test_a_failure_lets_the_save_under_way_finish(settings):

@@ -147,7 +147,7 @@ if sys.orig_argv[-1].endswith("launch_0"):
     from megatron_easyppo.episodes.rollouts import Rollouts
 
     def signal_before_the_sync(self, metrics):
-        if "actor/loss" in metrics:
+        if self.step == 2:  # the first in which the actor trains
             launcher = psutil.Process(os.getppid())
             (server,) = [child for child in launcher.children() if "serve" in child.cmdline()]
             for process in [launcher, *launcher.children(recursive=True)]:

@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megatron_easyppo.losses.advantages import compute_targets
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
-from support.ranks import build_models, config_from, layout, on_ranks, rank_count
+from support.ranks import build_models, config_from, layout, on_ranks, prepare_step, rank_count
 from support.updates import watch_updates
 
 # Every loss term is large enough to show, and the rates are high enough that later mini-batches are clipped.
@@ -52,18 +51,21 @@ def run_steps(world, folder, config, batches):
         watch_updates(model.optimizer, updates[model.optimizer.name].append)
     for batch in map(to_batch, batches):
         logprobs, entropy = actor.network.forward(batch, batch.episode_mask()).unbind(-1)
-        values, spreads = critic.predict_values(batch) if critic else (None, None)
-        penalties, ratios = actor.kl_penalties(batch)[0], actor.importance_ratios(batch)
-        targets = compute_targets(batch, values, config, penalties, ratios, spreads)
+        prepared = prepare_step(actor, critic, batch)
+        targets = prepared.targets
         outputs.append({"logprobs": logprobs, "entropy": entropy, "values": targets.values})
         for_actor, for_critic = (batch.episode_mask(part.filter_truncated) for part in (config.actor, config.critic))
         # What belongs to a filtered response must never be read.
         advantages = targets.advantages.masked_fill(~batch.for_each_action(for_actor), torch.nan)
-        metrics.append(actor.update(batch, for_actor, advantages))
+        metrics.append(
+            actor.update(batch, for_actor, replace(prepared, targets=replace(targets, advantages=advantages)))
+        )
         if critic:
             outputs[-1]["returns"] = targets.returns
             returns = targets.returns.masked_fill(~batch.for_each_action(for_critic), torch.nan)
-            metrics[-1] |= critic.update(batch, for_critic, replace(targets, returns=returns))
+            metrics[-1] |= critic.update(
+                batch, for_critic, replace(prepared, targets=replace(targets, returns=returns))
+            )
     return outputs, metrics, updates
 
 

@@ -23,6 +23,7 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.starting_models import open_actor, open_critic
 from megatron_easyppo.config import load_config
 from megatron_easyppo.config.loading import SHIPPED
+from megatron_easyppo.losses.advantages import Targets
 from megatron_easyppo.weights.folder import ModelFolder
 from support.tiny import overrides, read_jsonl
 
@@ -107,6 +108,20 @@ def build_models(world, folder, config):
 
     separate = {"critic": ModelFolder(Path(config.critic.path), critic=True)} if config.critic.path else {}
     return build_models({"actor": ModelFolder(folder)} | separate, config, world.device)
+
+
+def prepare_step(actor, critic, batch, early=()):
+    """Without its metrics."""
+    from megatron_easyppo.algorithm.step import prepare_step
+
+    return prepare_step(actor, critic, batch, early)[0]
+
+
+def unit_advantages(batch):
+    """A prepared step for an actor's update, which costs no pass."""
+    from megatron_easyppo.algorithm.records import PreparedStep
+
+    return PreparedStep(Targets(advantages=torch.ones(len(batch.rewards))))
 
 
 def check_model(folder, settings):

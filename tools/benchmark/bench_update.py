@@ -10,6 +10,7 @@ from random_model import create_model
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
+from megatron_easyppo.losses.advantages import Targets
 from megatron_easyppo.weights.folder import ModelFolder
 
 
@@ -23,6 +24,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def measure(launch: Launch, world: World) -> None:
+    from megatron_easyppo.algorithm.records import PreparedStep
     from megatron_easyppo.job import build_models
 
     options, model = given_options(), ModelFolder(launch.model)
@@ -41,7 +43,7 @@ def measure(launch: Launch, world: World) -> None:
     actor, _ = build_models({"actor": model}, launch.config, world.device)
 
     def update() -> None:
-        actor.update(batch, batch.episode_mask(), torch.ones(actions))
+        actor.update(batch, batch.episode_mask(), PreparedStep(Targets(advantages=torch.ones(actions))))
 
     update()
     times, rates = [], []

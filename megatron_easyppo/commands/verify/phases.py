@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from megatron_easyppo.algorithm.step import prepare_step
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
@@ -111,33 +112,33 @@ class _Rehearsal:
             # From each segment's first action on, so with the observations, as the length limit counts.
             response_tokens = sum(len(mask) - int(mask.argmax()) for mask in batch.segment_masks)
             facts |= metrics | {"responses": len(batch.groups), "response_tokens": response_tokens}
-        job.rollouts.require_faithful_sampler(job.actor.compare_with_sampler(batch))
+        job.rollouts.require_faithful_sampler({"rollout/logprob_gap": job.actor.sampler_gap(batch)})
         return batch
 
     def update(self, batch: Batch) -> None:
         """Truncated responses train too, as the first batch may have no others."""
         job = self._job
-        targets, _ = job.targets(batch)
-        job.actor.update(batch, batch.episode_mask(), targets.advantages)
+        prepared, _ = prepare_step(job.actor, job.critic, batch)
+        job.actor.update(batch, batch.episode_mask(), prepared)
         if job.critic:
-            job.critic.update(batch, batch.episode_mask(), targets)
+            job.critic.update(batch, batch.episode_mask(), prepared)
 
     def update_in_phases(self, batches: list[Batch], suffix: str) -> None:
         job = self._job
         with self.phase(f"values{suffix}"):
-            scored = [(batch, job.targets(batch)[0]) for batch in batches]
+            scored = [(batch, prepare_step(job.actor, job.critic, batch)[0]) for batch in batches]
         with self.phase(f"actor{suffix}"):
-            for batch, targets in scored:
-                job.actor.update(batch, batch.episode_mask(), targets.advantages)
+            for batch, prepared in scored:
+                job.actor.update(batch, batch.episode_mask(), prepared)
         if not job.critic:
             return
         if job.config.critic.probe_every:
             with self.phase(f"probe{suffix}"):
-                for batch, targets in scored:
-                    job.critic.probe(batch, batch.episode_mask(), targets)
+                for batch, prepared in scored:
+                    job.critic.probe(batch, batch.episode_mask(), prepared)
         with self.phase(f"critic{suffix}"):
-            for batch, targets in scored:
-                job.critic.update(batch, batch.episode_mask(), targets)
+            for batch, prepared in scored:
+                job.critic.update(batch, batch.episode_mask(), prepared)
 
     def require_faithful_sampler(self) -> None:
         if isinstance(rollouts := self._job.rollouts, Rollouts):

@@ -1,0 +1,60 @@
+"""What one stage of a step hands to the next, so that no network sees an episode twice under the same weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.losses.advantages import Targets
+from megatron_easyppo.trainer.network import Network
+
+# A network's outputs, [the segment's actions, head width], by segment digest. They fit any batch with that segment.
+SegmentOutputs = Mapping[bytes, Tensor]
+
+
+@dataclass(frozen=True)
+class Precomputed:
+    """Each network's outputs for some episodes, or for none. They hold until that network's next optimizer step."""
+
+    actor: SegmentOutputs = field(default_factory=dict)
+    reference: SegmentOutputs = field(default_factory=dict)
+    critic: SegmentOutputs = field(default_factory=dict)
+
+    def __or__(self, other: "Precomputed") -> "Precomputed":
+        return Precomputed(
+            actor={**self.actor, **other.actor},
+            reference={**self.reference, **other.reference},
+            critic={**self.critic, **other.critic},
+        )
+
+
+@dataclass(frozen=True)
+class PreparedStep:
+    """What the updates need beside the batch. It is for one update of each model."""
+
+    targets: Targets
+    known: Precomputed = field(default_factory=Precomputed)
+
+
+def by_digest(batch: Batch, episodes: Tensor, outputs: Tensor) -> SegmentOutputs:
+    """Views of the selected episodes' part of `outputs`, which is [actions, head width]."""
+    return {
+        batch.segment_digests[segment]: outputs[batch.segment_spans[segment]] for segment in batch.segments(episodes)
+    }
+
+
+def forward_unless_known(network: Network, batch: Batch, episodes: Tensor, known: SegmentOutputs) -> Tensor:
+    """As `network.forward`, but an episode whose segments are all in `known` costs no pass."""
+    if not known:  # which spares the batch its digests
+        return network.forward(batch, episodes)
+    digests = batch.segment_digests
+    selected = batch.segments(episodes)
+    missing = torch.zeros_like(episodes)
+    missing[batch.segment_episodes[[segment for segment in selected if digests[segment] not in known]]] = True
+    outputs = network.forward(batch, missing)
+    for segment in selected:
+        if digests[segment] in known:
+            outputs[batch.segment_spans[segment]] = known[digests[segment]]
+    return outputs

@@ -1,0 +1,78 @@
+"""From scored episodes to what the updates train towards. Every rank calls these, with the same arguments."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+from torch import Tensor
+
+from megatron_easyppo.algorithm.actor import Actor
+from megatron_easyppo.algorithm.critic import Critic
+from megatron_easyppo.algorithm.records import (
+    Precomputed,
+    PreparedStep,
+    SegmentOutputs,
+    by_digest,
+    forward_unless_known,
+)
+from megatron_easyppo.batch import Batch
+from megatron_easyppo.losses.advantages import compute_targets
+from megatron_easyppo.losses.diagnostics import advantage_metrics
+from megatron_easyppo.losses.policy import kl_estimate, ratio_of
+from megatron_easyppo.trainer.network import Network
+
+
+def precompute(actor: Actor, critic: Critic | None, part: Batch, actor_will_train: bool) -> Precomputed:
+    """The passes that these finished episodes will need, run while the rest of their batch is being sampled.
+
+    The result only saves time: whatever it lacks is computed when it is needed.
+    """
+
+    def outputs(network: Network | None, in_targets: bool, in_update: bool = False) -> SegmentOutputs:
+        if not network or not (in_targets or (in_update and actor_will_train)):
+            return {}
+        episodes = part.episode_mask(without_truncated=actor.config.actor.filter_truncated and not in_targets)
+        return by_digest(part, episodes, network.forward(part, episodes))
+
+    return Precomputed(
+        critic=outputs(critic.network if critic else None, in_targets=True),
+        reference=outputs(actor.reference, in_targets=_has_kl_penalty(actor), in_update=actor.has_kl_loss),
+        actor=outputs(actor.network, in_targets=_targets_need_logprobs(actor), in_update=actor.takes_several_steps),
+    )
+
+
+def prepare_step(
+    actor: Actor, critic: Critic | None, batch: Batch, early: Sequence[Precomputed] = ()
+) -> tuple[PreparedStep, dict[str, float]]:
+    """The advantages and the critic's targets, with their metrics. `early` must be from the models' present weights."""
+    config = actor.config
+    episodes = batch.episode_mask()
+    known = reduce(or_, early, Precomputed())
+    metrics = {"actor/kl": 0.0} if actor.reference and config.actor.kl_in_reward else {}
+
+    kl_penalties: Tensor | None = None
+    ratios: Tensor | None = None
+    if _targets_need_logprobs(actor):
+        outputs = forward_unless_known(actor.network, batch, episodes, known.actor)
+        known = replace(known, actor=by_digest(batch, episodes, outputs))  # the update's old log-probs
+        logprobs = outputs[:, 0]
+        if config.advantage.estimator == "vtrace":
+            ratios = ratio_of(logprobs, batch.sampler_logprobs)  # not 1 even with equal weights
+        if actor.reference and _has_kl_penalty(actor):
+            reference = forward_unless_known(actor.reference, batch, episodes, known.reference)[:, 0]
+            kl_penalties = config.actor.kl_coef * (logprobs - reference)
+            metrics["actor/kl"] = float(kl_estimate(logprobs, reference).mean())
+
+    values, predicted_stds = critic.predict_values(batch, known.critic) if critic else (None, None)
+    targets = compute_targets(batch, values, config, kl_penalties, ratios, predicted_stds)
+    return PreparedStep(targets, known), metrics | advantage_metrics(batch, targets, config)
+
+
+def _has_kl_penalty(actor: Actor) -> bool:
+    """Until its first optimizer step the actor is its reference, so the penalty is 0 and needs no pass."""
+    return actor.reference is not None and actor.config.actor.kl_in_reward and actor.optimizer.adam_steps > 0
+
+
+def _targets_need_logprobs(actor: Actor) -> bool:
+    return _has_kl_penalty(actor) or actor.config.advantage.estimator == "vtrace"
