@@ -23,7 +23,9 @@ from megatron_easyppo.runs.fork import starting_checkpoint
 from megatron_easyppo.runs.last_save import require_last_save
 from megatron_easyppo.runs.resume import ResumePoint, open_starting_checkpoint
 from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.trainer.reward_model import open_reward_model, warn_if_episodes_may_be_too_long
 from megatron_easyppo.weights.checksums import verify_model
+from megatron_easyppo.weights.classifier import ClassifierFolder
 from megatron_easyppo.weights.folder import ModelFolder
 
 _DOWNLOAD_SECONDS = 6 * 3600
@@ -48,6 +50,10 @@ def check_job(
     # A critic from the checkpoint that the run goes on from is verified with the rest of that.
     if critic is not model and not peers.from_head(lambda: starting_checkpoint(config)):
         verify_model(critic, on_nodes(peers))
+    if config.task.local_reward_model and not config.run.replay:
+        reward_model = _on_every_node(peers, "task.reward_model", lambda: open_reward_model(config))
+        if peers.is_head:
+            warn_if_episodes_may_be_too_long(config, reward_model)
     return Plan(config, model, None if critic is model else critic, placement)
 
 
@@ -72,7 +78,7 @@ def check_memory(launcher: Launcher, plan: Plan) -> None:
         warn_if_an_update_may_not_fit(plan.config, plan.trained_models, plan.placement, gpu_memory_bytes())
 
 
-def _on_every_node(peers: Peers, key: str, open_folder: Callable[[], ModelFolder]) -> ModelFolder:
+def _on_every_node[F: (ModelFolder, ClassifierFolder)](peers: Peers, key: str, open_folder: Callable[[], F]) -> F:
     """The head goes first, so that a hub model is downloaded once where the nodes share a cache."""
     opened = cache(open_folder)
     peers.on_all(lambda: peers.is_head and opened().fingerprint, _DOWNLOAD_SECONDS)

@@ -9,6 +9,7 @@ from megatron_easyppo.cluster.parallel_map import ParallelMap
 from megatron_easyppo.config import Config
 from megatron_easyppo.data.files import find_files
 from megatron_easyppo.weights.checksums import file_checksum
+from megatron_easyppo.weights.classifier import ClassifierFolder
 from megatron_easyppo.weights.fingerprint import weights_fingerprint
 from megatron_easyppo.weights.folder import ModelFolder
 
@@ -21,6 +22,7 @@ class Fingerprints(TypedDict):
     base_weights: str
     corpus: list[str]  # a checksum for each file that the search task indexes
     problems: str | None  # one checksum for the checkers and test cases that the local judge reads
+    reward_model: list[str]  # a checksum for each file of a reward model that the job runs itself
 
 
 def take_fingerprints(config: Config, model: ModelFolder, parallel_map: ParallelMap) -> Fingerprints:
@@ -28,12 +30,15 @@ def take_fingerprints(config: Config, model: ModelFolder, parallel_map: Parallel
     searches_corpus = "search" in task.names and not task.retriever_url and not config.run.replay
     corpus = [path for entry in task.corpus for path in find_files(entry)] if searches_corpus else []
     judges_locally = "frontiercs" in task.names and not task.judge_url and not config.run.replay
+    runs_reward_model = task.local_reward_model and not config.run.replay
+    reward_model = ClassifierFolder.find(str(task.local_reward_model)).files if runs_reward_model else []
     return {
         "base_weights": weights_fingerprint(model, parallel_map),
         "corpus": parallel_map(file_checksum, corpus),
         "problems": _problems_checksum(Path(task.problems_dir), parallel_map)
         if judges_locally and task.problems_dir
         else None,
+        "reward_model": parallel_map(file_checksum, reward_model),
     }
 
 

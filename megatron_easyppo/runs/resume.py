@@ -28,6 +28,12 @@ _HARM_TO_THE_CRITIC = {
     "task.reward_range": _WRONG_VALUES,
     "critic.path": "the run would go on with its saved critic, and not start from this one",
 }
+# Each has its entry in the manifest, the key that names its files, and the part of the experiment that they make.
+_FINGERPRINTED_FILES = [
+    ("corpus", "task.corpus", "task"),
+    ("problems", "task.problems_dir", "task"),
+    ("reward_model", "task.reward_model", "reward"),
+]
 
 
 @dataclass(frozen=True)
@@ -82,15 +88,15 @@ class ResumePoint:
             verify_checkpoint(self.path, parallel_map)
 
     def review_fingerprints(self, config: Config, fingerprints: Fingerprints) -> list[str]:
-        """Refuse another model, corpus or set of problems. Returns the changes that are let through."""
+        """Refuse another model, reward model, corpus or set of problems. Returns the changes that are let through."""
         weights = fingerprints["base_weights"]
         if self.manifest.get("base_weights", weights) != weights:
             raise _another_model(self.path, self.manifest, config)
         changes = []
-        for entry, key in (("corpus", "task.corpus"), ("problems", "task.problems_dir")):
+        for entry, key, part in _FINGERPRINTED_FILES:
             then, now = self.manifest.get(entry), fingerprints.get(entry)
             if then and now and then != now:
-                changes.append(Change(key, f"the files of {key} have changed", "task"))
+                changes.append(Change(key, f"the files of {key} have changed", part))
         self._refuse_unless_accepted(changes, config)
         return [change.description for change in changes]
 

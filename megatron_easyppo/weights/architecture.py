@@ -116,7 +116,7 @@ def _load_configs(
     folder: Path, described: dict[str, Any], is_checkpoint: bool
 ) -> tuple[PreTrainedConfig, PreTrainedConfig]:
     """The whole model's config and its language model's, which are one object unless the file nests them."""
-    _refuse_custom_code(described)
+    refuse_custom_code(described)
     outer = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     hf = outer.get_text_config()
     hf.tie_word_embeddings = getattr(outer, "tie_word_embeddings", False)  # the model that has the head decides
@@ -126,7 +126,7 @@ def _load_configs(
     return outer, hf
 
 
-def _refuse_custom_code(described: dict[str, Any]) -> None:
+def refuse_custom_code(described: dict[str, Any]) -> None:
     if "auto_map" in described and described.get("model_type") not in CONFIG_MAPPING:
         raise ValueError("this model needs code from its own folder (auto_map), which is never run")
     for key, value in described.items():
@@ -134,7 +134,7 @@ def _refuse_custom_code(described: dict[str, Any]) -> None:
         if key.endswith(("attn_implementation", "experts_implementation")) and "/" in str(value):
             raise ValueError(f"{key} = {value!r} names code on the hub, which is never run: delete that key")
         if key == "text_config" and value:
-            _refuse_custom_code(value | {"model_type": described.get("model_type")})
+            refuse_custom_code(value | {"model_type": described.get("model_type")})
 
 
 def _rotary_share(hf: PreTrainedConfig) -> float:

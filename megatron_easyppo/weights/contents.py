@@ -7,9 +7,9 @@ from typing import Any
 from megatron_easyppo.errors import UserError
 
 CRITIC_CLASS = "ForTokenClassification"  # how the name of an exported critic's class ends
+REWARD_MODEL_CLASS = "ForSequenceClassification"
 ADAPTER_CONFIG = "adapter_config.json"
 
-_REWARD_MODEL_CLASS = "ForSequenceClassification"
 _SCORING_CLASS = re.compile(r"Classification|Reward|QuestionAnswering")
 
 
@@ -36,7 +36,7 @@ def class_name(described: dict[str, Any]) -> str:
 
 def is_classifier(described: dict[str, Any]) -> bool:
     """Whether it has a linear head named `score`, which can serve as a value head."""
-    return class_name(described).endswith((CRITIC_CLASS, _REWARD_MODEL_CLASS))
+    return class_name(described).endswith((CRITIC_CLASS, REWARD_MODEL_CLASS))
 
 
 def head_has_bias(described: dict[str, Any]) -> bool:

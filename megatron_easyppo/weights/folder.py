@@ -76,7 +76,7 @@ class ModelFolder:
         path = cached(name, _HUB_FILES)
         if not (path and _can_be_loaded(path, with_weights)):
             return cls._download(name, critic, with_weights)
-        if unknown := _perhaps_missing(name, path):
+        if unknown := perhaps_missing(name, path):
             try:
                 return cls._download(name, critic, with_weights)
             except HubUnavailable as error:
@@ -95,9 +95,8 @@ class ModelFolder:
     def _download(cls, name: str, critic: bool, with_weights: bool) -> "ModelFolder":
         # The config comes first, so that an unsupported model is refused before its weights are fetched.
         folder = cls(download(name, _HUB_FILES), critic)
-        for weights in ("model*.safetensors*", "pytorch_model*.bin*") if with_weights else ():
-            if any(download(name, [weights], folder.path.name).glob(weights)):
-                break
+        if with_weights:
+            download_weights(name, commit=folder.path.name)
         return folder
 
     @cached_property
@@ -193,7 +192,13 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def _perhaps_missing(name: str, cached_folder: Path) -> list[str]:
+def download_weights(name: str, commit: str) -> None:
+    for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
+        if any(download(name, [weights], commit).glob(weights)):
+            return
+
+
+def perhaps_missing(name: str, cached_folder: Path) -> list[str]:
     """Without these files a model still loads, but with other stop tokens or no chat template."""
     wanted, tokenizer = ["generation_config.json", "tokenizer_config.json"], cached_folder / "tokenizer_config.json"
     if not (tokenizer.exists() and "chat_template" in read_json(tokenizer)):
@@ -206,9 +211,14 @@ def _can_be_loaded(cached_folder: Path, with_weights: bool) -> bool:
     present = {path.name for path in cached_folder.iterdir() if path.exists()}
     if "config.json" not in present or present.isdisjoint(VOCABULARY_FILES):
         return False
+    return not with_weights or has_weights(cached_folder)
+
+
+def has_weights(cached_folder: Path) -> bool:
+    present = {path.name for path in cached_folder.iterdir() if path.exists()}
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (index := f"{name}.index.json") in present:
-            return not with_weights or present.issuperset(read_json(cached_folder / index)["weight_map"].values())
+            return present.issuperset(read_json(cached_folder / index)["weight_map"].values())
         if name in present:
             return True
-    return not with_weights
+    return False

@@ -26,7 +26,7 @@ class HuggingFaceWeights:
         self._rows = {row.key: row for row in rows}
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._outlines: dict[str, Tensor] = {}  # shapes and dtypes, with no memory
-        for path in self._files(folder):
+        for path in weight_files(folder):
             try:
                 self._open(path)
             except pickle.UnpicklingError:
@@ -53,17 +53,6 @@ class HuggingFaceWeights:
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, read()) for name, read in self._readers.items() if name.startswith(self._untrained))
 
-    @staticmethod
-    def _files(folder: Path) -> list[Path]:
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if (folder / name).exists():
-                return [folder / name]
-            if (index := folder / f"{name}.index.json").exists():
-                if not isinstance(shards := read_json(index).get("weight_map"), dict):
-                    raise UserError(f"{index} cannot be read: it has no weight_map")
-                return sorted({folder / shard for shard in shards.values()})
-        raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
-
     def _open(self, path: Path) -> None:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
@@ -87,7 +76,7 @@ class HuggingFaceWeights:
         found = {name: shape for name, shape in found.items() if not name.startswith(self._untrained)}
         if adapter := [name for name in found if ".lora_" in name]:
             raise UserError(
-                f"{folder} holds the tensors of a LoRA that was not merged ({_some(adapter)}): "
+                f"{folder} holds the tensors of a LoRA that was not merged ({some_names(adapter)}): "
                 "call merge_and_unload() on the PEFT model before you save it"
             )
         if "score.weight" in expected:  # some trainers leave the language model's head beside the classifier's
@@ -98,12 +87,23 @@ class HuggingFaceWeights:
                 raise UserError(f"{folder}: tie_word_embeddings is set, but lm_head.weight differs from the embedding")
             del found["lm_head.weight"]
         if missing := expected.keys() - found.keys():
-            raise UserError(f"{folder} lacks tensors that its config.json calls for: {_some(missing)}")
+            raise UserError(f"{folder} lacks tensors that its config.json calls for: {some_names(missing)}")
         if unknown := found.keys() - expected.keys():
-            raise UserError(f"{folder} holds tensors that its config.json has no place for: {_some(unknown)}")
+            raise UserError(f"{folder} holds tensors that its config.json has no place for: {some_names(unknown)}")
         for name, shape in expected.items():
             if found[name] != shape:
                 raise UserError(f"{folder}: {name} has the shape {found[name]}, but config.json calls for {shape}")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            if not isinstance(shards := read_json(index).get("weight_map"), dict):
+                raise UserError(f"{index} cannot be read: it has no weight_map")
+            return sorted({folder / shard for shard in shards.values()})
+    raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
 
 
 def _outline(file: Any, name: str) -> Tensor:
@@ -117,6 +117,6 @@ def _read_safetensor(path: Path, name: str, index: Any) -> Tensor:
         return file.get_tensor(name) if index is ... else file.get_slice(name)[index]
 
 
-def _some(names: Iterable[str]) -> str:
+def some_names(names: Iterable[str]) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

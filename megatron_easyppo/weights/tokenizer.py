@@ -23,10 +23,10 @@ _SAMPLE_TEXT = "what is the sum of 3 and 4"
 _QUESTION, _ANSWER = "what-the-user-asked", "what-the-model-wrote"
 
 
-def load_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
+def load_tokenizer(folder: Path, vocabulary_files: list[str] = VOCABULARY_FILES) -> PreTrainedTokenizerBase:
     # Given no vocabulary, transformers builds an empty tokenizer without complaint.
-    if not any((folder / name).exists() for name in VOCABULARY_FILES):
-        raise UserError(f"{folder} has no tokenizer: expected one of {', '.join(VOCABULARY_FILES)}")
+    if not any((folder / name).exists() for name in vocabulary_files):
+        raise UserError(f"{folder} has no tokenizer: expected one of {', '.join(vocabulary_files)}")
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
