@@ -196,9 +196,8 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             # their GPUs' free memory before the trainer takes any.
             prompts, archive = None, None
             if world.is_leader:
-                prompts = Prompts(
-                    config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings
-                )
+                positions = model.architecture.hf.max_position_embeddings
+                prompts = Prompts(config, model.tokenizer, model.vocab_size, positions, with_eval=config.eval.every > 0)
                 inputs["data"] = prompts.training_summary()
                 archive = stack.enter_context(closing(Archive(config, run, model.tokenizer)))
                 for change in resumed.review_data(config, inputs["data"]) if resumed else ():

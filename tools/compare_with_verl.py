@@ -28,7 +28,7 @@ Comparisons = Iterator[tuple[str, Tensor, Tensor]]
 
 
 def configured(*settings: str) -> Config:
-    return load_config(["model.path=-", "data.train=-", f"rollout.max_response_tokens={LIMIT}", *settings])
+    return load_config(["model.path=unused", f"rollout.max_response_tokens={LIMIT}", *settings], "plan")
 
 
 def noise(scale: float = 1) -> Tensor:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from megatron_easyppo.config import Config
+from megatron_easyppo.config import Config, resolve
 from megatron_easyppo.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -42,18 +42,13 @@ def fp8_hardware() -> tuple[tuple[int, int], tuple[int, int]]:
     return torch.cuda.get_device_capability(0), (int(major), int(minor))
 
 
-def choose_defaults(config: Config, on_gpus: bool) -> None:
-    model, rollout = config.model, config.rollout
-    model.dtype = model.dtype or ("bfloat16" if on_gpus else "float32")
-    rollout.engine = rollout.engine or ("vllm" if on_gpus else "transformers")
-    if model.offload is None:
-        model.offload = on_gpus and rollout.placement == "colocated"
+def resolve_for_node(config: Config, gpus: int) -> Config:
+    return resolve(config, on_gpus=bool(gpus), has_transformer_engine=find_spec("transformer_engine") is not None)
 
 
-def choose_for_hardware(config: Config, gpus: int) -> None:
-    """Fill in the settings that were left to the hardware, and refuse those that it cannot honour."""
+def check_node(config: Config, gpus: int) -> None:
+    """Refuse the settings of a resolved config that this node cannot honour."""
     model, rollout = config.model, config.rollout
-    choose_defaults(config, bool(gpus))
     if config.run.wandb_project and find_spec("wandb") is None:
         raise UserError("run.wandb_project is set, but wandb is not installed: run `pip install wandb`")
     if config.starts_vllm and find_spec("vllm") is None:
@@ -66,20 +61,19 @@ def choose_for_hardware(config: Config, gpus: int) -> None:
         raise UserError(
             f"{'model.fp8' if model.fp8 else 'model.transformer_engine'} needs Transformer Engine, but {obstacle}"
         )
-    model.transformer_engine = not obstacle
     if rollout.fp8 and not (gpus and rollout.engine == "vllm" and model.dtype == "bfloat16"):
         raise UserError("rollout.fp8 needs a GPU, rollout.engine=vllm and model.dtype=bfloat16")
 
 
 def _obstacle_to_transformer_engine(config: Config, gpus: int) -> str | None:
-    if config.model.transformer_engine is False:
-        return "model.transformer_engine is false"
     if not gpus:
         return "there is no GPU"
     if config.model.dtype != "bfloat16":
         return "its fused attention needs model.dtype=bfloat16"
     if find_spec("transformer_engine") is None:
         return "it is not installed: install this package with its `gpu` extra"
+    if not config.model.transformer_engine:
+        return "model.transformer_engine is false"
     return None
 
 

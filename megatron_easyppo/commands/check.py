@@ -26,23 +26,21 @@ from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
 
 def check(config: Config, rows: int) -> None:
     """`rows` of each file are scored. A warning is for the user to judge; a fault would spoil a run."""
-    config.eval.every = 1
     for name, finding in Tasks(config.task).start().items():
         _show(f"task {name}: {without_secrets(finding or 'ready')}")
     if config.task.reward:
         _show(f"responses are scored by {config.task.reward} instead")
     # Only training needs a family that Megatron can build; without training files, this is a check for `eval`.
-    is_for_eval = config.data.train == config.data.eval
+    is_for_eval = not config.data.train
     model = (AnyModelFolder if is_for_eval else ModelFolder).find(model_in(config.model.path), with_weights=False)
     prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
-    training = {} if is_for_eval else prompts.train
     _show_prompts(prompts)
     if hidden := prompts.format.hidden_tokens:
         _show(f"\nspecial tokens that rewards and tasks do not see in a response: {' '.join(hidden)}")
 
     faults, trained = [], _digests([])
     with closing(Workers(config.task)) as workers:
-        for role, files in (("training", training), ("evaluation", prompts.eval)):
+        for role, files in (("training", prompts.train), ("evaluation", prompts.eval)):
             for file in files.values():
                 _show(f"\n{role} file {file.path}")
                 _show_rows(file, prompts.tasks, config)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from megatron_easyppo.cluster.hardware import choose_for_hardware, gpu_memory_bytes
+from megatron_easyppo.cluster.hardware import check_node, gpu_memory_bytes, resolve_for_node
 from megatron_easyppo.cluster.launcher import Launcher, Plan
 from megatron_easyppo.cluster.nodes import Peers
 from megatron_easyppo.cluster.parallel_map import on_nodes
 from megatron_easyppo.cluster.placement import place
 from megatron_easyppo.commands.plan.host import require_host_memory
 from megatron_easyppo.commands.plan.planner import warn_if_an_update_may_not_fit
-from megatron_easyppo.commands.starting_models import open_actor, open_critic
+from megatron_easyppo.commands.starting_models import open_actor, open_critic, open_for_sampling, starting_value_range
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.data.files import named_files
 from megatron_easyppo.errors import UserError
@@ -31,30 +31,27 @@ from megatron_easyppo.weights.folder import ModelFolder
 _DOWNLOAD_SECONDS = 6 * 3600
 
 
-def check_job(
-    launcher: Launcher, config: Config, open_model: Callable[[Config, bool], ModelFolder] = open_actor
-) -> Plan:
-    peers, config = launcher.peers, config.model_copy(deep=True)
-    peers.on_all(lambda: choose_for_hardware(config, launcher.gpus[peers.rank]))
-    head, *others = peers.exchange(flatten(config))
-    for node, settings in zip(peers.nodes[1:], others, strict=True):
-        if key := next((key for key in head if settings[key] != head[key]), None):
-            raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
-
-    placement = place(config, launcher.gpus)
-    peers.on_all(lambda: peers.is_head and _prepare_data(config), _DOWNLOAD_SECONDS)
-    peers.on_all(lambda: check_formulas(config))
-    model = _on_every_node(peers, "model.path", lambda: open_model(config, any(launcher.gpus)))
+def check_job(launcher: Launcher, given: Config) -> Plan:
+    """For a job that builds the actor, and the critic if the method has one."""
+    peers = launcher.peers
+    peers.on_all(lambda: check_formulas(given))
+    plan = _check_sampling(launcher, given, open_actor)
+    config, model = plan.config, plan.model
     critic = _on_every_node(peers, "critic.path", lambda: open_critic(config, model, any(launcher.gpus)) or model)
     verify_model(model, on_nodes(peers))
     # A critic from the checkpoint that the run goes on from is verified with the rest of that.
     if critic is not model and not peers.from_head(lambda: starting_checkpoint(config)):
         verify_model(critic, on_nodes(peers))
-    if config.task.local_reward_model and not config.run.replay:
-        reward_model = _on_every_node(peers, "task.reward_model", lambda: open_reward_model(config))
-        if peers.is_head:
-            warn_if_episodes_may_be_too_long(config, reward_model)
-    return Plan(config, model, None if critic is model else critic, placement)
+    value_range = peers.from_head(lambda: starting_value_range(config))
+    final_config = config.with_changes({"critic.value_range": value_range})
+    return replace(plan, config=final_config, critic=None if critic is model else critic)
+
+
+def check_evaluation_job(launcher: Launcher, config: Config) -> Plan:
+    """For a job that only samples, and so has no loss and no critic."""
+    plan = _check_sampling(launcher, config, open_for_sampling)
+    verify_model(plan.model, on_nodes(launcher.peers))
+    return plan
 
 
 def check_training_job(launcher: Launcher, config: Config) -> Plan:
@@ -76,6 +73,30 @@ def check_memory(launcher: Launcher, plan: Plan) -> None:
     peers.on_all(lambda: require_host_memory(plan.config, plan.trained_models, plan.placement, peers.rank))
     if peers.is_head and launcher.gpus[0]:
         warn_if_an_update_may_not_fit(plan.config, plan.trained_models, plan.placement, gpu_memory_bytes())
+
+
+def _check_sampling(launcher: Launcher, given: Config, open_model: Callable[[Config, bool], ModelFolder]) -> Plan:
+    """What every job needs: a resolved config, a placement, its data, the policy and any reward model."""
+    peers = launcher.peers
+    gpus = launcher.gpus[peers.rank]
+    config = resolve_for_node(given, gpus)
+    peers.on_all(lambda: check_node(config, gpus))
+    _require_same_config(peers, config)
+    placement = place(config, launcher.gpus)
+    peers.on_all(lambda: peers.is_head and _prepare_data(config), _DOWNLOAD_SECONDS)
+    model = _on_every_node(peers, "model.path", lambda: open_model(config, any(launcher.gpus)))
+    if config.task.local_reward_model and not config.run.replay:
+        reward_model = _on_every_node(peers, "task.reward_model", lambda: open_reward_model(config))
+        if peers.is_head:
+            warn_if_episodes_may_be_too_long(config, reward_model)
+    return Plan(config, model, None, placement)
+
+
+def _require_same_config(peers: Peers, config: Config) -> None:
+    head, *others = peers.exchange(flatten(config))
+    for node, settings in zip(peers.nodes[1:], others, strict=True):
+        if key := next((key for key in head if settings[key] != head[key]), None):
+            raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
 
 
 def _on_every_node[F: (ModelFolder, ClassifierFolder)](peers: Peers, key: str, open_folder: Callable[[], F]) -> F:

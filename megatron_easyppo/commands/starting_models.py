@@ -49,7 +49,6 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
     critic = None
     if saved := starting_checkpoint(config):
         own = ModelFolder(saved, critic=True)
-        _keep_narrower_bins(own, config)
         _require_same_head(own, config, f"begin a new run in another run.dir, perhaps from model.path={saved}")
         critic = own if own.is_separate_critic else None
     elif config.critic.path:
@@ -59,7 +58,6 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
                 f"critic.path ({critic.root}) is from a method without a critic; "
                 "to put a new head on its actor, export that with `megatron-easyppo convert`"
             )
-        _keep_narrower_bins(critic, config)
         _require_same_head(critic, config, "give critic.path a model without a value head")
         ours, theirs = actor.tokenizer.get_vocab(), critic.tokenizer.get_vocab()
         if different := sorted(ours.items() - theirs.items(), key=lambda item: item[1]):
@@ -75,22 +73,34 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
     return critic
 
 
-def _keep_narrower_bins(critic: ModelFolder, config: Config) -> None:
+def starting_value_range(config: Config) -> list[float] | None:
+    """The critic.value_range to train with, which a trained head may decide."""
+    if not config.value_bins:
+        return config.critic.value_range
+    if saved := starting_checkpoint(config):
+        return _value_range_for(ModelFolder(saved, critic=True), config)
+    if config.critic.path:
+        return _value_range_for(find_model(config.critic.path, critic=True), config)
+    return config.critic.value_range
+
+
+def _value_range_for(critic: ModelFolder, config: Config) -> list[float] | None:
     """A trained head whose bins cover only the rewards goes on with them, even beside a penalty or a discount."""
-    narrower = config.model_copy(deep=True)
-    narrower.critic.value_range = config.critic.value_range or list(config.task.reward_range)
-    if config.value_bins != critic.value_bins == narrower.value_bins:
-        config.critic.value_range = narrower.critic.value_range
+    if config.critic.value_range or critic.value_bins == config.value_bins:
+        return config.critic.value_range
+    narrower = config.with_changes({"critic.value_range": config.task.reward_range})
+    return narrower.critic.value_range if critic.value_bins == narrower.value_bins else None
 
 
 def _require_same_head(critic: ModelFolder, config: Config, remedy: str) -> None:
     def described(bins: tuple[float, ...]) -> str:
         return f"{len(bins)} bins from {bins[0]:g} to {bins[-1]:g}" if bins else "a single value"
 
-    if critic.has_value_head and critic.value_bins != config.value_bins:
+    needed = config.with_changes({"critic.value_range": _value_range_for(critic, config)}).value_bins
+    if critic.has_value_head and critic.value_bins != needed:
         raise UserError(
             f"the critic in {critic.root} predicts {described(critic.value_bins)}, "
-            f"but critic.loss={config.critic.loss} needs {described(config.value_bins)}: "
+            f"but critic.loss={config.critic.loss} needs {described(needed)}: "
             f"use its critic.loss, critic.bins and task.reward_range (or critic.value_range), or {remedy}"
         )
 

@@ -3,18 +3,15 @@
 import difflib
 import os
 import re
-import reprlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
 from megatron_easyppo.config.dialect import MAX_BYTES, TEXT_KEYS, dump, parse
 from megatron_easyppo.config.layers import Layer, merge
-from megatron_easyppo.config.paths import anchor_paths, user_path
+from megatron_easyppo.config.paths import user_path, with_absolute_paths
 from megatron_easyppo.config.schema import Config
-from megatron_easyppo.config.secrets import PLACEHOLDER, holds_placeholder, settings_without_secrets, without_secrets
+from megatron_easyppo.config.secrets import PLACEHOLDER, holds_placeholder, settings_without_secrets
 from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.errors import UserError
 
@@ -34,8 +31,6 @@ _LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fiel
 # Keys of these would get a suggestion that sounds right, such as actor.epochs for trainer.total_epochs.
 _VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "trainer.")
 _LIST_KEYS = ("data.train", "data.eval", "task.corpus")  # that also take one text
-_PROBLEMS_SHOWN = 10
-_SHORT = reprlib.Repr(maxlevel=2, maxstring=200, maxother=200)
 
 # "stored" is for reading a run's saved config, which nothing is started from.
 type Purpose = Literal["train", "eval", "check", "plan", "stored"]
@@ -47,32 +42,27 @@ def load_config(arguments: Sequence[str], purpose: Purpose = "train") -> Config:
     files = [_read_file(name) for name in arguments if name not in words]
     overrides = Layer("the command line", _known_settings(map(_read_override, words), "the command line"))
 
-    sections: dict[str, dict[str, Any]] = {section: {} for section in Config.model_fields}
-    origins = {}
-    for key, (value, origin) in merge(files, overrides).items():
-        section, name, *inner = key.split(".")
-        if inner:
-            earlier = sections[section].get(name)
-            value = (earlier if isinstance(earlier, dict) else {}) | {inner[0]: value}
-        sections[section][name] = value
-        origins[key] = origin
-    if purpose == "check" and "train" not in sections["data"] and sections["data"].get("eval"):
-        purpose = "eval"
-    if purpose == "eval":  # the evaluation files are then the only ones read
-        if not sections["data"].get("eval"):
-            raise UserError("data.eval is required")
-        sections["data"]["train"], origins["data.train"] = sections["data"]["eval"], origins["data.eval"]
-    elif purpose == "plan":  # which reads no data
-        sections["data"].setdefault("train", "-")
+    merged = merge(files, overrides)
+    settings = {key: value for key, (value, _) in merged.items()}
+    origins = {key: origin for key, (_, origin) in merged.items()}
+    problems = [f"{key} is required" for key in _missing_data(settings, purpose)]
     try:
-        config = Config.model_validate(sections)
-    except ValidationError as error:
-        problems = error.errors()[:_PROBLEMS_SHOWN]
-        raise UserError("\n".join(_explain(problem, origins) for problem in problems)) from None
-    anchor_paths(config)
+        config = with_absolute_paths(Config.from_settings(settings, origins))
+    except UserError as error:
+        problems.insert(0, str(error))
+    if problems:
+        raise UserError("\n".join(problems))
     if purpose not in ("plan", "stored"):
         _require_fit_to_start(config)
     return config
+
+
+def _missing_data(settings: dict[str, Any], purpose: Purpose) -> list[str]:
+    if purpose in ("plan", "stored"):  # which read no data
+        return []
+    is_for_eval = purpose == "eval" or (purpose == "check" and settings.get("data.eval"))
+    key = "data.eval" if is_for_eval else "data.train"
+    return [] if settings.get(key) else [key]
 
 
 def _require_fit_to_start(config: Config) -> None:
@@ -198,12 +188,3 @@ def _nearest(key: str) -> str:
     same_name = [known for known in KEYS if known.endswith("." + key.rpartition(".")[2])]
     candidates = same_name or (KEYS if "." in key else [*Config.model_fields, *KEYS])
     return difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]
-
-
-def _explain(problem: Any, origins: dict[str, str]) -> str:
-    key = ".".join(problem["loc"][:2])
-    key = ".".join(problem["loc"]) if key == _CRITIC_LAYOUT else key
-    reason = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "missing":
-        return f"{key} is required"
-    return f"{origins[key]}: {key} = {_SHORT.repr(without_secrets(problem['input']))}: {reason}" if key else reason

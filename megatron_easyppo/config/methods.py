@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from megatron_easyppo.config.schema import Config
-    from megatron_easyppo.config.sections import Section
 
 CRITIC_FREE_ESTIMATORS = ("grpo", "dr_grpo", "batch_centered")
 CATEGORICAL_LOSSES = ("hl_gauss", "one_hot", "two_hot", "bernoulli")
@@ -12,56 +11,70 @@ CATEGORICAL_LOSSES = ("hl_gauss", "one_hot", "two_hot", "bernoulli")
 _WIDEST_RANGE_OF_THE_PAPER = 2
 
 
-def settle_method(config: "Config") -> None:
-    """Switch off those of EasyPPO's defaults that the method has no use for. Asking for one of them is refused."""
-    advantage, actor, critic = config.advantage, config.actor, config.critic
-    estimator = f"advantage.estimator={advantage.estimator}"
-    if advantage.estimator in CRITIC_FREE_ESTIMATORS:
-        _switch_off(critic, "critic", f"{estimator} uses no critic", loss=None)
-        _switch_off(advantage, "advantage", f"{estimator} judges whole responses", gamma=1.0, lambda_=1.0)
-        _switch_off(advantage, "advantage", f"{estimator} sets its own baseline and scale", whiten=False)
-    if critic.loss is None:
-        if advantage.estimator in ("gae", "vapo", "vtrace"):
-            raise ValueError(f"{estimator} needs a critic's values, but critic.loss is null: set critic.loss=mse")
-        _switch_off(critic, "critic", "this method has no critic", noise_normalize=False, filter_truncated=False)
-    if critic.loss in CATEGORICAL_LOSSES:
-        _switch_off(critic, "critic", f"critic.loss={critic.loss} has no value clip", value_clip=None)
-    if actor.loss in ("abc", "sapo", "gspo", "unclipped", "flash_reinforce"):
-        _switch_off(actor, "actor", f"actor.loss={actor.loss} has no dual clip", dual_clip=None)
-    if actor.loss == "flash_reinforce":
-        loss = "actor.loss=flash_reinforce"
-        _switch_off(actor, "actor", f"{loss} takes one update for each batch", mini_batches=1, epochs=1)
-        _switch_off(actor, "actor", f"{loss} already corrects for the sampler", importance_cap=None)
-    if advantage.estimator == "vtrace":
-        _switch_off(advantage, "advantage", f"whitening would undo the weights of {estimator}", whiten=False)
-        _switch_off(actor, "actor", f"{estimator} already corrects for the sampler", importance_cap=None)
-        if actor.loss == "flash_reinforce":
-            raise ValueError(f"{estimator} and actor.loss=flash_reinforce both correct for the sampler: choose one")
+def settle_method(config: "Config") -> "Config":
+    """Without those of EasyPPO's defaults that the method has no use for. Asking for one of them is refused."""
+    config = _without_unused_critic_settings(config)
+    config = _without_unused_actor_settings(config)
+    critic = config.critic
     if critic.noise_normalize and critic.spread == "predicted" and critic.loss not in CATEGORICAL_LOSSES:
         raise ValueError(
             "critic.spread=predicted needs a critic that predicts a distribution: add algorithm/easyppo_hl_gauss"
         )
-    _bring_defaults(config)
+    config = _with_fitting_defaults(config)
     _require_something_to_compare(config)
     if config.rollout.max_staleness_steps:
         _require_fitness_for_stale_samples(config)
+    return config
 
 
-def _bring_defaults(config: "Config") -> None:
+def _without_unused_critic_settings(config: "Config") -> "Config":
+    estimator = f"advantage.estimator={config.advantage.estimator}"
+    if config.advantage.estimator in CRITIC_FREE_ESTIMATORS:
+        config = _switched_off(config, "critic", f"{estimator} uses no critic", loss=None)
+        config = _switched_off(config, "advantage", f"{estimator} judges whole responses", gamma=1.0, lambda_=1.0)
+        config = _switched_off(config, "advantage", f"{estimator} sets its own baseline and scale", whiten=False)
+    if config.critic.loss is None:
+        if config.advantage.estimator in ("gae", "vapo", "vtrace"):
+            raise ValueError(f"{estimator} needs a critic's values, but critic.loss is null: set critic.loss=mse")
+        reason = "this method has no critic"
+        config = _switched_off(config, "critic", reason, noise_normalize=False, filter_truncated=False)
+    if config.critic.loss in CATEGORICAL_LOSSES:
+        config = _switched_off(config, "critic", f"critic.loss={config.critic.loss} has no value clip", value_clip=None)
+    return config
+
+
+def _without_unused_actor_settings(config: "Config") -> "Config":
+    loss = f"actor.loss={config.actor.loss}"
+    if config.actor.loss in ("abc", "sapo", "gspo", "unclipped", "flash_reinforce"):
+        config = _switched_off(config, "actor", f"{loss} has no dual clip", dual_clip=None)
+    if config.actor.loss == "flash_reinforce":
+        config = _switched_off(config, "actor", f"{loss} takes one update for each batch", mini_batches=1, epochs=1)
+        config = _switched_off(config, "actor", f"{loss} already corrects for the sampler", importance_cap=None)
+    if config.advantage.estimator == "vtrace":
+        estimator = "advantage.estimator=vtrace"
+        config = _switched_off(config, "advantage", f"whitening would undo the weights of {estimator}", whiten=False)
+        config = _switched_off(config, "actor", f"{estimator} already corrects for the sampler", importance_cap=None)
+        if config.actor.loss == "flash_reinforce":
+            raise ValueError(f"{estimator} and {loss} both correct for the sampler: choose one")
+    return config
+
+
+def _with_fitting_defaults(config: "Config") -> "Config":
     """Some settings need other defaults than EasyPPO's to be right."""
-    actor, (lowest, highest) = config.actor, config.task.reward_range
-    if actor.loss == "gspo":
-        _set_defaults(actor, clip_low=3e-4, clip_high=4e-4, averaging="sequence_mean")
+    lowest, highest = config.task.reward_range
+    if config.actor.loss == "gspo":
+        config = _with_defaults(config, "actor", clip_low=3e-4, clip_high=4e-4, averaging="sequence_mean")
     if config.critic.value_clip and highest - lowest > _WIDEST_RANGE_OF_THE_PAPER:
         scale = (highest - lowest) / _WIDEST_RANGE_OF_THE_PAPER
-        _set_defaults(config.critic, value_clip=scale * config.critic.value_clip)
+        config = _with_defaults(config, "critic", value_clip=scale * config.critic.value_clip)
     if (config.model.fp8 or config.rollout.is_quantized) and not _corrects_for_the_sampler(config):
-        if _is_own(actor.loss) and "importance_cap" not in actor.model_fields_set:
+        if _is_own(config.actor.loss) and "importance_cap" not in config.actor.model_fields_set:
             raise ValueError(
                 "with FP8 or a quantized sampler, the sampler's policy differs from the trainer's: set "
                 "actor.importance_cap=2 to correct for that, or actor.importance_cap=null if your own loss does"
             )
-        _set_defaults(actor, importance_cap=2.0)
+        config = _with_defaults(config, "actor", importance_cap=2.0)
+    return config
 
 
 def _corrects_for_the_sampler(config: "Config") -> bool:
@@ -73,17 +86,21 @@ def _is_own(name: str) -> bool:
     return ":" in name or "." in name
 
 
-def _set_defaults(section: "Section", **defaults: Any) -> None:
-    for name in defaults.keys() - section.model_fields_set:
-        setattr(section, name, defaults[name])
+def _with_defaults(config: "Config", section_name: str, **defaults: Any) -> "Config":
+    """This is part of validation, so it cannot go through `Config.with_changes`."""
+    section = getattr(config, section_name)
+    unset = {name: value for name, value in defaults.items() if name not in section.model_fields_set}
+    return config.model_copy(update={section_name: section.model_copy(update=unset)})
 
 
-def _switch_off(section: "Section", section_name: str, reason: str, **off: Any) -> None:
+def _switched_off(config: "Config", section_name: str, reason: str, **off: Any) -> "Config":
+    section = getattr(config, section_name)
     for name, value in off.items():
         if name in section.model_fields_set and getattr(section, name) != value:
-            key, spelling = f"{section_name}.{name.rstrip('_')}", "null" if value is None else str(value).lower()
+            key = f"{section_name}.{name.rstrip('_')}"
+            spelling = "null" if value is None else str(value).lower()
             raise ValueError(f"{key} is set, but {reason}: set {key}={spelling}, or start from the method's overlay")
-        setattr(section, name, value)
+    return _with_defaults(config, section_name, **off)
 
 
 def _require_something_to_compare(config: "Config") -> None:

@@ -15,41 +15,55 @@ def user_path(name: str) -> Path:
         raise UserError(f"{name}: there is no such user") from None
 
 
-def anchor_paths(config: Config) -> None:
-    """Make the user's paths absolute, so that the saved config works from any folder."""
-
-    def absolute(name: str) -> str:
-        return os.path.abspath(user_path(name))  # noqa: PTH100 (resolve() would rename a linked file)
-
-    def absolute_if_present(name: str) -> str:
-        return absolute(name) if user_path(name).exists() else name
-
-    def data_entry(entry: str) -> str:
-        if glob.has_magic(entry) and not entry.startswith("hf://") and not user_path(entry).exists():
-            return str(Path(glob.escape(str(Path.cwd()))) / user_path(entry))
-        return absolute_if_present(entry)
-
-    def function_path(name: str) -> str:
-        """A module in the working directory is named by its file, as the ranks do not import from there."""
-        module, _, function = name.rpartition(":" if ":" in name else ".")
-        file = module if module.endswith(".py") else f"{module}.py"
-        return f"{absolute(file)}:{function}" if module and user_path(file).is_file() else name
-
-    config.advantage.estimator, config.actor.loss = map(function_path, (config.advantage.estimator, config.actor.loss))
-    config.critic.loss = config.critic.loss and function_path(config.critic.loss)
-    config.run.dir = absolute(config.run.dir)
-    config.run.fork, config.run.replay = (name and absolute(name) for name in (config.run.fork, config.run.replay))
-    config.model.path = absolute_if_present(config.model.path)
-    config.critic.path = config.critic.path and absolute_if_present(config.critic.path)
-    data, task = config.data, config.task
-    data.train, data.eval, task.corpus = (
-        list(map(data_entry, files)) for files in (data.train, data.eval, task.corpus)
+def with_absolute_paths(config: Config) -> Config:
+    """So that the saved config works from any folder."""
+    run, data, task, critic = config.run, config.data, config.task, config.critic
+    return config.with_changes(
+        {
+            "run.dir": _absolute(run.dir),
+            "run.fork": run.fork and _absolute(run.fork),
+            "run.replay": run.replay and _absolute(run.replay),
+            "model.path": _absolute_if_present(config.model.path),
+            "data.train": [_data_entry(entry) for entry in data.train],
+            "data.eval": [_data_entry(entry) for entry in data.eval],
+            "task.name": _function_path(task.name),
+            "task.by_source": {source: _function_path(name) for source, name in task.by_source.items()},
+            "task.reward": task.reward and _reward_path(task.reward),
+            "task.reward_model": task.reward_model and _absolute_if_present(task.reward_model),
+            "task.corpus": [_data_entry(entry) for entry in task.corpus],
+            "task.problems_dir": task.problems_dir and _absolute(task.problems_dir),
+            "task.testlib": task.testlib and _absolute(task.testlib),
+            "task.python": _absolute(task.python) if "/" in task.python else task.python,
+            "advantage.estimator": _function_path(config.advantage.estimator),
+            "actor.loss": _function_path(config.actor.loss),
+            "critic.loss": critic.loss and _function_path(critic.loss),
+            "critic.path": critic.path and _absolute_if_present(critic.path),
+        }
     )
-    task.reward_model = task.reward_model and absolute_if_present(task.reward_model)
-    task.name = function_path(task.name)
-    task.by_source = {source: function_path(name) for source, name in task.by_source.items()}
-    task.problems_dir, task.testlib = (name and absolute(name) for name in (task.problems_dir, task.testlib))
-    task.python = absolute(task.python) if "/" in task.python else task.python
-    if config.task.reward:
-        file, colon, function = config.task.reward.rpartition(":")
-        config.task.reward = absolute_if_present(file) + colon + function if file else absolute_if_present(function)
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(user_path(name))  # noqa: PTH100 (resolve() would rename a linked file)
+
+
+def _absolute_if_present(name: str) -> str:
+    return _absolute(name) if user_path(name).exists() else name
+
+
+def _data_entry(entry: str) -> str:
+    if glob.has_magic(entry) and not entry.startswith("hf://") and not user_path(entry).exists():
+        return str(Path(glob.escape(str(Path.cwd()))) / user_path(entry))
+    return _absolute_if_present(entry)
+
+
+def _function_path(name: str) -> str:
+    """A module in the working directory is named by its file, as the ranks do not import from there."""
+    module, _, function = name.rpartition(":" if ":" in name else ".")
+    file = module if module.endswith(".py") else f"{module}.py"
+    return f"{_absolute(file)}:{function}" if module and user_path(file).is_file() else name
+
+
+def _reward_path(name: str) -> str:
+    """A reward may be named by its file alone."""
+    file, _, function = name.rpartition(":")
+    return f"{_absolute_if_present(file)}:{function}" if file else _absolute_if_present(function)

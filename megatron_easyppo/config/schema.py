@@ -1,11 +1,14 @@
 """The whole config: what must hold between its sections, and what follows from them."""
 
 import math
-from typing import Self
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
+from megatron_easyppo.config.dotted import with_settings
 from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, settle_method
+from megatron_easyppo.config.problems import describe_problems
 from megatron_easyppo.config.sections import (
     ActorConfig,
     AdvantageConfig,
@@ -20,6 +23,7 @@ from megatron_easyppo.config.sections import (
     Section,
     TaskConfig,
 )
+from megatron_easyppo.errors import UserError
 
 # A share of the returns' range, on each side: room for a Gaussian around the lowest and the highest return.
 _SUPPORT_MARGIN = 0.1
@@ -29,6 +33,8 @@ _MAX_RESPONSES_PER_STEP = 2**20
 
 
 class Config(Section):
+    """Frozen. The settings that are left to the hardware can be read only from what `resolve` returns."""
+
     run: RunConfig
     model: ModelConfig
     parallel: ParallelConfig
@@ -41,10 +47,33 @@ class Config(Section):
     eval: EvalConfig
     guard: GuardConfig
 
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Self:
+        """From values by dotted key. An error names the origin of a key, if it has one."""
+        sections = with_settings({section: {} for section in cls.model_fields}, settings)
+        try:
+            return cls.model_validate(sections)
+        except ValidationError as error:
+            raise UserError("\n".join(describe_problems(error, origins or {}))) from None
+
+    def with_changes(self, changes: Mapping[str, Any]) -> Self:
+        """A validated copy with other values for these dotted keys."""
+        return self.from_settings({**self._settings(), **changes})
+
+    def without(self, keys: Iterable[str]) -> Self:
+        """A validated copy in which these keys, or whole sections, are back at their defaults."""
+        dropped = set(keys)
+        kept = {key: value for key, value in self._settings().items() if not {key, key.partition(".")[0]} & dropped}
+        return self.from_settings(kept)
+
+    def _settings(self) -> dict[str, Any]:
+        """Only those that are set, since a method may switch off a default but not a choice."""
+        sections = self.model_dump(exclude_unset=True)
+        return {f"{section}.{name}": value for section, keys in sections.items() for name, value in keys.items()}
+
     @model_validator(mode="after")
-    def require_a_method_that_makes_sense(self) -> Self:
-        settle_method(self)
-        return self
+    def require_a_method_that_makes_sense(self) -> "Config":
+        return settle_method(self)
 
     @model_validator(mode="after")
     def require_a_batch_of_workable_size(self) -> Self:

@@ -60,13 +60,25 @@ _ONE_TURN_TASKS = ("math", "frontiercs", "humaneval")
 TaskName = Annotated[str, _one_of(*_ONE_TURN_TASKS, "math_python", "search", own="CLASS")]
 Url = Annotated[str, AfterValidator(_require_http)]
 Range = Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_require_increasing)]
+Dtype = Literal["bfloat16", "float32"]
+EngineName = Literal["vllm", "transformers"]
 SignalName = Literal["reward", "truncation", "critic_gradient", "entropy", "sampler_gap"]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", strict=True, allow_inf_nan=False, serialize_by_alias=True, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
     )
+
+
+def _resolved[T](value: T | None) -> T:
+    assert value is not None, "this setting is left to the hardware, and the config has not been resolved"
+    return value
 
 
 class RunConfig(Section):
@@ -103,13 +115,13 @@ class ModelConfig(Section):
     path: Text
     """A hub name (`ORG/NAME`, or `ORG/NAME@REVISION` to pin it), a Hugging Face folder, a converted folder or a
     checkpoint, whose actor is used."""
-    dtype: Literal["bfloat16", "float32"] | None = None
+    given_dtype: Dtype | None = Field(default=None, alias="dtype")
     """`bfloat16` or `float32`; null is `bfloat16` with a GPU and `float32` without."""
-    transformer_engine: bool | None = None
+    given_transformer_engine: bool | None = Field(default=None, alias="transformer_engine")
     """Use [its layers](precision.md); null is true on a GPU in `bfloat16`, when it is installed."""
     fp8: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] | None = None
     """`delayed`, `tensorwise`, `blockwise` or `mxfp8`."""
-    offload: bool | None = None
+    given_offload: bool | None = Field(default=None, alias="offload")
     """Keep models and optimizers [in host memory](rollouts.md#offloading) between their turns; null is true when
     colocated on GPUs."""
     micro_batch_tokens: Count = 4096
@@ -124,12 +136,24 @@ class ModelConfig(Section):
     offload_optimizer: bool = False
     """Keep Adam's state in host memory even during an update."""
 
-    @field_validator("dtype", mode="before")
+    @field_validator("given_dtype", mode="before")
     @classmethod
     def refuse_float16(cls, dtype: Any) -> Any:
         if dtype in ("float16", "fp16"):
             raise ValueError("float16 overflows without loss scaling; use bfloat16")
         return dtype
+
+    @property
+    def dtype(self) -> Dtype:
+        return _resolved(self.given_dtype)
+
+    @property
+    def transformer_engine(self) -> bool:
+        return _resolved(self.given_transformer_engine)
+
+    @property
+    def offload(self) -> bool:
+        return _resolved(self.given_offload)
 
     def recomputed_layers(self, stage_layers: int) -> int:
         """How many of a pipeline stage's layers are recomputed, counted from its first."""
@@ -169,8 +193,8 @@ class ParallelConfig(Section):
 class DataConfig(Section):
     """See [Data](data.md)."""
 
-    train: Annotated[Texts, Field(min_length=1)]
-    """One or more files, folders, globs or hub data sets."""
+    train: Texts = []
+    """One or more files, folders, globs or hub data sets. `train` and `verify` require it."""
     eval: Texts = []
     """The same. Each file is scored separately."""
     max_prompt_tokens: Count = 2048
@@ -294,7 +318,7 @@ class TaskConfig(Section):
 class RolloutConfig(Section):
     """See [Rollouts](rollouts.md)."""
 
-    engine: Literal["vllm", "transformers"] | None = None
+    given_engine: EngineName | None = Field(default=None, alias="engine")
     """`vllm` or `transformers`; null is `vllm` with a GPU and `transformers` without."""
     placement: Literal["colocated", "separate"] = "colocated"
     """`colocated` or `separate`."""
@@ -326,6 +350,10 @@ class RolloutConfig(Section):
     """Hand weights over in files, where CUDA IPC or NCCL does not work."""
     vllm_args: list[str] = []
     """Further arguments for `vllm serve`, as in `["--max-num-seqs=64"]`. They override ours."""
+
+    @property
+    def engine(self) -> EngineName:
+        return _resolved(self.given_engine)
 
     @property
     def is_quantized(self) -> bool:

@@ -57,7 +57,7 @@ def open_rollouts(
                 colocated, ahead = config.rollout.placement == "colocated", config.rollout.max_staleness_steps
                 engine = VllmEngine(launch.servers, model, transport, colocated, runs_at_once=1 + ahead)
             else:
-                engine = TransformersEngine(model, getattr(torch, str(config.model.dtype)), world.device)
+                engine = TransformersEngine(model, getattr(torch, config.model.dtype), world.device)
             driver = Driver(config, model, prompts, workers, engine)
         world.wait_for_all()
         yield Rollouts(launch, world, gpus, driver, transport, check, archive)

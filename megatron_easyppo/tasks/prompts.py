@@ -41,7 +41,13 @@ class Prompts:
     """A run's training and evaluation prompts, read and checked once."""
 
     def __init__(
-        self, config: Config, tokenizer: PreTrainedTokenizerBase, vocab_size: int, context_tokens: int
+        self,
+        config: Config,
+        tokenizer: PreTrainedTokenizerBase,
+        vocab_size: int,
+        context_tokens: int,
+        *,
+        with_eval: bool = True,
     ) -> None:
         self._config, self._vocab_size = config, vocab_size
         self.tasks = Tasks(config.task)
@@ -52,7 +58,7 @@ class Prompts:
         read = cache(self._read_file)
         try:
             self.train = {name: read(name, path) for name, path in named_files(config.data.train).items()}
-            evaluated = named_files(config.data.eval) if config.eval.every else {}
+            evaluated = named_files(config.data.eval) if with_eval else {}
             self.eval = {name: read(name, path) for name, path in evaluated.items()}
             self._spool.flush()
         except OSError as error:

@@ -122,7 +122,7 @@ def _layer_options(config: ModelConfig) -> dict[str, Any]:
     return {
         "transformer_impl": "transformer_engine",
         # Cached FP8 copies of the weights would stay on the GPU while the model is offloaded.
-        "disable_parameter_transpose_cache": bool(config.offload),
+        "disable_parameter_transpose_cache": config.offload,
         **fp8.megatron_options(config.fp8),
     }
 

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 from torch.nn import Module
 
-from megatron_easyppo.config import load_config
+from megatron_easyppo.config import Config, resolve
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.trainer.attention import PackedSequences
 from megatron_easyppo.trainer.build import build_chunks
@@ -62,7 +62,8 @@ def _from_transformers(folder: Path, like: ModelFolder, tokens: Tensor) -> Tenso
 def _from_megatron(folder: ModelFolder, tokens: Tensor) -> Tensor:
     """Unset weights take no memory until they are written."""
     assert folder.manifest
-    config, cpu = load_config(["model.path=-", "data.train=-", "model.dtype=float32"]), torch.device("cpu")
+    config = resolve(Config.from_settings({"model.path": str(folder.path), "model.dtype": "float32"}), on_gpus=False)
+    cpu = torch.device("cpu")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     tied = folder.architecture.hf.tie_word_embeddings and not folder.has_value_head
     (model,) = build_chunks(folder.architecture, config.model, create_groups(config, config.parallel, cpu), tied)

@@ -11,7 +11,7 @@ from megatron_easyppo.config.sections import ModelConfig
 
 def fusions(config: ModelConfig, on_gpu: bool) -> dict[str, bool]:
     """Options for Megatron's TransformerConfig."""
-    transformer_engine = bool(config.transformer_engine and HAVE_TE)
+    transformer_engine = config.transformer_engine and HAVE_TE
     # In fp32, Apex's kernel would let cuBLAS compute in half precision.
     apex = on_gpu and config.dtype == "bfloat16" and find_spec("fused_weight_gradient_mlp_cuda") is not None
     return {

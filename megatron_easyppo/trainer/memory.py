@@ -90,7 +90,7 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
     micro_batches = math.ceil(sequences / max(1, settings.micro_batch_tokens // longest))
     # Shorter sequences may fill the room that those at the limit leave in a pack.
     tokens = min(max(longest, settings.micro_batch_tokens), sequences * longest) / layout.context
-    saved = _Saved(model.architecture, layout, size, bool(settings.transformer_engine), on_gpu, longest)
+    saved = _Saved(model.architecture, layout, size, settings.transformer_engine, on_gpu, longest)
     hidden = size * hf.hidden_size * tokens
     embedding = hf.vocab_size * hf.hidden_size / layout.tensor
     widest = tokens * max(saved.mlp, *map(saved.mixer, set(layer_types(hf))))  # of a layer's two halves

@@ -68,7 +68,7 @@ class Network:
         if trainable:  # the schedule holds the reduction back until the last micro-batch
             holds = [chunk.no_sync for chunk in self.chunks]
             self.megatron_config.no_sync_func = holds if len(holds) > 1 else holds[0]
-        self.offload = HostOffload(lambda: (shard.parameter for shard in self.shards), bool(config.offload))
+        self.offload = HostOffload(lambda: (shard.parameter for shard in self.shards), config.offload)
         self._calibrated: set[bool] = set()  # passes with gradients, and passes without
 
     def _with_gradients(self, module: torch.nn.Module) -> DistributedDataParallel:

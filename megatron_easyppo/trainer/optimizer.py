@@ -58,7 +58,7 @@ class Optimizer:
         self.name, self.network, self.config = name, network, config
         self.updates = 0  # rollout steps in which this model has trained; the warm-up counts these
         self.adam_steps = 0  # one for each mini-batch whose gradient was applied
-        offload, self._state_stays_away = bool(network.config.offload), network.config.offload_optimizer
+        offload, self._state_stays_away = network.config.offload, network.config.offload_optimizer
         self._gradients = HostOffload(
             lambda: (shard.parameter.main_grad for shard in network.shards),  # type: ignore[attr-defined]
             offload,

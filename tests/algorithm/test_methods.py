@@ -15,7 +15,7 @@ from support.tasks import CHATTER
 from support.tiny import read_jsonl, write_jsonl
 from support.updates import load_updates, save_updates
 
-from megatron_easyppo.commands.starting_models import open_critic
+from megatron_easyppo.commands.starting_models import open_critic, starting_value_range
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import find_model
 from megatron_easyppo.weights.convert import convert
@@ -169,7 +169,7 @@ def test_a_stored_critic_keeps_its_bins_where_a_new_one_would_cover_the_penalty(
     assert config.value_support == pytest.approx((-1.2, 1.2))
     train(settings | {"critic.value_range": [0, 1]})
     open_critic(config, ModelFolder(model), on_gpus=False)
-    assert config.value_support == pytest.approx((-0.1, 1.1))
+    assert starting_value_range(config) == [0, 1]
 
 
 def test_dapo_refills_its_batches_and_resumes_at_the_right_prompt(settings, tmp_path):

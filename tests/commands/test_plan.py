@@ -177,8 +177,8 @@ def test_a_server_is_asked_for_no_more_sequences_than_it_has_recurrent_states_fo
 
 
 def test_a_starting_job_is_warned_of_an_update_that_plan_would_not_fit(folders, monkeypatch):
-    config = load_config(["one_gpu", f"model.path={folders / 'one_gpu'}"], "plan")
-    planner, warned = Planner(config, "h100", None, 8), []
+    planner = Planner(load_config(["one_gpu", f"model.path={folders / 'one_gpu'}"], "plan"), "h100", None, 8)
+    config, warned = planner.config, []
     estimate = planner.estimate(config)
     monkeypatch.setattr(
         "megatron_easyppo.commands.plan.planner.log.warning", lambda _, model, *__: warned.append(model)

@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from pydantic import ValidationError
 from support.ranks import OVERLAYS, config_from
 
-from megatron_easyppo.config import dump_config, flatten, load_config
+from megatron_easyppo.config import dump_config, flatten, load_config, resolve
 from megatron_easyppo.config.loading import KEYS, SHIPPED
 from megatron_easyppo.errors import UserError
 
@@ -282,6 +283,53 @@ def test_a_switch_alone_turns_off_the_defaults_that_it_has_no_use_for():
     assert list(config.layouts) == ["parallel"]
 
 
+def test_a_config_is_frozen_and_a_changed_copy_is_validated():
+    config = load_config([*REQUIRED, "advantage.lambda=0.5"])
+    with pytest.raises(ValidationError, match="frozen"):
+        config.run.steps = 3
+    changed = config.with_changes({"run.steps": 3, "actor.loss": "sapo", "critic.parallel.tensor": 2})
+    settings = ["advantage.lambda=0.5", "run.steps=3", "actor.loss=sapo", "critic.parallel.tensor=2"]
+    assert changed == load_config([*REQUIRED, *settings])
+    assert (config.run.steps, config.actor.dual_clip, changed.actor.dual_clip) == (300, 3, None)
+    for changes, message in [
+        ({"run.steps": 0}, "run.steps = 0"),
+        ({"run.stepz": 1}, "run.stepz"),
+        ({"rollout.samples_per_prompt": 1}, "needs a spread of returns"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            config.with_changes(changes)
+
+
+def test_what_is_left_to_the_hardware_can_be_read_only_once_it_is_resolved():
+    config = load_config([*REQUIRED, "model.offload=false"])
+    with pytest.raises(AssertionError, match="has not been resolved"):
+        _ = config.model.dtype
+    resolved = resolve(config, on_gpus=True, has_transformer_engine=True)
+    model = resolved.model
+    assert (model.dtype, model.transformer_engine, model.offload) == ("bfloat16", True, False)
+    assert resolved.rollout.engine == "vllm"
+    assert resolve(resolved, on_gpus=False) == resolved
+
+
+@pytest.mark.parametrize(
+    ("purpose", "data", "missing"),
+    [
+        ("train", "data.eval=e", "data.train"),
+        ("train", "data.train=[]", "data.train"),
+        ("check", "data.eval=[]", "data.train"),
+        ("eval", "data.train=d", "data.eval"),
+    ],
+)
+def test_a_command_requires_the_data_that_it_reads(purpose, data, missing):
+    with pytest.raises(UserError, match=f"^{missing} is required$"):
+        load_config(["model.path=m", data], purpose)
+
+
+@pytest.mark.parametrize("purpose", ["eval", "check", "plan"])
+def test_a_command_that_does_not_train_needs_no_training_data(purpose):
+    assert load_config(["model.path=m", "data.eval=e"], purpose).data.train == []
+
+
 def test_the_manual_gives_every_key_with_its_default():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     documented = {}
@@ -289,7 +337,7 @@ def test_the_manual_gives_every_key_with_its_default():
         documented |= dict.fromkeys(re.findall(r"`(.*?)`", names), default.strip("`"))
     assert sorted(documented) == sorted(KEYS)
     given = [f"{key}={default}" for key, default in documented.items() if default != "required"]
-    assert flatten(load_config(given + REQUIRED)) == flatten(load_config(REQUIRED))
+    assert flatten(load_config([*given, "model.path=m"], "plan")) == flatten(load_config(["model.path=m"], "plan"))
 
 
 def test_a_config_error_needs_no_torch():

@@ -380,8 +380,8 @@ def test_a_recipe_takes_a_file_in_the_authors_layout_unchanged(request, tmp_path
     assert shown(prompts) == [f"<s>[user]{text}[assistant]"]
 
     (prompt,) = training(prompts)
-    config.task.corpus = [str(tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"text": "A passage."}]))]
-    config.task.workers = 1
+    corpus = tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"text": "A passage."}])
+    config = config.with_changes({"task.corpus": str(corpus), "task.workers": 1})
     with closing(Workers(config.task)) as workers:
         results = scores(workers, (prompt.problem, wrong), (prompt.problem, right))
     assert [(score.reward, score.error) for score in results] == [(end, None) for end in config.task.reward_range]

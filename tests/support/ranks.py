@@ -20,8 +20,8 @@ from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.nodes import LOOPBACK, Node
 from megatron_easyppo.cluster.placement import place
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.commands.starting_models import open_actor, open_critic
-from megatron_easyppo.config import load_config
+from megatron_easyppo.commands.starting_models import open_actor, open_critic, starting_value_range
+from megatron_easyppo.config import load_config, resolve
 from megatron_easyppo.config.loading import SHIPPED
 from megatron_easyppo.losses.advantages import Targets
 from megatron_easyppo.weights.folder import ModelFolder
@@ -87,6 +87,11 @@ def _rank(folder, rank, count, gpus, hang_timeout, function, arguments):
 
 
 def config_from(settings):
+    """Resolved for a CPU."""
+    return resolve(unresolved_config(settings), on_gpus=False)
+
+
+def unresolved_config(settings):
     """The entry "overlay" names a method."""
     settings = {"model.path": "unused", "data.train": "unused", "model.dtype": "float32"} | settings
     overlays = [f"algorithm/{settings.pop('overlay')}"] if "overlay" in settings else []
@@ -136,6 +141,7 @@ def launch_of(config, scratch, servers=(), deadline=None):
     placement, nodes = place(config, [0]), [Node("here", LOOPBACK)]
     model = Path(config.model.path)
     critic = model.exists() and open_critic(config, ModelFolder(model), on_gpus=False)
+    config = config.with_changes({"critic.value_range": starting_value_range(config)})
     return Launch("", config, model, nodes, placement, list(servers), None, deadline, scratch, critic and critic.root)
 
 

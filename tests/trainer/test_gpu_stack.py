@@ -14,7 +14,7 @@ import pytest
 import torch
 from support import tiny
 from support.batches import to_batch, uneven_responses
-from support.ranks import build_models, check_model, cli, config_from, layout, on_ranks, train
+from support.ranks import build_models, check_model, cli, config_from, layout, on_ranks, train, unresolved_config
 from support.runs import SCHEDULE, STEPS, final_state
 
 from megatron_easyppo.cluster import hardware
@@ -53,8 +53,8 @@ def test_a_recipe_is_refused_on_a_gpu_that_lacks_it(gpu, cuda, usable):
 
 def chosen(monkeypatch, gpus, installed, settings):
     monkeypatch.setattr(hardware, "find_spec", lambda name: installed or name == "vllm" or None)
-    config = config_from({"model.dtype": "null"} | settings)
-    hardware.choose_for_hardware(config, gpus)
+    config = hardware.resolve_for_node(unresolved_config({"model.dtype": "null"} | settings), gpus)
+    hardware.check_node(config, gpus)
     return config
 
 

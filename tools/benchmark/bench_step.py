@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,6 +17,7 @@ from plain_copy import plain_copy_seconds
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.environment import HOST_ALLOCATOR_VARIABLES
+from megatron_easyppo.cluster.hardware import count_gpus, resolve_for_node
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import RunError
@@ -53,11 +54,12 @@ def measure(launch: Launch, world: World) -> None:
     from megatron_easyppo.train import train
 
     config, model = launch.config, ModelFolder(launch.model)
-    dtype, rows = getattr(torch, str(config.model.dtype)), []
+    dtype, rows = getattr(torch, config.model.dtype), []
     rate = matmul_rate(world.device, dtype) * len(launch.placement.ranks)
     devices = len({*launch.placement.ranks, *(device for server in launch.placement.servers for device in server)})
     overlaps = (config.rollout.placement == "separate") + config.rollout.max_staleness_steps
-    config.run.steps += overlaps
+    config = config.with_changes({"run.steps": config.run.steps + overlaps})
+    launch = replace(launch, config=config)
 
     @dataclass(frozen=True)
     class Unsaved(Job):
@@ -103,9 +105,10 @@ def measure(launch: Launch, world: World) -> None:
 
 def _trl(options: argparse.Namespace) -> Figures:
     """On the very prompts of our steps."""
-    config = config_of(options.settings)
+    config = resolve_for_node(config_of(options.settings), count_gpus())
     model, rollout = ModelFolder.find(config.model.path), config.rollout
-    prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
+    positions = model.architecture.hf.max_position_embeddings
+    prompts = Prompts(config, model.tokenizer, model.vocab_size, positions, with_eval=False)
     met = prompts.training_slice(0, rollout.prompts_per_step * (1 + options.repeats))
     task = {
         "model": str(model.path),

@@ -48,7 +48,7 @@ def measure(launch: Launch, world: World) -> None:
     update()
     times, rates = [], []
     for _ in range(options.repeats):  # in turns, as a shared machine's speed drifts
-        rates.append(matmul_rate(world.device, getattr(torch, str(launch.config.model.dtype))))
+        rates.append(matmul_rate(world.device, getattr(torch, launch.config.model.dtype)))
         with profiling(launch):
             times.append(seconds(update, world.device))
     ranks, flops = len(launch.placement.ranks), 3 * forward_flops(model, batch, batch.episode_mask())

@@ -5,25 +5,35 @@ from pathlib import Path
 
 from megatron_easyppo.cluster.launcher import open_launcher
 from megatron_easyppo.cluster.nodes import Allocation
-from megatron_easyppo.commands.preflight import check_job
-from megatron_easyppo.commands.starting_models import open_for_sampling
+from megatron_easyppo.commands.preflight import check_evaluation_job
 from megatron_easyppo.commands.train import describe_sampler
 from megatron_easyppo.config import Config
-from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+# `eval` takes a training job's config, and leaves these out. Its placement is then that of a job that trains nothing:
+# a rank and a colocated server on each GPU.
+_ONLY_FOR_TRAINING = (
+    *("parallel", "advantage", "actor", "critic", "guard"),
+    *("run.fork", "run.replay", "run.wandb_project"),
+    *("model.fp8", "model.offload"),
+    "data.train",
+    *("rollout.placement", "rollout.max_staleness_steps", "rollout.dynamic_sampling", "rollout.max_refills"),
+    *("rollout.prompts_per_step", "rollout.samples_per_prompt"),
+)
+
+
+def evaluation_config(config: Config) -> Config:
+    """No layer is built, so Transformer Engine is not loaded even where it is installed."""
+    return config.without(_ONLY_FOR_TRAINING).with_changes({"model.transformer_engine": False})
+
 
 def evaluate(config: Config, allocation: Allocation) -> None:
     """No Megatron model is built. The ranks only read the weights and hand them to the servers on their devices."""
-    config.parallel, config.rollout.placement, config.eval.every = ParallelConfig(), "colocated", 1
-    config.critic.loss, config.actor.loss, config.advantage.estimator = None, "ppo", "batch_centered"  # none is used
-    config.run.fork = config.run.replay = config.run.wandb_project = None
-    config.model.fp8, config.model.transformer_engine, config.model.offload = None, False, True
     run = RunFolder(Path(config.run.dir))
     with open_launcher(allocation, run) as launcher:
-        plan = check_job(launcher, config, open_for_sampling)
+        plan = check_evaluation_job(launcher, evaluation_config(config))
         if run.complete_checkpoints() and not plan.model.manifest:
             log.warning("this scores model.path; for what the run in run.dir has learnt, add model.path=%s", run.path)
         log.info(

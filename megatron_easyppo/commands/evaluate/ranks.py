@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def main(launch: Launch, world: World) -> None:
     config, model = launch.config, AnyModelFolder(launch.model)
-    hf, dtype = model.architecture.hf, str(config.model.dtype)
+    hf, dtype = model.architecture.hf, config.model.dtype
 
     def weights() -> Iterator[tuple[str, Tensor]]:
         for row in model.rows:

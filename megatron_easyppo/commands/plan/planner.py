@@ -10,10 +10,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from megatron_easyppo.cluster.hardware import choose_defaults
 from megatron_easyppo.cluster.placement import Placement, fewest_ranks, place, ranks_asked
 from megatron_easyppo.commands.plan.host import host_bytes
-from megatron_easyppo.config import Config
+from megatron_easyppo.config import Config, resolve
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import cached, download
 from megatron_easyppo.runs.checkpoints import find_model
@@ -52,11 +51,11 @@ class Planner:
         self, config: Config, gpu: str, gpus: int | None, gpus_per_node: int, host_gib: float | None = None
     ) -> None:
         """It assumes the GPU stack to be installed, as a login node may lack it."""
-        self.config, self.gpu, self.capacity = config, gpu, _capacity(gpu)
+        config = resolve(config, on_gpus=True, has_transformer_engine=True)
+        self.config = config
+        self.gpu = gpu
+        self.capacity = _capacity(gpu)
         self.host_capacity = None if host_gib is None else int(host_gib * GIB)  # of a node
-        choose_defaults(config, on_gpus=True)
-        if config.model.transformer_engine is None:
-            config.model.transformer_engine = config.model.dtype == "bfloat16"
         actor = _architecture(config.model.path, False)
         limit, positions = config.rollout.max_response_tokens, actor.hf.max_position_embeddings
         if limit >= positions and not config.task.max_context_tokens:
@@ -123,7 +122,7 @@ class Planner:
             recomputing = {"model.recompute_layers": layers, "model.offload_activations": False}
             return self._with_servers_that_fit(overrides | recomputing) is not None
 
-        most = self._stage_layers(self._overridden(overrides))
+        most = self._stage_layers(self.config.with_changes(overrides))
         return bisect_left(range(most), True, key=fits) if fits(most) else None
 
     def _with_fewest_savings(self, layout: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
@@ -131,7 +130,7 @@ class Planner:
         on_gpu = layout | {"model.offload_optimizer": False, "model.offload_activations": False}
         layers = self.fewest_recomputed_layers(on_gpu)
         if layers is None:
-            recomputing = on_gpu | {"model.recompute_layers": self._stage_layers(self._overridden(layout))}
+            recomputing = on_gpu | {"model.recompute_layers": self._stage_layers(self.config.with_changes(layout))}
             recomputing["model.offload_optimizer"] = True
             candidates = [recomputing, recomputing | {"model.offload_activations": True}]
         elif layers or self.config.model.recomputed_layers(1):
@@ -160,17 +159,10 @@ class Planner:
                     f"parallel.{name}": size for name, size in (layout | {"virtual_pipeline": 1, "data": None}).items()
                 }
 
-    def _overridden(self, overrides: dict[str, Any]) -> Config:
-        config = self.config.model_copy(deep=True)
-        for key, value in overrides.items():
-            section, name = key.split(".")
-            setattr(getattr(config, section), name, value)
-        return config
-
     def _with_servers_that_fit(self, overrides: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
         """The overrides gain wider servers, if the configured ones have no room."""
         with suppress(UserError):
-            while not (estimate := self.estimate(self._overridden(overrides))).cached_sequences:
+            while not (estimate := self.estimate(self.config.with_changes(overrides))).cached_sequences:
                 width = 2 * max(estimate.config.rollout.widths)
                 overrides = overrides | {"rollout.tensor_parallel": width, "rollout.replicas": None}
             return None if estimate.problems else (overrides, estimate)

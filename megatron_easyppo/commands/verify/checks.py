@@ -38,12 +38,15 @@ def collectives(launch: Launch, world: World) -> None:
 def layers(launch: Launch, world: World) -> None:
     """One step down in precision or up in fusion, on one batch: FP8 against bf16, Transformer Engine against the plain
     layers, or bf16 against fp32."""
-    tested, groups = launch.config.model, create_groups(launch.config, launch.config.parallel, world.device)
+    config, tested = launch.config, launch.config.model
+    groups = create_groups(config, config.parallel, world.device)
     if tested.fp8:
-        baseline, limits = tested.model_copy(update={"fp8": None}), (0.1, 0.35)
+        baseline = config.with_changes({"model.fp8": None}).model
+    elif tested.transformer_engine:
+        baseline = config.with_changes({"model.transformer_engine": False}).model
     else:
-        change = {"transformer_engine": False} if tested.transformer_engine else {"dtype": "float32"}
-        baseline, limits = tested.model_copy(update=change), (0.02, 0.05)
+        baseline = config.with_changes({"model.dtype": "float32"}).model
+    limits = (0.1, 0.35) if tested.fp8 else (0.02, 0.05)
     folder = ModelFolder(launch.model)
     (logprobs, gradients), (expected, expected_gradients) = (_pass(folder, c, groups) for c in (tested, baseline))
 

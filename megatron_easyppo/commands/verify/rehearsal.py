@@ -38,9 +38,15 @@ def rehearse(config: Config, allocation: Allocation) -> None:
             peers.from_head(lambda: require_saved_batches(config, first_step))
 
         run = RunFolder(peers.from_head(lambda: home / time.strftime("%Y%m%d_%H%M%S")))
-        shortened = _one_step_of(plan.config, sum(launcher.gpus))
-        shortened.run.dir, shortened.run.steps = str(run.path), first_step
-        shortened.run.fork = str(resumed.path) if resumed else None
+        shortened = plan.config.with_changes(
+            {
+                "run.dir": str(run.path),
+                "run.steps": first_step,
+                "run.fork": str(resumed.path) if resumed else None,
+                "run.wandb_project": None,
+                "rollout.prompts_per_step": _prompts_to_rehearse(plan.config, sum(launcher.gpus)),
+            }
+        )
         log.info("rehearsing step %d of the run in %s; logs are in %s", first_step, config.run.dir, run.logs)
         try:
             phases = _run_both_jobs(launcher, replace(plan, config=shortened), run)
@@ -51,14 +57,13 @@ def rehearse(config: Config, allocation: Allocation) -> None:
             print(describe(phases, plan, first_step), flush=True)
 
 
-def _one_step_of(config: Config, gpus: int) -> Config:
-    shortened, rollout = config.model_copy(deep=True), config.rollout
-    shortened.run.wandb_project = None
-    if not config.run.replay:
-        enough = math.ceil(most_responses(gpus) / rollout.samples_per_prompt)
-        fewest = max(2, *(update.mini_batches for update in config.updates.values()))
-        shortened.rollout.prompts_per_step = min(rollout.prompts_per_step, max(enough, fewest))
-    return shortened
+def _prompts_to_rehearse(config: Config, gpus: int) -> int:
+    rollout = config.rollout
+    if config.run.replay:  # a saved batch has the size that it has
+        return rollout.prompts_per_step
+    enough = math.ceil(most_responses(gpus) / rollout.samples_per_prompt)
+    fewest = max(2, *(update.mini_batches for update in config.updates.values()))
+    return min(rollout.prompts_per_step, max(enough, fewest))
 
 
 def _run_both_jobs(launcher: Launcher, plan: Plan, run: RunFolder) -> dict[str, Phase]:
