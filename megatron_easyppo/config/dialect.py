@@ -18,7 +18,8 @@ _CHARACTERS_PER_VALUE = 100
 TEXT_KEYS = {
     *(f"run.{name}" for name in ("dir", "fork", "replay", "wandb_project")),
     *(f"{section}.path" for section in ("model", "critic")),
-    *(f"task.{name}" for name in ("name", "reward", "corpus", "problems_dir", "testlib", "python", "summary_request")),
+    *(f"task.{name}" for name in ("name", "reward", "reward_model", "corpus", "problems_dir", "testlib", "python")),
+    "task.summary_request",
     *(f"data.{name}" for name in ("train", "eval", "prompt_key", "prompt_template", "answer_key", "source_key")),
     "advantage.estimator",
     "actor.loss",

@@ -91,8 +91,8 @@ def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:
     outdated = []
     if "model.recompute_activations" in new:  # all or nothing, in place of an earlier config's count
         outdated.append("model.recompute_layers")
-    if "critic.parallel" in new:
-        outdated += [key for key in earlier if key.startswith("critic.parallel.")]
+    whole_values = tuple(f"{key}." for key in new)  # such as task.args, in place of an earlier task.args.NAME
+    outdated += [key for key in earlier if key.startswith(whole_values)]
     was_gspo = earlier.get("actor.loss") == "gspo"
     if new.get("actor.loss") in ("ppo", "gspo") and (is_gspo := new["actor.loss"] == "gspo") != was_gspo:
         for key in ("actor.clip_low", "actor.clip_high"):

@@ -25,9 +25,11 @@ KEYS = [
     for name, field in model.annotation.model_fields.items()  # type: ignore[union-attr]
 ]
 OVERRIDE_FORM = "a setting is one word with nothing in front, as in run.steps=10"
-# The one key that has keys of its own. They merge one by one, like a section's.
+# This key has keys of its own. They merge one by one, like a section's.
 _CRITIC_LAYOUT = "critic.parallel"
 _LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fields]
+# These are mappings. `KEY=...` replaces a whole one, and `KEY.NAME=...` one of its entries.
+_ENTRY_KEY = re.compile(r"(task\.args|data\.template_args)(\.[^.]+){1,8}")
 # Keys of these would get a suggestion that sounds right, such as actor.epochs for trainer.total_epochs.
 _VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "trainer.")
 _LIST_KEYS = ("data.train", "data.eval", "task.corpus")  # that also take one text
@@ -148,7 +150,8 @@ def _read_override(word: str) -> tuple[str, Any]:
     key, text = word.split("=", 1)
     if key in TEXT_KEYS and text != "null" and not (key in _LIST_KEYS and text.startswith("[")):
         return key, text
-    return key, parse(text, word if len(word) < 80 else key, key)
+    is_shown = len(word) < 80 and not key.startswith("task.args")  # which may hold an API key
+    return key, parse(text, word if is_shown else key, key)
 
 
 def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str, Any]:
@@ -166,7 +169,7 @@ def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str
             pairs.remove((_CRITIC_LAYOUT, layout))
             pairs += [(f"{_CRITIC_LAYOUT}.{name}", size) for name, size in layout.items()]
         for key, value in pairs:
-            if key not in KEYS + _LAYOUT_KEYS:
+            if key not in KEYS + _LAYOUT_KEYS and not _ENTRY_KEY.fullmatch(key):
                 raise UserError(f"{origin}: unknown key {key:.80}; {_advice(key)}")
             if key in settings:
                 raise UserError(f"{origin}: the key {key} is repeated")

@@ -12,7 +12,7 @@ _PLAIN_TEXT_KEYS = ("task.by_source", "task.summary_request", "data.prompt_templ
 
 # How the name of a secret ends. The tokens of a vocabulary are no secrets.
 _NAME_END = (
-    r"(?:(?<![a-z])(?:key|pass|pwd|auth|sig|jwt)|(?-i:Key)|(?:api|app|auth|access|secret|private)key"
+    r"(?:(?<![a-z])(?:key|pass|pwd|auth|sig|jwt)|(?-i:Key)|(?:api|app|auth|access|secret|private)key|api[-_]?keys"
     r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!unk_)(?<!end_)(?<!start_)(?<!per[-_])token"
     r"|secret|password|passwd|authorization|signature|credentials?)"
 )
@@ -24,6 +24,7 @@ _PATTERNS = [
         r"(://)(?:[^\s/]{1,4096}|[^\s/:@]{1,256}:(?!\d+/)[^\s@]{1,256})(?=@)",  # https://user:password@host
         rf"([?&;](?:code|[\w.-]{{0,64}}?{_NAME_END})=)[^\s&#'\"]+",  # https://host/?api_key=secret
         rf"(--[\w.-]{{0,64}}?{_NAME_END}(?:=|['\"], ['\"]| (?!-)))[^\s'\"]+",  # --hf-token=secret, or as two words
+        rf"(task\.args\.[\w.-]{{0,64}}?{_NAME_END}=)[^\s'\"]+",  # task.args.api_key=secret
         rf"({_NAME_END}\\?['\"]: ?\\?['\"])[^'\"\\]+",  # {"password": "secret"}
     )
 ]
@@ -36,10 +37,7 @@ def without_secrets(value: Any) -> Any:
             value = pattern.sub(rf"\1{PLACEHOLDER}", value)
         return value
     if isinstance(value, dict):
-        return {
-            name: PLACEHOLDER if isinstance(item, str) and _SECRET_NAME.search(str(name)) else without_secrets(item)
-            for name, item in value.items()
-        }
+        return {name: PLACEHOLDER if _is_secret(name, item) else without_secrets(item) for name, item in value.items()}
     return _arguments_without_secrets(value) if isinstance(value, list) else value
 
 
@@ -52,6 +50,11 @@ def holds_placeholder(value: Any) -> bool:
     """Whether the placeholder stands where a secret would, and not just somewhere in a text."""
     renamed = json.loads(json.dumps(value).replace(PLACEHOLDER, "x"))
     return PLACEHOLDER in str(value) and PLACEHOLDER in str(without_secrets(renamed))
+
+
+def _is_secret(name: Any, value: Any) -> bool:
+    """YAML reads a password of digits as a whole number, and keys may come in a list or a mapping."""
+    return type(value) in (str, int, list, dict) and bool(_SECRET_NAME.search(str(name)))
 
 
 def _arguments_without_secrets(words: list[Any]) -> list[Any]:

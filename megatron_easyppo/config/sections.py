@@ -3,7 +3,7 @@
 import difflib
 import math
 import re
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,7 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     field_validator,
+    model_validator,
 )
 
 from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, CRITIC_FREE_ESTIMATORS
@@ -287,6 +288,21 @@ class TaskConfig(Section):
     python_memory_megabytes: Count = 1024
     """Its address space."""
 
+    @model_validator(mode="after")
+    def require_one_source_of_rewards(self) -> Self:
+        if self.reward and self.reward_model:
+            raise ValueError("task.reward and task.reward_model both replace the tasks' rewards: set one to null")
+        return self
+
+    @model_validator(mode="after")
+    def require_failure_reward_in_range(self) -> Self:
+        if self.failure_reward is not None and not self.is_in_range(self.failure_reward):
+            raise ValueError(
+                f"task.failure_reward ({self.failure_reward:g}) lies outside task.reward_range {self.reward_range}: "
+                "change one of them"
+            )
+        return self
+
     @property
     def replaces_the_tasks_rewards(self) -> bool:
         return bool(self.reward or self.reward_model)
@@ -302,6 +318,8 @@ class TaskConfig(Section):
 
     def is_in_range(self, reward: float) -> bool:
         """A sum of several rewards may pass a bound by its rounding, in single precision too."""
+        if self.reward_model:  # whose scores have no bounds
+            return math.isfinite(reward)
         lowest, highest = self.reward_range
         slack = 1e-6 * max(abs(lowest), abs(highest))
         return lowest - slack <= reward <= highest + slack

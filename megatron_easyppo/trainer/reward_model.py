@@ -46,7 +46,7 @@ class RewardModel:
 
     def _load(self) -> None:
         config, device = self._config, self._world.device
-        assert config.task.local_reward_model and config.model.dtype
+        assert config.task.local_reward_model
         self._folder = ClassifierFolder.find(config.task.local_reward_model)
         self._model = self._folder.load(config.model.dtype)
         self._batch_tokens = config.model.micro_batch_tokens if _can_be_batched(self._folder.hf) else 0
@@ -151,7 +151,7 @@ def warn_if_episodes_may_be_too_long(config: Config, folder: ClassifierFolder) -
 
 def offloads_reward_model(config: Config) -> bool:
     """Whether, in a job on GPUs, its weights wait in host memory between calls."""
-    return bool(config.model.offload) or config.rollout.placement == "colocated"
+    return config.model.offload or config.rollout.placement == "colocated"
 
 
 def _offload_of(tensor: Tensor, enabled: bool) -> HostOffload:

@@ -1,5 +1,6 @@
 """Configs merge as documented, and each mistake is named."""
 
+import math
 import re
 import subprocess
 import sys
@@ -88,6 +89,10 @@ def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path,
         (["task.workers=100000"], "task.workers"),
         (["task.timeout_seconds=1e300"], "task.timeout_seconds"),
         (["task.truncated_reward=-1"], "task.truncated_reward (-1) lies outside task.reward_range"),
+        (["task.failure_reward=-1"], "task.failure_reward (-1) lies outside task.reward_range"),
+        (["task.reward=reward.py", "task.reward_model=org/name"], "task.reward and task.reward_model both"),
+        (["task.args.=1"], "unknown key task.args."),
+        (["task.args.scale=.inf"], "task.args = inf"),
         (["run.accept_changes=[task.rewad]"], "did you mean task.reward?"),
         (["rollout.fp8=per_block", "actor.loss=mine.py:loss"], "actor.importance_cap=null if your own loss does"),
         (["quikstart"], "quickstart"),
@@ -281,6 +286,24 @@ def test_a_switch_alone_turns_off_the_defaults_that_it_has_no_use_for():
     config = config_from({"advantage.estimator": "grpo", "critic.parallel.tensor": 2})
     assert (config.critic.loss, config.advantage.whiten, config.critic_only_steps) == (None, False, 0)
     assert list(config.layouts) == ["parallel"]
+
+
+@pytest.mark.parametrize("key", ["task.args", "data.template_args"])
+def test_an_override_changes_one_entry_of_a_mapping_or_replaces_it(key):
+    def mapping(*arguments):
+        return flatten(load_config(["a.yaml", *arguments, *REQUIRED]))[key]
+
+    Path("a.yaml").write_text(f"{key}: {{votes: 3, judge: {{name: small, seed: 1}}}}")
+    Path("b.yaml").write_text(f"{key}.votes: 4")
+    assert mapping(f"{key}.judge.name=large", "b.yaml") == {"votes": 4, "judge": {"name": "large", "seed": 1}}
+    assert mapping("b.yaml", f"{key}={{other: true}}") == {"other": True}
+    assert mapping(f"{key}.votes=5", f"{key}={{other: true}}") == {"other": True, "votes": 5}
+
+
+def test_a_reward_model_may_give_any_finite_reward():
+    task = load_config(["task.reward_model=org/name", "task.failure_reward=-9", *REQUIRED]).task
+    assert [task.is_in_range(reward) for reward in (-9, 1e6, math.inf, math.nan)] == [True, True, False, False]
+    assert not load_config(REQUIRED).task.is_in_range(-9)
 
 
 def test_a_config_is_frozen_and_a_changed_copy_is_validated():

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -9,7 +10,7 @@ import pytest
 from support.ranks import cli
 from support.tiny import overrides, read_jsonl
 
-from megatron_easyppo.config import dump_config, load_config
+from megatron_easyppo.config import dump_config, flatten, load_config
 from megatron_easyppo.config.secrets import without_secrets
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.services import request_json, with_route
@@ -31,6 +32,7 @@ REQUIRED = ["model.path=m", "data.train=d"]
         ['--kv-transfer-config={"host": "node1", "password": "%s"}'],
         "Command ['vllm', '--hf-token', '%s'] failed",
         {"name": "Ada", "openai_api_key": "%s"},
+        "unrecognized arguments: +task.args.judge.api_key=%s task.args.votes=3",
     ],
 )
 def test_a_secret_is_replaced_and_the_rest_stays(value):
@@ -65,6 +67,25 @@ def test_a_saved_config_asks_for_its_secrets_again(tmp_path):
     assert load_config([*REQUIRED, "data.prompt_template=REDACTED: {question}"]).data.prompt_template
 
 
+@pytest.mark.parametrize(
+    "entry",
+    ["api_key=hunter2", "judge.headers.Authorization=Bearer hunter2", "password=424242", "api_keys=[hunter2, b]"],
+)
+def test_a_secret_among_a_tasks_settings_is_not_saved_and_can_be_given_again(tmp_path, entry):
+    config = load_config([f"task.args.{entry}", "task.args.max_tokens=7", *REQUIRED])
+    (saved := tmp_path / "config.yaml").write_text(dump_config(config))
+    assert not re.search("hunter2|424242", saved.read_text() + str(flatten(config)["task.args"]))
+    with pytest.raises(UserError, match=r"give task\.args again"):
+        load_config([str(saved)])
+    assert load_config([str(saved), f"task.args.{entry}"]) == config
+
+
+def test_a_mistake_in_a_tasks_settings_does_not_show_them():
+    with pytest.raises(UserError, match=r"task\.args, line 1") as refusal:
+        load_config(["task.args={api_key: hunter2", *REQUIRED])
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_a_password_may_hold_a_slash_and_a_data_source_may_be_named_like_a_key(tmp_path):
     assert without_secrets("http://me:a/b@node1:80/c") == "http://REDACTED@node1:80/c"
     config = load_config([*REQUIRED, "task.by_source={pass_key: search}"])
@@ -96,6 +117,7 @@ def test_a_run_writes_and_prints_no_secret(settings, cpu_environment, tmp_path):
     settings |= {
         "task.judge_url": "http://me:hunter2@judge.invalid/?api_key=hunter2",
         "rollout.vllm_args": "[--hf-token, hunter2]",
+        "task.args.api_key": "hunter2",
         "run.wandb_project": "test",
         "eval.every": 0,
     }
