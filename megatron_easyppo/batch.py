@@ -16,6 +16,8 @@ class Batch:
 
     An action is a token that the policy sampled; a segment never begins with one. Prompts and observations have no
     slot in a per-action tensor, so they cannot reach a loss or count as time steps.
+
+    Failed episodes are not in it, so groups may differ in size, down to a single episode.
     """
 
     tokens: Tensor  # [tokens] every segment, end to end
@@ -56,6 +58,11 @@ class Batch:
         return torch.zeros_like(self.groups).index_add(0, self.segment_episodes, self.segment_action_counts)
 
     @cached_property
+    def group_sizes(self) -> Tensor:
+        """[episodes] How many episodes each one's group has."""
+        return self.groups.bincount()[self.groups]
+
+    @cached_property
     def episode_rewards(self) -> Tensor:
         return self.sum_by_episode(self.rewards)
 
@@ -82,10 +89,10 @@ class Batch:
         return episodes[self.segment_episodes].nonzero()[:, 0].tolist()
 
     def mini_batches(self, episodes: Tensor, count: int, keep_groups_whole: bool = False) -> list[Tensor]:
-        """Deal the selected episodes, or their groups, round `count` selections. Empty ones are left out."""
+        """Assign the selected episodes, or their groups, round-robin to `count` selections, and drop empty ones."""
         if keep_groups_whole:
-            turns = torch.searchsorted(self.groups[episodes].unique(), self.groups)
+            places = torch.searchsorted(self.groups[episodes].unique(), self.groups)
         else:
-            turns = episodes.cumsum(0) - 1
-        dealt = [episodes & (turns % count == index) for index in range(count)]
-        return [selection for selection in dealt if selection.any()]
+            places = episodes.cumsum(0) - 1
+        selections = [episodes & (places % count == index) for index in range(count)]
+        return [selection for selection in selections if selection.any()]

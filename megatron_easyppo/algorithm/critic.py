@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_easyppo.algorithm.records import PreparedStep, SegmentOutputs, forward_unless_known
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
-from megatron_easyppo.losses.advantages import Targets, return_noise
+from megatron_easyppo.losses.advantages import Targets, has_return_std, return_noise
 from megatron_easyppo.losses.diagnostics import critic_metrics
 from megatron_easyppo.losses.objectives import critic_objective
 from megatron_easyppo.trainer.groups import Groups
@@ -60,21 +60,24 @@ class Critic:
         return metrics | {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms), "critic/lr": lr}
 
     def probe(self, batch: Batch, episodes: Tensor, prepared: PreparedStep) -> dict[int, dict[str, float]]:
-        """By group: the norm of its part of the whole batch's gradient, without the weights. Nothing is updated."""
+        """By group: the norm of its part of the whole batch's gradient, without the weights. Nothing is updated.
+
+        A group with no standard deviation to set its norm against is left out, so the result may be empty.
+        """
         targets = prepared.targets
         stds, weights = return_noise(batch, targets.scores, targets.predicted_stds, self.config)
         unweighted = self._on_device(replace(targets, critic_weights=torch.ones_like(targets.critic_weights)))
         objective = critic_objective(self.config, batch, episodes, unweighted)
         found = {}
         with self.optimizer.on_device():
-            for group in batch.groups[episodes].unique().tolist():
+            for group in batch.groups[episodes & has_return_std(batch, self.config)].unique().tolist():
                 own = episodes & (batch.groups == group)
                 self.network.forward_backward(batch, own, objective)
                 found[group] = {
                     "return_std": float(stds[own].mean()),
                     "weight": float(weights[own].mean()),
                     "actions": int(batch.episode_action_counts[own].sum()),
-                    "grad_norm": self.optimizer.measure(),
+                    "grad_norm": self.optimizer.discard_gradient(),
                 }
         return found
 

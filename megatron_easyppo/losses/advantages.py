@@ -42,10 +42,11 @@ def compute_targets(
     config: Config,
     kl_penalties: Tensor | None = None,
     ratios: Tensor | None = None,
-    spreads: Tensor | None = None,
+    predicted_stds: Tensor | None = None,
 ) -> Targets:
-    """Only V-trace needs `ratios`, and only a predicted spread `spreads`."""
-    options, lengths = config.advantage, batch.episode_action_counts
+    """Only V-trace needs `ratios`, and only `critic.spread=predicted` needs `predicted_stds`."""
+    options = config.advantage
+    lengths = batch.episode_action_counts
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
     rewards[lengths.cumsum(0) - 1] -= overlong_penalties(batch, config)
@@ -54,7 +55,7 @@ def compute_targets(
         rewards -= kl_penalties
 
     raw = returns = weights = nothing = torch.empty(0)
-    spreads = nothing if spreads is None else spreads
+    predicted_stds = nothing if predicted_stds is None else predicted_stds
     if values is None:
         values = nothing
     elif options.estimator == "vtrace":
@@ -64,13 +65,13 @@ def compute_targets(
         raw = gae(rewards, values, lengths, options.gamma, options.lambda_)
         returns = raw + values
     if len(values):
-        weights = _critic_weights(batch, scores, spreads, config)
+        weights = _critic_weights(batch, scores, predicted_stds, config)
     if options.estimator not in ("gae", "vtrace"):
         raw = _estimate(estimator(config), batch, rewards, values).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.
     trained = batch.episode_mask(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
     advantages = whiten(raw, batch.for_each_action(trained)) if options.whiten else raw
-    return Targets(advantages, raw, values, returns, weights, spreads, scores)
+    return Targets(advantages, raw, values, returns, weights, predicted_stds, scores)
 
 
 def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:
@@ -83,31 +84,54 @@ def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -
         rewards=rewards,
         values=values.double(),
     )
-    if not advantages.isfinite().all():  # or whitening would spread it, and a filter might hide it
-        raise UserError(f"{formula.label} returned advantages that are not finite")
+    if not advantages.isfinite().all():  # or whitening would carry it to all, and a filter might hide it
+        lone = ": in this batch some groups have a single episode" if (batch.group_sizes == 1).any() else ""
+        raise UserError(f"{formula.label} returned advantages that are not finite{lone}")
     return advantages if len(advantages) == len(rewards) else batch.for_each_action(advantages)
 
 
-def _critic_weights(batch: Batch, scores: Tensor, predicted: Tensor, config: Config) -> Tensor:
+def _critic_weights(batch: Batch, scores: Tensor, predicted_stds: Tensor, config: Config) -> Tensor:
     weights = torch.ones_like(scores)
     if config.critic.noise_normalize:
-        _, weights = return_noise(batch, scores, predicted, config)
+        _, weights = return_noise(batch, scores, predicted_stds, config)
     return batch.for_each_action(weights.to(batch.rewards.dtype))
 
 
-def return_noise(batch: Batch, scores: Tensor, predicted: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-    """[episodes] The spread of each one's prompt, and its weight. Both are 1 for those that the critic drops."""
-    kept = batch.episode_mask(without_truncated=config.critic.filter_truncated)
-    groups, spreads, weights = batch.groups[kept], torch.ones_like(scores), torch.ones_like(scores)
-    spreads[kept] = predicted[kept].double() if config.predicts_spread else group_spreads(scores[kept], groups)
-    weights[kept] = noise_weights(spreads[kept], groups, config.std_floor)
-    return spreads, weights
+def has_return_std(batch: Batch, config: Config) -> Tensor:
+    """[episodes] False where a standard deviation would have to be measured on a group of one."""
+    return batch.episode_mask() if config.predicts_spread else batch.group_sizes > 1
+
+
+def return_noise(batch: Batch, scores: Tensor, predicted_stds: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """[episodes] The standard deviation of the returns for each one's prompt, and its weight.
+
+    Both are 1 for an episode that the critic drops, or that has no standard deviation. That is the mean weight,
+    whereas the 0 of a single score would earn the largest.
+    """
+    weighted = batch.episode_mask(without_truncated=config.critic.filter_truncated) & has_return_std(batch, config)
+    groups = batch.groups[weighted]
+    stds = torch.ones_like(scores)
+    weights = torch.ones_like(scores)
+    stds[weighted] = (
+        predicted_stds[weighted].double() if config.predicts_spread else group_stds(scores[weighted], groups)
+    )
+    weights[weighted] = noise_weights(stds[weighted], groups, _std_floors(batch, config)[weighted])
+    return stds, weights
+
+
+def _std_floors(batch: Batch, config: Config) -> Tensor:
+    """[episodes] The default is what a full group can resolve, and goes with one over the root of the group's size."""
+    sizes = batch.group_sizes.double()
+    if config.critic.std_floor or config.predicts_spread:
+        return torch.full_like(sizes, config.std_floor)
+    return config.std_floor * (config.rollout.samples_per_prompt / sizes).sqrt()
 
 
 def overlong_penalties(batch: Batch, config: Config) -> Tensor:
     """[episodes] DAPO's: from 0 where the buffer begins, to the whole penalty at the length limit."""
     lengths = batch.episode_action_counts + batch.observation_tokens  # as the limit counts them
-    share, used = config.advantage.overlong_buffer_fraction, lengths.double() / config.rollout.max_response_tokens
+    share = config.advantage.overlong_buffer_fraction
+    used = lengths.double() / config.rollout.max_response_tokens
     return config.advantage.overlong_penalty * ((used - 1) / share + 1).clamp(0, 1) if share else torch.zeros_like(used)
 
 
@@ -119,12 +143,13 @@ def whiten(advantages: Tensor, counted: Tensor) -> Tensor:
     return (advantages - float(sample.mean())).div_(math.sqrt(float(sample.var(ddof=1)) + 1e-8))
 
 
-def group_spreads(rewards: Tensor, groups: Tensor) -> Tensor:
-    """[episodes] The population std of the rewards in each one's group."""
+def group_stds(rewards: Tensor, groups: Tensor) -> Tensor:
+    """[episodes] The population standard deviation of the rewards in each one's group."""
     return group_statistic(partial(torch.std, correction=0), rewards, groups)
 
 
-def noise_weights(spreads: Tensor, groups: Tensor, std_floor: float) -> Tensor:
-    """[episodes] One over the floored spread, scaled to average 1 over groups."""
-    weights, sizes = 1 / spreads.clamp(min=std_floor), groups.bincount()[groups]
+def noise_weights(stds: Tensor, groups: Tensor, std_floor: float | Tensor) -> Tensor:
+    """[episodes] One over the floored standard deviation, scaled to average 1 over groups, whatever their sizes."""
+    weights = 1 / torch.maximum(stds, torch.as_tensor(std_floor, dtype=stds.dtype))
+    sizes = groups.bincount()[groups]
     return weights / ((weights / sizes).sum() / len(groups.unique()))

@@ -1,7 +1,7 @@
 """The critic losses. Each takes one response's tensors and gives a loss for each action.
 
 A categorical head has `logits` of [actions, bins], for the evenly spaced values in `centers`. Its losses are
-cross-entropies that differ in how they spread a return over the bins.
+cross-entropies that differ in how they distribute a return over the bins.
 """
 
 import math

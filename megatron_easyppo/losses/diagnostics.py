@@ -6,7 +6,7 @@ from torch import Tensor
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
-from megatron_easyppo.losses.advantages import Targets, group_spreads, overlong_penalties
+from megatron_easyppo.losses.advantages import Targets, group_stds, overlong_penalties
 
 # The advantage's sign, and the way that the ratio has moved from 1.
 _QUADRANTS = ("positive_up", "positive_down", "negative_up", "negative_down")
@@ -33,11 +33,9 @@ def quadrant_metrics(counts: dict[str, Tensor]) -> dict[str, float]:
 
 
 def advantage_metrics(batch: Batch, targets: Targets, config: Config) -> dict[str, float]:
-    succeeded, sums, metrics = (
-        batch.successes(config.task.reward_range),
-        batch.sum_by_episode(targets.raw_advantages),
-        {},
-    )
+    succeeded = batch.successes(config.task.reward_range)
+    sums = batch.sum_by_episode(targets.raw_advantages)
+    metrics = {}
     for outcome, episodes in {"success": succeeded, "failure": ~succeeded}.items():
         if episodes.any():
             mean = sums[episodes].double().sum() / batch.episode_action_counts[episodes].sum()
@@ -52,12 +50,18 @@ def advantage_metrics(batch: Batch, targets: Targets, config: Config) -> dict[st
 def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Config) -> dict[str, float]:
     """Of the values before the update, on the episodes that the critic trains on."""
     lowest, highest = config.task.reward_range
-    (start, end), rounding = config.value_support, 1e-5 * (highest - lowest)
+    start, end = config.value_support
+    rounding = 1e-5 * (highest - lowest)
     outcomes = ((batch.episode_rewards - lowest) / (highest - lowest)).clamp(0, 1).tolist()
-    all_values, all_returns = batch.by_episode(targets.values), batch.by_episode(targets.returns)
-    moments, gaps, squared_gaps, outside = np.zeros((2, 2)), np.zeros(_CALIBRATION_BINS), 0.0, 0
+    all_values = batch.by_episode(targets.values)
+    all_returns = batch.by_episode(targets.returns)
+    moments = np.zeros((2, 2))  # the sum and the sum of squares, of the errors and of the returns
+    gaps = np.zeros(_CALIBRATION_BINS)
+    squared_gaps = 0.0
+    outside = 0
     for episode in episodes.nonzero()[:, 0].tolist():
-        values, returns = all_values[episode].numpy(), all_returns[episode].numpy().astype(float)
+        values = all_values[episode].numpy()
+        returns = all_returns[episode].numpy().astype(float)
         moments += [(series.sum(), np.square(series).sum()) for series in (returns - values, returns)]
         predictions = ((values - lowest) / (highest - lowest)).clip(0, 1)
         bins = np.minimum((predictions * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
@@ -71,18 +75,20 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
         # 1 for a perfect critic, 0 for a constant one, and 0 when the returns have no variance to explain.
         "critic/explained_variance": float(1 - unexplained / variance) if variance > 1e-10 else 0.0,
         "critic/brier_score": squared_gaps / actions,
-        # The gap between mean forecast and mean outcome in equal bins of the forecast, weighted by the bins' sizes.
+        # The gap between mean prediction and mean outcome in equal bins of the prediction, weighted by their sizes.
         "critic/calibration_error": float(np.abs(gaps).sum() / actions),
     }
     if config.value_bins:
-        metrics |= {"critic/targets_outside_support": outside} | _spread_metrics(batch, targets.predicted_stds)
+        metrics |= {"critic/targets_outside_support": outside} | _predicted_std_metrics(batch, targets.predicted_stds)
     return metrics
 
 
-def _spread_metrics(batch: Batch, predicted: Tensor) -> dict[str, float]:
-    """How well the critic foresees the spread of each prompt's rewards, where there are groups to tell."""
-    metrics = {"critic/predicted_spread": float(predicted.mean())} if len(predicted) else {}
-    if metrics and len(batch.groups.unique()) < len(batch.groups):
-        both = torch.stack([predicted, group_spreads(batch.episode_rewards, batch.groups)]).double()
-        metrics["critic/spread_error"] = float(both.diff(dim=0).abs().mean())
+def _predicted_std_metrics(batch: Batch, predicted: Tensor) -> dict[str, float]:
+    """How well the critic predicts the standard deviation of each prompt's rewards, where a group can measure it."""
+    if not len(predicted):
+        return {}
+    metrics = {"critic/predicted_spread": float(predicted.mean())}
+    if (measurable := batch.group_sizes > 1).any():
+        errors = predicted.double() - group_stds(batch.episode_rewards, batch.groups)
+        metrics["critic/spread_error"] = float(errors[measurable].abs().mean())
     return metrics

@@ -1,6 +1,7 @@
 """The advantage estimators. Each sees the whole batch, and gives a number for each action or for each episode.
 
 `rewards` and `values` are [actions], of episodes laid end to end. `scores`, `groups` and `lengths` are [episodes].
+Groups may differ in size, down to a single episode.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +34,8 @@ def vtrace(
     rewards: Tensor, values: Tensor, lengths: Tensor, ratios: Tensor, gamma: float, lambda_: float, caps: list[float]
 ) -> tuple[Tensor, Tensor]:
     """The advantages, and the critic's targets. `ratios` are the trainer's probabilities over the sampler's."""
-    advantages, targets = [], []
+    advantages = []
+    targets = []
     for reward, value, ratio in zip(
         *(x.double().split(lengths.tolist()) for x in (rewards, values, ratios)), strict=True
     ):
@@ -49,7 +51,9 @@ def dr_grpo(scores: Tensor, groups: Tensor) -> Tensor:
 
 
 def grpo(scores: Tensor, groups: Tensor) -> Tensor:
-    return dr_grpo(scores, groups) / (group_statistic(torch.std, scores, groups) + 1e-6)
+    """An episode alone in its group is its own baseline: its advantage is 0, as in a group of equal scores."""
+    stds = group_statistic(lambda own: own.std(correction=1 if len(own) > 1 else 0), scores, groups)
+    return dr_grpo(scores, groups) / (stds + 1e-6)
 
 
 def batch_centered(scores: Tensor) -> Tensor:
@@ -75,7 +79,8 @@ def _discounted_sums(terms: Tensor, discount: float | Tensor) -> Tensor:
     """sums[t] = terms[t] + discount[t] * sums[t + 1], in log2(length) passes that each double the horizon."""
     if not isinstance(discount, Tensor) and discount == 1:
         return terms.flip(0).cumsum(0).flip(0)
-    sums, horizon = terms.clone(), 1
+    sums = terms.clone()
+    horizon = 1
     discounts = torch.as_tensor(discount, dtype=terms.dtype).expand_as(terms)[:-1]  # over the horizon
     while horizon < len(sums):
         sums[:-horizon] += discounts * sums[horizon:]

@@ -61,13 +61,16 @@ def check_formulas(config: Config) -> None:
     if config.critic.loss and not config.value_bins:
         formula = critic_loss(config)
         formula.require_gradient(formula({"actions": 5}, values=trained, old_values=given, returns=-given), "values")
-    formula, example = policy_loss(config), dict.fromkeys(_POLICY_INPUTS, given) | {"logprobs": trained}
+    formula = policy_loss(config)
+    example = dict.fromkeys(_POLICY_INPUTS, given) | {"logprobs": trained}
     failure, success = (formula({"actions": 5}, **example | {"advantages": sign * given}) for sign in (1, -1))
     formula.require_gradient(failure + success, "logprobs")
 
 
 def policy_objective(config: Config, batch: Batch, mini_batch: Tensor, targets: PolicyTargets) -> Objective:
-    actor, formula, lengths = config.actor, policy_loss(config), batch.episode_action_counts.double()
+    actor = config.actor
+    formula = policy_loss(config)
+    lengths = batch.episode_action_counts.double()
     denominators = {
         "token_mean": lengths[mini_batch].sum().expand_as(lengths),
         "sequence_mean": lengths * mini_batch.sum(),
@@ -78,8 +81,10 @@ def policy_objective(config: Config, batch: Batch, mini_batch: Tensor, targets: 
     imitation_weights = imitation[batch.segment_episodes].tolist()
 
     def terms(outputs: Tensor, segment: int) -> Terms:
-        span, (logprobs, entropy) = batch.segment_spans[segment], outputs.unbind(-1)
-        advantages, sampler = targets.advantages[span], targets.sampler_logprobs[span]
+        span = batch.segment_spans[segment]
+        logprobs, entropy = outputs.unbind(-1)
+        advantages = targets.advantages[span]
+        sampler = targets.sampler_logprobs[span]
         old = logprobs.detach() if targets.old_logprobs is None else targets.old_logprobs[span]
         inputs = dict(zip(_POLICY_INPUTS, (logprobs, old, sampler, advantages, entropy), strict=True))
         losses = formula({"actions": len(logprobs)}, **inputs) + 0 * logprobs  # a gate may return plain zeros
@@ -101,7 +106,8 @@ def policy_objective(config: Config, batch: Batch, mini_batch: Tensor, targets: 
 
 def critic_objective(config: Config, batch: Batch, mini_batch: Tensor, targets: Targets) -> Objective:
     """The noise weights scale the losses but not the denominator."""
-    formula, centers = critic_loss(config), targets.returns.new_tensor(config.value_bins)
+    formula = critic_loss(config)
+    centers = targets.returns.new_tensor(config.value_bins)
     action_count = int(batch.episode_action_counts[mini_batch].sum())
 
     def terms(outputs: Tensor, segment: int) -> Terms:

@@ -28,7 +28,8 @@ def ppo_loss(
 
 def abc_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, abc_bounds: list[float]) -> Tensor:
     """Unlike PPO, it also clips a ratio that has moved against its advantage."""
-    ratio, (e1, e2, e3, e4) = ratio_of(logprobs, old_logprobs), abc_bounds
+    ratio = ratio_of(logprobs, old_logprobs)
+    e1, e2, e3, e4 = abc_bounds
     return -advantages * torch.where(advantages > 0, ratio.clamp(1 - e2, 1 + e1), ratio.clamp(1 - e4, 1 + e3))
 
 

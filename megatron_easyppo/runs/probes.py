@@ -25,6 +25,8 @@ class PromptGradient:
 
 
 def save_probe(run: RunFolder, step: int, prompts: list[PromptGradient]) -> None:
+    if not prompts:  # every group had a single episode
+        return
     with writing(str(run.probe(step))):
         write_lines(run.probe(step), map(asdict, prompts))
     log.info("step %d: the critic's gradient is dominated %s; %s", step, *(describe(prompts, w) for w in (False, True)))
@@ -42,7 +44,7 @@ def dominating(prompts: list[PromptGradient], weighted: bool) -> list[tuple[Prom
 
 
 def correlation(prompts: list[PromptGradient], weighted: bool) -> float | None:
-    """Spearman's, between the spread of returns and the norm. None if either does not vary."""
+    """Spearman's, between the standard deviation of the returns and the norm. None if either does not vary."""
     try:
         return statistics.correlation(
             [prompt.return_std for prompt in prompts], [prompt.norm(weighted) for prompt in prompts], method="ranked"

@@ -41,9 +41,12 @@ class Network:
         trainable: bool = True,
     ) -> None:
         architecture = folder.architecture
-        hf, family = architecture.hf, architecture.family
+        hf = architecture.hf
+        family = architecture.family
         is_policy = isinstance(head, PolicyHead)
-        self.head, self.groups, self.config = head, groups, config
+        self.head = head
+        self.groups = groups
+        self.config = config
         self.device = torch.device(torch.cuda.current_device())
         self.rows = family.critic_rows(hf, head.bins) if isinstance(head, ValueHead) else family.policy_rows(hf)
         self.modules = build_chunks(architecture, config, groups, tied=is_policy and hf.tie_word_embeddings)
@@ -139,7 +142,8 @@ class Network:
         """Where gradients are enabled, `finish` returns a loss, and the backward pass follows."""
         for chunk in self.chunks if torch.is_grad_enabled() else ():
             chunk.zero_grad_buffer()
-        pp, micro_batches = self.groups.pp, MicroBatches(batch, episodes, self._split, self.device)
+        pp = self.groups.pp
+        micro_batches = MicroBatches(batch, episodes, self._split, self.device)
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
             micro = next(remaining)

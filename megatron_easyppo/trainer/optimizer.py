@@ -30,8 +30,10 @@ class _Share:
     def __init__(self, distributed: DistributedOptimizer, parameter: Tensor, offload: bool) -> None:
         group, index = distributed.model_param_group_index_map[parameter]
         span = distributed._get_model_param_range_map(parameter)["param"]
-        self.parameter, self.span = parameter, slice(span.start, span.end)
-        self.adam, self.group = distributed.optimizer, distributed.optimizer.param_groups[group]
+        self.parameter = parameter
+        self.span = slice(span.start, span.end)
+        self.adam = distributed.optimizer
+        self.group = distributed.optimizer.param_groups[group]
         self.main = self.group["params"][index]
         self.offload = HostOffload(self._tensors, offload)
 
@@ -55,10 +57,13 @@ class _Share:
 
 class Optimizer:
     def __init__(self, name: str, network: Network, config: UpdateConfig) -> None:
-        self.name, self.network, self.config = name, network, config
+        self.name = name
+        self.network = network
+        self.config = config
         self.updates = 0  # rollout steps in which this model has trained; the warm-up counts these
         self.adam_steps = 0  # one for each mini-batch whose gradient was applied
-        offload, self._state_stays_away = network.config.offload, network.config.offload_optimizer
+        offload = network.config.offload
+        self._state_stays_on_host = network.config.offload_optimizer
         self._gradients = HostOffload(
             lambda: (shard.parameter.main_grad for shard in network.shards),  # type: ignore[attr-defined]
             offload,
@@ -86,7 +91,7 @@ class Optimizer:
         for group in self._chain.param_groups:
             group["fused"] = True  # for torch's AdamW; Transformer Engine's is always fused
         self.shares = {
-            parameter: _Share(distributed, parameter, offload or self._state_stays_away)
+            parameter: _Share(distributed, parameter, offload or self._state_stays_on_host)
             for distributed in self._chain.chained_optimizers
             for parameter in distributed.model_param_group_index_map
         }
@@ -98,7 +103,7 @@ class Optimizer:
         A RunError, such as a refused gradient, offloads it as a normal end does. After any other error the GPU may no
         longer answer, so nothing is moved.
         """
-        state = [] if self._state_stays_away else [share.offload for share in self.shares.values()]
+        state = [] if self._state_stays_on_host else [share.offload for share in self.shares.values()]
         with ExitStack() as stack:
             for offload in (self.network.offload, self._gradients, *state):
                 stack.enter_context(offload.on_device())
@@ -113,8 +118,8 @@ class Optimizer:
         warmup = self.config.lr_warmup_steps
         return self.config.lr * (min(1, self.updates / warmup) if warmup else 1)
 
-    def measure(self) -> float:
-        """The norm of the network's gradient, which is then dropped."""
+    def discard_gradient(self) -> float:
+        """Drop the network's gradient without applying it. Returns its norm."""
         self._chain.prepare_grads()
         norm = self._chain.get_grad_norm()
         self._chain.zero_grad()
@@ -137,7 +142,7 @@ class Optimizer:
             clip_grad_by_total_norm_fp32(mains, self.config.max_grad_norm, norm)
         for group in self._chain.param_groups:
             group["lr"] = self.lr
-        if self._state_stays_away:
+        if self._state_stays_on_host:
             for share in self.shares.values():
                 share.step_alone(self.adam_steps)
             for chunk in self.network.chunks:
@@ -171,7 +176,8 @@ class Optimizer:
         """
         pieces = []
         for index, shard in enumerate(self.network.shards):
-            replicas, share = self.replicas(shard), self.shares.get(shard.parameter)
+            replicas = self.replicas(shard)
+            share = self.shares.get(shard.parameter)
             writer = index // 2 % replicas.size()  # in pairs, as an MLP's two weights differ in size
             for key, moment in self._stored_tensors(shard):
                 local = torch.zeros(shard.parameter.shape, device=self.network.device)
@@ -190,7 +196,8 @@ class Optimizer:
 
     def restore(self, folder: Path, counters: dict[str, int]) -> None:
         """Only state is restored: every setting comes from the config."""
-        self.updates, self.adam_steps = counters["updates"], counters["adam_steps"]
+        self.updates = counters["updates"]
+        self.adam_steps = counters["adam_steps"]
         for group in self._chain.param_groups:
             group["step"] = self.adam_steps  # where Transformer Engine's and Apex's Adam count
         stored = MegatronWeights(folder)

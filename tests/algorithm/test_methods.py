@@ -1,13 +1,14 @@
 """The overlays on real ranks: their gradients in any layout, their runs and what those store."""
 
 import json
+import math
 import random
 from dataclasses import replace
 from statistics import fmean
 
 import pytest
 from support import formulas, reference, tiny
-from support.batches import uneven_responses
+from support.batches import survivors, uneven_responses
 from support.parity import assert_matches_reference, run_steps
 from support.ranks import OVERLAYS, RankFailed, check_model, cli, config_from, layout, on_ranks, rank_count, train
 from support.runs import assert_same_run
@@ -63,6 +64,21 @@ def test_every_method_has_its_formulas_gradients_in_every_layout(results, model,
     assert_matches_reference(results[method], model, config_from(SMALL | METHODS[method]), batches)
     _, metrics, _ = results[method]
     assert all(report["actor/grad_norm"] > 0.1 for report in metrics)
+
+
+@pytest.fixture(scope="module")
+def after_failures(model, batches):
+    """Groups of 3, 1 and 2; then two lone episodes; then one, so that a rank and most mini-batches have none."""
+    remaining = [survivors(batches[0], [0, 1, 2, 4, 6, 7]), survivors(batches[1], [2, 7]), survivors(batches[0], [4])]
+    return run_in(layout(data=2), METHODS, model, remaining), remaining
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_has_its_formulas_gradients_on_what_failures_leave(after_failures, model, method):
+    results, remaining = after_failures
+    assert_matches_reference(results[method], model, config_from(SMALL | METHODS[method]), remaining)
+    _, metrics, _ = results[method]
+    assert all(math.isfinite(number) for report in metrics for number in report.values())
 
 
 def test_whole_responses_and_bins_survive_context_parallelism(model, batches):

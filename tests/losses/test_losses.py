@@ -8,7 +8,7 @@ from support import formulas
 from support.batches import make_response, to_batch, uneven_responses
 from support.ranks import config_from
 
-from megatron_easyppo.losses.advantages import Targets, compute_targets, group_spreads, noise_weights, whiten
+from megatron_easyppo.losses.advantages import Targets, compute_targets, group_stds, noise_weights, whiten
 from megatron_easyppo.losses.critic import clipped_value_loss
 from megatron_easyppo.losses.diagnostics import critic_metrics
 from megatron_easyppo.losses.estimators import gae
@@ -70,7 +70,7 @@ def test_truncated_responses_count_in_whitening_unless_both_models_drop_them():
 def test_noise_weights_of_groups_with_0_1_and_8_successes_in_16():
     rewards = torch.tensor([1.0 if sample < successes else -1.0 for successes in (0, 1, 8) for sample in range(16)])
     groups = torch.arange(3).repeat_interleave(16)
-    weights = noise_weights(group_spreads(rewards, groups), groups, std_floor=0.25)
+    weights = noise_weights(group_stds(rewards, groups), groups, std_floor=0.25)
     expected = torch.tensor([1.698372, 0.877035, 0.424593]).repeat_interleave(16)
     torch.testing.assert_close(weights, expected)
 

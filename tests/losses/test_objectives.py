@@ -1,14 +1,16 @@
 """Every loss and estimator against a float64 loop, in value and gradient, on seeded random batches."""
 
+import math
 import random
+from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
 import pytest
 import torch
 from support import formulas
-from support.batches import make_response, to_batch
-from support.ranks import config_from
+from support.batches import make_response, survivors, to_batch
+from support.ranks import OVERLAYS, config_from
 
 from megatron_easyppo.losses.advantages import compute_targets
 from megatron_easyppo.losses.critic import CRITIC_LOSSES, expected_values
@@ -48,7 +50,7 @@ def batch_of(rows):
 
 
 def total(objective, batch, selected, outputs):
-    segments = selected[batch.segment_episodes].nonzero()[:, 0].tolist()
+    segments = batch.segments(selected)
     return [objective(outputs[batch.segment_spans[segment]], segment) for segment in segments]
 
 
@@ -86,6 +88,58 @@ def test_estimators(estimator):
             torch.testing.assert_close(getattr(targets, field), flat(rows, field), **EXACT)
         weights = [row.weight for row in rows for _ in row.old if has_critic]
         assert targets.critic_weights.tolist() == pytest.approx(weights, abs=1e-9)
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_targets_and_their_metrics_on_what_failures_leave(overlay):
+    config = config_from(COMMON | {"overlay": overlay})
+    for rng in map(random.Random, range(30)):
+        whole = random_rows(rng, paid_early=True)
+        indices = sorted(rng.sample(range(len(whole)), rng.randint(3, 10)))
+        responses = survivors([row.response for row in whole], indices)
+        rows = [replace(whole[index], response=response) for index, response in zip(indices, responses, strict=True)]
+        batch = batch_of(rows)
+        values = flat(rows, "values") if config.critic.loss else None
+        targets = compute_targets(batch, values, config, ratios=(flat(rows, "old") - batch.sampler_logprobs).exp())
+        formulas.fill_targets(config, rows)
+        torch.testing.assert_close(targets.advantages, flat(rows, "advantages"), **EXACT)
+        metrics = advantage_metrics(batch, targets, config)
+        if config.critic.loss:
+            torch.testing.assert_close(targets.returns, flat(rows, "returns"), **EXACT)
+            assert targets.critic_weights.tolist() == pytest.approx([row.weight for row in rows for _ in row.old])
+            metrics |= critic_metrics(batch, batch.episode_mask(), targets, config)
+        assert all(map(math.isfinite, metrics.values()))
+
+
+def one_action_each(groups):
+    rng = random.Random(0)
+    return to_batch([make_response(rng, n, reward, False, [1, 1]) for n, own in enumerate(groups) for reward in own])
+
+
+@pytest.mark.parametrize(("estimator", "advantage"), [("grpo", 0.5**0.5), ("dr_grpo", 0.5)])
+def test_an_episode_alone_in_its_group_has_no_advantage(estimator, advantage):
+    targets = compute_targets(one_action_each([[1.0], [1.0, 0.0]]), None, config_from({"overlay": estimator}))
+    assert targets.advantages.tolist() == pytest.approx([0, advantage, -advantage], rel=1e-5)
+
+
+@pytest.mark.parametrize("samples_per_prompt", [16, 64])
+@pytest.mark.parametrize(
+    ("std_floor", "weights"), [("null", [1, 12 / 7, 6 / 7, 3 / 7]), (0.25, [1, 12 / 10, 12 / 10, 6 / 10])]
+)
+def test_a_lone_episode_has_the_mean_weight_and_a_small_group_a_higher_floor(std_floor, weights, samples_per_prompt):
+    """The default floors for 16 and for 4 rewards from 0 to 1 are 1/8 and 1/4. The last group's deviation is 1/2."""
+    batch = one_action_each([[1.0], [1.0] * 16, [1.0] * 4, [1.0, 0.0]])
+    config = config_from({"critic.std_floor": std_floor, "rollout.samples_per_prompt": samples_per_prompt})
+    found = compute_targets(batch, torch.zeros(23), config).critic_weights
+    assert found.tolist() == pytest.approx([weights[group] for group in batch.groups])
+
+
+def test_a_predicted_standard_deviation_weighs_a_lone_episode_but_is_not_judged_by_it():
+    config = config_from({"overlay": "easyppo_hl_gauss", "critic.spread": "predicted"})
+    batch = one_action_each([[1.0], [1.0, 0.0]])
+    targets = compute_targets(batch, torch.zeros(3), config, predicted_stds=torch.tensor([0.2, 0.4, 0.4]))
+    assert targets.critic_weights.tolist() == pytest.approx([4 / 3, 2 / 3, 2 / 3])
+    assert critic_metrics(batch, batch.episode_mask(), targets, config)["critic/spread_error"] == pytest.approx(0.1)
 
 
 def test_vtrace_matches_the_papers_recursion():

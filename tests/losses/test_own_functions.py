@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.batches import to_batch, uneven_responses
+from support.batches import survivors, to_batch, uneven_responses
 from support.ranks import config_from
 
 from megatron_easyppo.errors import UserError
@@ -82,3 +82,12 @@ def test_the_manuals_examples_work():
     assert len(settings) == 3
     leave_one_out = use(settings).raw_advantages
     assert leave_one_out[[0, 5]].tolist() == [1, -0.5]
+    alone = to_batch(survivors(uneven_responses(), [0]))
+    assert not compute_targets(alone, torch.zeros(5), config_from(settings)).raw_advantages.any()
+
+
+def test_an_estimator_that_cannot_take_a_group_of_one_is_told_so():
+    Path("own.py").write_text("def f(scores, groups): return scores / (groups.bincount()[groups] - 1)")
+    config = config_from({"overlay": "grpo", "advantage.estimator": "own:f"})
+    with pytest.raises(UserError, match="not finite: in this batch some groups have a single episode"):
+        compute_targets(to_batch(survivors(uneven_responses(), [0, 3, 4])), None, config)

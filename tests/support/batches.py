@@ -1,6 +1,7 @@
 """Hand-made batches with the awkward cases in them."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -34,6 +35,12 @@ def uneven_responses(seed=0):
     for first, second, count in [(0, 1, 5), (0, 2, 1), (4, 5, 6), (6, 7, 2)]:
         responses[second].segments[0][0][:count] = responses[first].segments[0][0][:count]
     return responses
+
+
+def survivors(responses, indices):
+    """The batch that remains when all other episodes have failed. Its groups are numbered from 0 again."""
+    groups = sorted({responses[index].group for index in indices})
+    return [replace(responses[index], group=groups.index(responses[index].group)) for index in indices]
 
 
 def to_batch(responses, dtype=torch.float32):

@@ -76,6 +76,8 @@ def raw_advantages(config, row, rows):
         return gae(rewards, row.values, options.gamma, adaptive if options.estimator == "vapo" else options.lambda_)
     peers = [r for r in rows if options.estimator == "batch_centered" or r.response.group == row.response.group]
     totals = [sum(token_rewards(config, peer)) for peer in peers]
+    if len(peers) == 1:
+        return [0.0] * len(rewards)
     scale = statistics.stdev(totals) + 1e-6 if options.estimator == "grpo" else 1
     return [(sum(rewards) - statistics.mean(totals)) / scale] * len(rewards)
 
@@ -96,15 +98,23 @@ def fill_targets(config, rows):
         for row in rows:
             row.advantages = [(advantage - mean) / scale for advantage in row.raw_advantages]
     if critic.noise_normalize:
-        (lowest, highest), groups = config.task.reward_range, {}
-        for row in kept(rows, critic.filter_truncated):
-            groups.setdefault(row.response.group, []).append(score(config, row.response))
-        floor = critic.std_floor or (highest - lowest) / (2 * math.sqrt(config.rollout.samples_per_prompt))
-        inverse = {group: 1 / max(statistics.pstdev(scores), floor) for group, scores in groups.items()}
+        fill_weights(config, rows)
+
+
+def fill_weights(config, rows):
+    """A response that is alone in its group keeps the weight 1, unless the critic predicts its standard deviation."""
+    critic, (lowest, highest) = config.critic, config.task.reward_range
+    trained, inverse = kept(rows, critic.filter_truncated), {}
+    for row in trained:
+        group = row.response.group
+        size = sum(other.response.group == group for other in rows)
         if critic.spread == "predicted":
-            floor = critic.std_floor or (highest - lowest) / 8
-            inverse = {row.response.group: 1 / max(row.spread, floor) for row in kept(rows, critic.filter_truncated)}
-        for row in kept(rows, critic.filter_truncated):
+            inverse[group] = 1 / max(row.spread, critic.std_floor or (highest - lowest) / 8)
+        elif size > 1:
+            std = statistics.pstdev(score(config, other.response) for other in trained if other.response.group == group)
+            inverse[group] = 1 / max(std, critic.std_floor or (highest - lowest) / (2 * math.sqrt(size)))
+    for row in trained:
+        if row.response.group in inverse:
             row.weight = inverse[row.response.group] / statistics.fmean(inverse.values())
 
 

@@ -41,16 +41,20 @@ class Response:
 
 
 def saved_responses(lines, samples_per_prompt):
-    """From a run's rollouts/step_*.jsonl."""
+    """From a run's rollouts/step_*.jsonl. A failed episode has a null reward and is skipped, as is an empty group."""
     responses = []
+    group_numbers = {}
     for index, line in enumerate(lines):
+        if line["reward"] is None:
+            continue
+        group = group_numbers.setdefault(index // samples_per_prompt, len(group_numbers))
         parts = [line, *line["later_segments"]]
         segments = [
             (p["prompt_tokens"] + p["response_tokens"], [0] * len(p["prompt_tokens"]) + p["action_mask"]) for p in parts
         ]
         logprobs, rewards = ([number for part in parts for number in part[key]] for key in ("logprobs", "rewards"))
         outcome = line["reward"], line["truncated"]
-        responses.append(Response(segments, index // samples_per_prompt, *outcome, logprobs, dict(enumerate(rewards))))
+        responses.append(Response(segments, group, *outcome, logprobs, dict(enumerate(rewards))))
     return responses
 
 
