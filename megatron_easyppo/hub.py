@@ -6,15 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import repo_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, repo_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
 from megatron_easyppo.errors import UserError
 
 log = logging.getLogger(__name__)
-
-_ANSWER_SECONDS = 15
 
 
 class HubUnavailable(UserError):
@@ -80,7 +78,7 @@ def _fetch(name: str, kind: str, patterns: list[str], revision: str | None) -> P
         disable_progress_bars()
     try:
         # A download's own first request has no timeout, and would wait for ever on a proxy that stays silent.
-        repo_info(name, repo_type=kind, revision=revision, timeout=_ANSWER_SECONDS)
+        repo_info(name, repo_type=kind, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return Path(snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=patterns))
     except RevisionNotFoundError:
         raise UserError(f"it has no branch, tag or commit named {revision}") from None

@@ -27,14 +27,19 @@ from megatron_easyppo.weights.storage import in_buckets, write_for_export
 
 log = logging.getLogger(__name__)
 
-_SHARD_BYTES = 2**29
 _M_MMAP_THRESHOLD = -3
 
 
-def convert(source: ModelFolder, destination: Path, verify: Callable[[Path, ModelFolder], None] | None = None) -> None:
+def convert(
+    source: ModelFolder,
+    destination: Path,
+    verify: Callable[[Path, ModelFolder], None] | None = None,
+    shard_bytes: int = 2**29,
+) -> None:
     """To the other format. The destination appears whole or not at all, and nothing is overwritten.
 
     `verify` is given the model in Hugging Face's format and in Megatron's, and raises to refuse the result.
+    `shard_bytes` is the size of an export's safetensors files, each of which is held in memory whole.
     """
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} already exists and is not an empty folder")
@@ -55,7 +60,7 @@ def convert(source: ModelFolder, destination: Path, verify: Callable[[Path, Mode
         if source.manifest is None:
             _write_megatron(source, staged)
         else:
-            _write_hugging_face(source, staged, source.manifest["dtype"])
+            _write_hugging_face(source, staged, source.manifest["dtype"], shard_bytes)
             if "step" in source.manifest and not source.has_value_head:
                 _declare_stop_tokens(source, staged)
         if verify:
@@ -98,7 +103,7 @@ def _write_megatron(source: ModelFolder, folder: Path) -> None:
     write_checksums(folder, pattern="actor/*")
 
 
-def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None) -> None:
+def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, shard_bytes: int) -> None:
     """A checkpoint's fp32 weights are cast to the `dtype` it was trained in; a converted folder's keep their own."""
     hf, stored = source.architecture.hf, source.weights
 
@@ -109,7 +114,7 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None) ->
                 yield name.replace(source.architecture.family.prefix, source.tensor_prefix, 1), part
 
     tensors = stacked(trained(), hf.num_experts) if stored.stacked_experts else trained()
-    _write_shards(chain(tensors, stored.untrained()), folder)
+    _write_shards(chain(tensors, stored.untrained()), folder, shard_bytes)
     config = read_json(folder / "config.json")
     if dtype:
         for level in (config, config.get("text_config", {})):
@@ -133,10 +138,10 @@ def _declare_stop_tokens(source: ModelFolder, folder: Path) -> None:
         path.write_text(json.dumps(generation | {"eos_token_id": source.stop_tokens}, indent=2) + "\n")
 
 
-def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, shard_bytes: int) -> None:
     shards: list[tuple[Path, list[str]]] = []
     total_bytes = 0
-    for bucket in in_buckets(tensors, _SHARD_BYTES):
+    for bucket in in_buckets(tensors, shard_bytes):
         path = folder / f"{len(shards)}.safetensors"
         save_file(bucket, path, metadata={"format": "pt"})
         path.chmod((folder / "config.json").stat().st_mode)  # safetensors ignores the umask

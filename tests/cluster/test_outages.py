@@ -95,7 +95,7 @@ def test_a_silent_hub_is_given_up_on_and_cached_data_serves(cache, tmp_path, mon
     snapshot = put_in_cache(cache, "datasets--some--sums", tmp_path / "source")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr(hub, "_ANSWER_SECONDS", 0.2)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
         assert hub.download_data("some/sums", ["*.jsonl"]) == snapshot
         with pytest.raises(UserError, match="timed out"):
             ModelFolder.find("some/other")

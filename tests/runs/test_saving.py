@@ -81,9 +81,11 @@ def test_a_jobs_memory_limit_counts_but_its_page_cache_does_not(tmp_path, member
 
 
 def fail_during_a_slow_save(job):
-    commit, forecast = job.checkpoints._commit, job.critic.predict_values
-    job.checkpoints._commit = lambda *arguments: (time.sleep(3), commit(*arguments))
-    job.critic.predict_values = lambda *given: 1 / 0 if job.critic.optimizer.updates == 2 else forecast(*given)
+    """The leader is still writing step 2's manifest when step 3 fails on every rank."""
+    write_manifest = checkpoints.write_manifest
+    predict_values = job.critic.predict_values
+    checkpoints.write_manifest = lambda *given, **entries: (time.sleep(3), write_manifest(*given, **entries))
+    job.critic.predict_values = lambda *given: 1 / 0 if job.critic.optimizer.updates == 2 else predict_values(*given)
 
 
 def test_a_failure_lets_the_save_under_way_finish(settings):
@@ -141,7 +143,9 @@ def test_every_file_has_one_writer(settings, tmp_path):
 def fill_the_disk_for_step_3s_metrics(job):
     def write(step, metrics):
         if step == 3:
-            job.metrics._run.metrics = Path("/dev/full")
+            file = RunFolder(Path(job.config.run.dir)).metrics
+            file.unlink()
+            file.symlink_to("/dev/full")
         type(job.metrics).write(job.metrics, step, metrics)
 
     if job.metrics:

@@ -19,7 +19,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from megatron_easyppo.commands.convert import compare_logits
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.weights import convert as conversion
 from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.convert import convert
 from megatron_easyppo.weights.families.table import Row
@@ -53,16 +52,16 @@ def copy(tmp_path, model):
         ("qwen3_5_moe_text", False, torch.float32),
     ],
 )
-def test_a_round_trip_returns_every_tensor_and_file(tmp_path, monkeypatch, family, tied, dtype):
+def test_a_round_trip_returns_every_tensor_and_file(tmp_path, family, tied, dtype):
     source = tiny.make_model(tmp_path / "source", family, tied, dtype=dtype)
     tensors = tensors_in(source)
     routers = {name: tensor.float() + 1e-4 for name, tensor in tensors.items() if name.endswith("mlp.gate.weight")}
     save_file(tensors | routers, source / "model.safetensors", metadata={"format": "pt"})
     (source / "preprocessor_config.json").write_text("{}")
-    monkeypatch.setattr(conversion, "_SHARD_BYTES", 100_000)
     convert(ModelFolder(source), tmp_path / "megatron")
-    convert(ModelFolder(tmp_path / "megatron"), export := tmp_path / "export")
+    convert(ModelFolder(tmp_path / "megatron"), export := tmp_path / "export", shard_bytes=100_000)
 
+    assert len(list(export.glob("*.safetensors"))) > 1
     torch.testing.assert_close(tensors_in(export), tensors_in(source), atol=0, rtol=0)
     built = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
     _, report = built.from_pretrained(export, output_loading_info=True)
