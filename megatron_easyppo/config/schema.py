@@ -7,12 +7,10 @@ from typing import Any, Self
 from pydantic import ValidationError, model_validator
 
 from megatron_easyppo.config.dotted import with_settings
+from megatron_easyppo.config.method_sections import ActorConfig, AdvantageConfig, CriticConfig
 from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, settle_method
 from megatron_easyppo.config.problems import describe_problems
 from megatron_easyppo.config.sections import (
-    ActorConfig,
-    AdvantageConfig,
-    CriticConfig,
     DataConfig,
     EvalConfig,
     GuardConfig,
@@ -20,9 +18,9 @@ from megatron_easyppo.config.sections import (
     ParallelConfig,
     RolloutConfig,
     RunConfig,
-    Section,
     TaskConfig,
 )
+from megatron_easyppo.config.values import Section
 from megatron_easyppo.errors import UserError
 
 # A share of the returns' range, on each side: room for a Gaussian around the lowest and the highest return.

@@ -14,7 +14,7 @@ from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig, get_m
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
 
-from megatron_easyppo.config.sections import UpdateConfig
+from megatron_easyppo.config.method_sections import UpdateConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.trainer.network import Network
 from megatron_easyppo.trainer.offload import HostOffload

@@ -1,0 +1,64 @@
+"""The kinds of value that a key can have, and the base of every section."""
+
+import difflib
+import re
+from typing import Annotated
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+)
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Count = Annotated[int, Field(gt=0, le=10**9)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
+# These limits are on what sizes a list in memory or starts processes, where a slip of the finger would fill a node.
+SmallCount = Annotated[int, Field(gt=0, le=2**16)]
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+# vLLM refuses temperatures above 2 and silently raises those below 0.01.
+Temperature = Annotated[float, Field(ge=0.01, le=2)]
+
+
+def one_of(*names: str, own: str = "FUNCTION") -> AfterValidator:
+    """Or the import path of a user's function or class."""
+
+    def check(name: str) -> str:
+        if name in names or ((":" in name or "." in name) and not name.endswith((".py", ":", "."))):
+            return name
+        guess = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name.lower(), names, n=1))
+        raise ValueError(f"must be {', '.join(names)}, FILE.py:{own} or MODULE:{own}{guess}")
+
+    return AfterValidator(check)
+
+
+def _require_http(url: str) -> str:
+    if not re.match(r"https?://[^/\s]+", url):
+        raise ValueError("must begin with http:// or https://, and name a host")
+    return url
+
+
+def _require_increasing(bounds: list[float]) -> list[float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("must be [lowest, highest]")
+    return bounds
+
+
+Url = Annotated[str, AfterValidator(_require_http)]
+Range = Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_require_increasing)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
