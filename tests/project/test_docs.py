@@ -72,6 +72,7 @@ def test_every_key_that_the_manual_names_exists():
         if path.name == "verl.md":
             text = "".join(re.findall(r"^\|.*?\|(.*?)\|", text, re.MULTILINE))
         named = re.findall(rf"`((?:{sections})\.[a-z_.0-9]+)[`=:]", text)
+        named = [key for key in named if not key.startswith(("task.args.", "data.template_args."))]  # the user's own
         assert [key for key in named if key not in known and not key.endswith((".json", ".py", ".sbatch"))] == []
 
 
