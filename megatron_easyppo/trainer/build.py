@@ -67,7 +67,7 @@ def build_chunks(architecture: Architecture, config: ModelConfig, groups: Groups
 def _transformer_config(
     architecture: Architecture, config: ModelConfig, groups: Groups, rope_scale: float
 ) -> TransformerConfig:
-    hf, dtype = architecture.hf, getattr(torch, str(config.dtype))
+    hf, dtype = architecture.hf, getattr(torch, config.dtype)
     return TransformerConfig(
         num_layers=2 * hf.num_hidden_layers,
         is_hybrid_model=True,
