@@ -64,13 +64,13 @@ def packs_and_a_damaged_resume(world, launch):
     from megatron_easyppo.trainer.network import Network
     from megatron_easyppo.trainer.optimizer import Optimizer
 
-    seen, backward = set(), Network.backward
+    seen, backward = set(), Network.forward_backward
 
     def recording(network, batch, episodes, objective):
         seen.add((type(network.head).__name__, int(batch.segment_lengths[episodes].min()), int(episodes.sum())))
         return backward(network, batch, episodes, objective)
 
-    Network.backward = recording
+    Network.forward_backward = recording
     first_job(launch, world)
     Optimizer.restore = lambda *_: None
     with pytest.raises(RunError, match="not those that were saved"):
