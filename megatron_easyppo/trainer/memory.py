@@ -12,7 +12,9 @@ import numpy as np
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.losses.vocab_parallel import tokens_in_a_chunk
+from megatron_easyppo.trainer.reward_model import offloads_reward_model
 from megatron_easyppo.weights.architecture import Architecture
+from megatron_easyppo.weights.classifier import ClassifierFolder
 from megatron_easyppo.weights.families.experts import expert_count, is_expert, shared_expert_size
 from megatron_easyppo.weights.families.table import Row, head_size, layer_types
 
@@ -58,6 +60,12 @@ class Model:
 def trained_models(config: Config, actor: Architecture, critic: Architecture) -> dict[str, Model]:
     models = {"actor": Model(actor, True), "critic": Model(critic, False, config.value_bins)}
     return {name: models[name] for name in config.updates}
+
+
+def reward_model_of(config: Config) -> ClassifierFolder | None:
+    """The reward model that the job's ranks run, if there is one. Only its config.json is read."""
+    name = config.task.local_reward_model
+    return ClassifierFolder.find_config(name) if name and not config.run.replay else None
 
 
 @dataclass(frozen=True)
@@ -130,6 +138,22 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
         )
     weights, gradients, optimizer, working, offloaded = np.repeat(by_stage, stage_ranks, axis=0).T
     return Footprint(weights, gradients, optimizer, working, offloaded, micro_batches)
+
+
+def scoring_bytes(reward_model: ClassifierFolder, config: Config) -> int:
+    """The temporaries of a reward model's fullest batch, for any architecture. Only one layer's exist at a time."""
+    hf, size = reward_model.hf.get_text_config(), number_bytes(config)
+    longest = config.data.max_prompt_tokens + config.rollout.max_response_tokens
+    longest = min(longest, reward_model.max_tokens or longest)
+    tokens = max(longest, config.model.micro_batch_tokens)
+
+    dense = getattr(hf, "intermediate_size", None) or 4 * hf.hidden_size
+    routed = getattr(hf, "num_experts_per_tok", 0) * (getattr(hf, "moe_intermediate_size", dense) + hf.hidden_size)
+    each_token = 3 * size * max(dense, routed) + (4 * size + 8) * hf.hidden_size  # a norm works in fp32
+    each_pair = 1 + size  # the attention mask, as booleans and as numbers
+    if not reward_model.has_fused_attention:  # then each head's scores exist in full, several times over
+        each_pair += 5 * size * hf.num_attention_heads
+    return tokens * (each_token + longest * each_pair)
 
 
 def _passes_in_flight(layout: ParallelConfig, stage: int, micro_batches: int) -> float:
@@ -210,11 +234,19 @@ class TrainerMemory:
     updates: dict[str, np.ndarray]  # on the device, while each model trains
     resting: np.ndarray  # on the device, while neither model trains
     syncing: np.ndarray  # on the device, while the actor's weights are sent
+    scoring: np.ndarray | None  # on the device, while the reward model runs; None if the ranks have none
     host: np.ndarray
     micro_batches: dict[str, int]
 
     @classmethod
-    def of(cls, models: dict[str, Model], config: Config, ranks: int, on_gpu: bool) -> "TrainerMemory":
+    def of(
+        cls,
+        models: dict[str, Model],
+        config: Config,
+        ranks: int,
+        on_gpu: bool,
+        reward_model: ClassifierFolder | None = None,
+    ) -> "TrainerMemory":
         settings, longest = config.model, models["actor"].architecture.longest_sequence(config)
         parts = {name: footprint(model, config, ranks, longest, on_gpu) for name, model in models.items()}
         reference = parts["actor"].weights * bool(config.actor.kl_coef)
@@ -223,6 +255,14 @@ class TrainerMemory:
             return part.weights + part.gradients + part.optimizer * (not settings.offload_optimizer)
 
         resting = sum(map(state, parts.values()), reference) * (not settings.offload)
+        scoring, offloaded_reward_model = None, 0
+        if reward_model:  # every rank has all of it
+            weights = reward_model.parameters * number_bytes(config)
+            scoring = resting + weights + scoring_bytes(reward_model, config)
+            if on_gpu and offloads_reward_model(config):
+                offloaded_reward_model = weights
+            else:
+                resting = resting + weights
         updates = {name: resting + state(part) * bool(settings.offload) + part.working for name, part in parts.items()}
         # A tensor is gathered whole, split into its HF parts and copied, while one bucket fills and another travels.
         sending = 3 * models["actor"].largest_tensor * number_bytes(config)
@@ -231,5 +271,6 @@ class TrainerMemory:
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)
         host += np.max([part.offloaded_activations for part in parts.values()], axis=0)
         host += ADAM_BYTES * max(model.parameters for model in models.values()) / ranks  # a save, one model at a time
+        host += offloaded_reward_model
         syncing = resting + parts["actor"].weights * bool(settings.offload) + sending
-        return cls(updates, resting, syncing, host, {name: part.micro_batches for name, part in parts.items()})
+        return cls(updates, resting, syncing, scoring, host, {name: part.micro_batches for name, part in parts.items()})

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
-from megatron_easyppo.trainer.memory import TrainerMemory, trained_models
+from megatron_easyppo.trainer.memory import TrainerMemory, reward_model_of, trained_models
 from megatron_easyppo.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,9 @@ class MemoryWatch:
         trained = trained_models(
             config, models["actor"].architecture, models.get("critic", models["actor"]).architecture
         )
-        memory = TrainerMemory.of(trained, config, dist.get_world_size(), self._on_gpu)
+        # On a CPU the reward model is already loaded, so it is no part of the process's growth.
+        reward_model = reward_model_of(config) if self._on_gpu else None
+        memory = TrainerMemory.of(trained, config, dist.get_world_size(), self._on_gpu, reward_model)
         self._predicted = {name: peaks.max() for name, peaks in memory.updates.items()}
         self._logged = dict.fromkeys(self._predicted, 0)
         self._before = _process_bytes("VmRSS")

@@ -23,7 +23,7 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import cached, download
 from megatron_easyppo.weights import contents
 from megatron_easyppo.weights.architecture import refuse_custom_code
-from megatron_easyppo.weights.folder import download_weights, has_weights, perhaps_missing
+from megatron_easyppo.weights.folder import download_weights, fetch_config, has_weights, perhaps_missing
 from megatron_easyppo.weights.hf_weights import some_names, weight_files
 from megatron_easyppo.weights.json_files import read_as_transformers_does
 from megatron_easyppo.weights.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, load_tokenizer
@@ -51,6 +51,7 @@ class ClassifierFolder:
         self.hf = _read_config(root)
         try:
             with torch.device("meta"):
+                # It has the model's modules and shapes, and takes no memory.
                 self.outline = AutoModelForSequenceClassification.from_config(self.hf, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"transformers cannot build the reward model of {root / 'config.json'}: {error}") from None
@@ -68,6 +69,15 @@ class ClassifierFolder:
         if with_weights:
             download_weights(name, commit=folder.root.name)
         return folder
+
+    @classmethod
+    def find_config(cls, name: str) -> "ClassifierFolder":
+        """Of a hub model, only the files that say what it is are fetched."""
+        return cls(Path(name) if Path(name).exists() else fetch_config(name))
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.outline.num_parameters()
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -87,6 +97,11 @@ class ClassifierFolder:
         embeddings = getattr(self.outline.base_model, "embeddings", None)
         padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
         return positions if padding is None else positions - padding - 1
+
+    @property
+    def has_fused_attention(self) -> bool:
+        """Whether transformers gives it torch's kernel, which holds no matrix of attention scores."""
+        return self.outline.config._attn_implementation == "sdpa"
 
     @property
     def files(self) -> list[Path]:

@@ -192,6 +192,13 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def fetch_config(name: str) -> Path:
+    """The cache's folder of a hub model, with at least the files that say what the model is."""
+    files = ["config.json", f"*{contents.ADAPTER_CONFIG}"]
+    folder = cached(name, files)
+    return folder if folder and (folder / "config.json").exists() else download(name, files)
+
+
 def download_weights(name: str, commit: str) -> None:
     for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
         if any(download(name, [weights], commit).glob(weights)):

@@ -10,6 +10,7 @@ import transformers
 from support.ranks import cli, config_from
 
 from megatron_easyppo.cluster.nodes import Allocation
+from megatron_easyppo.cluster.placement import place
 from megatron_easyppo.commands.plan import host
 from megatron_easyppo.commands.plan.planner import GIB, Planner, warn_if_an_update_may_not_fit
 from megatron_easyppo.commands.plan.summary import as_text, summarise
@@ -17,6 +18,8 @@ from megatron_easyppo.commands.train import train
 from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.sampling.vllm.cache_size import most_sequences
+from megatron_easyppo.trainer.memory import trained_models
+from megatron_easyppo.weights.folder import ModelFolder
 
 ROOT = Path(__file__).parents[2]
 # Published dimensions, and the parameters that they make.
@@ -84,6 +87,54 @@ def test_the_recipes_fit(public_data, recipe, name):
 def test_the_recipes_for_published_dimensions_fit(folders, recipe, gpu):
     summary = assert_fits_as_the_manual_launches_it(recipe, folders / recipe, gpu)
     assert summary["actor"]["parameters"] == PUBLISHED[recipe][-1]
+
+
+@pytest.fixture
+def rlhf(tmp_path):
+    """The recipe, with the published dimensions of Qwen2.5-7B for its policy and of Qwen3-1.7B for its reward model."""
+    policy = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    transformers.Qwen2Config(num_hidden_layers=28, vocab_size=152064, **policy).save_pretrained(tmp_path / "policy")
+    widths = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16, "num_key_value_heads": 8}
+    head = {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
+    transformers.Qwen3Config(num_hidden_layers=28, **widths, **head).save_pretrained(tmp_path / "reward_model")
+    return ["rlhf", f"model.path={tmp_path / 'policy'}", f"task.reward_model={tmp_path / 'reward_model'}"]
+
+
+def test_the_rlhf_recipe_fits_one_node(rlhf):
+    summary = plan(*rlhf)
+    assert summary["fits"] and summary["hardware"]["nodes"] == 1
+    assert (summary["actor"]["parameters"], summary["reward_model"]["parameters"]) == (7_615_616_512, 1_720_577_024)
+    assert "reward   1,720,577,024 parameters" in as_text(summary)
+
+
+def test_a_reward_model_takes_host_memory_or_else_the_gpus(rlhf):
+    served, weights = "task.reward_model=http://127.0.0.1:8000", 2 * 1_720_577_024
+    local, without = plan(*rlhf), plan(*rlhf[:-1], served)
+    assert "reward_model" not in without and "reward" not in without["gpu_bytes"]
+    assert local["host_bytes"] - without["host_bytes"] == pytest.approx(8 * weights)
+    assert local["gpu_bytes"].pop("reward") > weights + 5 * GIB and local["gpu_bytes"] == without["gpu_bytes"]
+
+    local, without = (plan(*rlhf[:-1], "rollout.placement=separate", last, gpus=16) for last in (rlhf[-1], served))
+    assert local["host_bytes"] == without["host_bytes"]
+    assert local["gpu_bytes"]["critic"] - without["gpu_bytes"]["critic"] == pytest.approx(1.1 * weights)
+
+
+def test_a_reward_model_of_any_architecture_enters_the_verdict(rlhf, tmp_path):
+    widths = {"hidden_size": 8192, "intermediate_size": 32768, "num_hidden_layers": 48}
+    head = {"architectures": ["Gemma2ForSequenceClassification"], "num_labels": 1}
+    transformers.Gemma2Config(**widths, **head).save_pretrained(tmp_path / "large")
+    summary = plan(*rlhf[:-1], f"task.reward_model={tmp_path / 'large'}")
+    assert not summary["layouts"] and [problem[:22] for problem in summary["problems"]] == ["the reward phase needs"]
+
+
+def test_a_starting_job_counts_its_reward_model_in_host_memory(rlhf, model, monkeypatch):
+    config = config_from({"model.path": model})
+    architecture = ModelFolder(model).architecture
+    job = trained_models(config, architecture, architecture), place(config, [0]), 0
+    monkeypatch.setattr(host, "host_memory_limit", lambda: GIB)
+    host.require_host_memory(config, *job)
+    with pytest.raises(UserError, match=r"needs 6.4 GiB of host memory"):
+        host.require_host_memory(config_from({"model.path": model, "task.reward_model": rlhf[-1].split("=")[1]}), *job)
 
 
 def test_a_job_that_does_not_fit_is_given_overrides_that_do(folders):

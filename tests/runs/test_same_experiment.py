@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import tiny
+from support.classifiers import make_classifier
 from support.launching import refusal_of
 from support.ranks import OVERLAYS, RankFailed, config_from, layout, train
 from support.runs import SCHEDULE, STEPS
@@ -194,6 +195,19 @@ def test_a_corpus_may_move_but_not_change(resumable, model, tmp_path):
     assert point.review_fingerprints(*searching("moved.jsonl", "a passage")) == []
     with pytest.raises(UserError, match=r"accept_changes=\[task.corpus\]"):
         point.review_fingerprints(*searching("first.jsonl", "a massage"))
+
+
+def test_other_weights_in_the_reward_models_folder_are_refused(resumable, model, tmp_path):
+    def rewarded_by(seed):
+        folder = make_classifier(tmp_path / "reward_model", seed=seed)
+        config = config_from(resumable | {"task.reward": "null", "task.reward_model": folder})
+        return config, take_fingerprints(config, ModelFolder(model), on_threads)
+
+    point = find(resumable)
+    point.manifest["reward_model"] = rewarded_by(seed=0)[1]["reward_model"]
+    assert point.review_fingerprints(*rewarded_by(seed=0)) == []
+    with pytest.raises(UserError, match=r"(?s)another reward.*accept_changes=\[task.reward_model\]"):
+        point.review_fingerprints(*rewarded_by(seed=1))
 
 
 def with_one_number_changed(model, name, folder):

@@ -3,6 +3,7 @@
 import json
 import os
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -186,6 +187,20 @@ def test_torchs_format_is_read_without_running_its_code(tmp_path):
 def test_a_template_that_cannot_show_an_exchange_is_refused(tmp_path, template, message):
     with pytest.raises(UserError, match=message):
         _open(make_classifier(tmp_path, template=template), with_weights=False)
+
+
+def test_a_hub_model_is_pinned_and_found_offline_unless_its_template_may_be_lost(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commits = tmp_path / "models--some--judge", {"main": "a" * 40, "v1": "b" * 40}
+    (repository / "refs").mkdir(parents=True)
+    for name, commit in commits.items():
+        make_classifier(repository / "snapshots" / commit)
+        (repository / "refs" / name).write_text(commit)
+    assert [_open(name).root.name for name in ("some/judge", "some/judge@v1")] == list(commits.values())
+    (repository / "snapshots" / commits["v1"] / "chat_template.jinja").unlink()
+    with pytest.raises(UserError, match="hf download some/judge --revision v1"):
+        _open("some/judge@v1")
 
 
 def test_limits_beyond_the_reward_models_length_draw_a_warning(folders, caplog):

@@ -4,7 +4,7 @@ from megatron_easyppo.cluster.hardware import host_memory_limit
 from megatron_easyppo.cluster.placement import Placement
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.trainer.memory import GIB, Model, TrainerMemory, sampler_weight_bytes
+from megatron_easyppo.trainer.memory import GIB, Model, TrainerMemory, reward_model_of, sampler_weight_bytes
 
 _PROCESS_BYTES = 5 * GIB  # Python, the CUDA libraries and their buffers
 
@@ -23,7 +23,8 @@ def host_bytes(config: Config, actor: Model, trainer: TrainerMemory, placement: 
 
 def require_host_memory(config: Config, models: dict[str, Model], placement: Placement, node: int) -> None:
     """Otherwise the kernel would end the job without a word, often hours later at its first save."""
-    trainer = TrainerMemory.of(models, config, len(placement.ranks), on_gpu=placement.ranks[0].gpu is not None)
+    on_gpu = placement.ranks[0].gpu is not None
+    trainer = TrainerMemory.of(models, config, len(placement.ranks), on_gpu, reward_model_of(config))
     needed, limit = host_bytes(config, models["actor"], trainer, placement, node), host_memory_limit()
     if needed > limit:
         raise UserError(

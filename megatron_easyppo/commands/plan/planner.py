@@ -14,17 +14,22 @@ from megatron_easyppo.cluster.placement import Placement, fewest_ranks, place, r
 from megatron_easyppo.commands.plan.host import host_bytes
 from megatron_easyppo.config import Config, resolve
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.hub import cached, download
 from megatron_easyppo.runs.checkpoints import find_model
 from megatron_easyppo.sampling.transformers_engine import MAX_ROWS
 from megatron_easyppo.sampling.vllm.cache_size import cache_room, longest_sequence_bytes
 from megatron_easyppo.sampling.vllm.server import gpu_memory_share
 from megatron_easyppo.trainer.layouts import check_critic, check_layout, check_servers
-from megatron_easyppo.trainer.memory import GIB, Model, TrainerMemory, sampler_weight_bytes, trained_models
+from megatron_easyppo.trainer.memory import (
+    GIB,
+    Model,
+    TrainerMemory,
+    reward_model_of,
+    sampler_weight_bytes,
+    trained_models,
+)
 from megatron_easyppo.weights.architecture import Architecture
-from megatron_easyppo.weights.contents import ADAPTER_CONFIG
 from megatron_easyppo.weights.families.experts import expert_count
-from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.folder import ModelFolder, fetch_config
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +71,7 @@ class Planner:
         critic = _architecture(config.critic.path, True) if config.critic.loss and config.critic.path else actor
         self.models = trained_models(config, actor, critic)
         self.actor = self.models["actor"]
+        self.reward_model = reward_model_of(config)
         gpus = gpus or _gpus_needed(config, gpus_per_node)
         self.nodes = [min(gpus_per_node, gpus - first) for first in range(0, gpus, gpus_per_node)]
 
@@ -75,7 +81,9 @@ class Planner:
             check_critic(self.models["critic"].architecture, self.actor.architecture, config)
         check_servers(self.actor.architecture, config.rollout)
         placement = place(config, self.nodes)
-        trainer = TrainerMemory.of(self.models, config, len(placement.ranks), on_gpu=True)
+        trainer = TrainerMemory.of(
+            self.models, config, len(placement.ranks), on_gpu=True, reward_model=self.reward_model
+        )
         share, width = gpu_memory_share(config) * self.capacity, min(config.rollout.widths)
         weights = sampler_weight_bytes(self.actor, config)
         colocated = bool(placement.servers) and config.rollout.placement == "colocated"
@@ -92,6 +100,8 @@ class Planner:
             rollout = _RANK_BYTES + beside + trainer.resting[0] + cache
         updates = {name: peaks.max() for name, peaks in trainer.updates.items()}
         updates["actor"] = max(updates["actor"], trainer.syncing.max())
+        if trainer.scoring is not None:
+            updates["reward"] = trainer.scoring.max()
         phases = {"rollout": rollout} | {name: _with_allowances(peak) + beside for name, peak in updates.items()}
 
         host = max(host_bytes(config, self.actor, trainer, placement, node) for node in range(len(self.nodes)))
@@ -187,7 +197,8 @@ def warn_if_an_update_may_not_fit(
 ) -> None:
     """A starting job is warned and not refused, because its responses may never reach the length limit."""
     beside = _SLEEPING_SERVER_BYTES * (bool(placement.servers) and config.rollout.placement == "colocated")
-    for name, peaks in TrainerMemory.of(models, config, len(placement.ranks), on_gpu=True).updates.items():
+    memory = TrainerMemory.of(models, config, len(placement.ranks), on_gpu=True, reward_model=reward_model_of(config))
+    for name, peaks in memory.updates.items():
         if (needed := _with_allowances(peaks.max()) + beside) > gpu_bytes:
             log.warning(
                 "at the length limit, the %s's update may need %.1f GiB of a GPU that has %.1f. The plan command "
@@ -211,10 +222,7 @@ def _architecture(name: str, critic: bool) -> Architecture:
     """Of a hub model, only the files that say what it is are fetched."""
     if Path(name).exists():
         return find_model(name, critic).architecture
-    files = ["config.json", f"*{ADAPTER_CONFIG}"]
-    if not ((folder := cached(name, files)) and (folder / "config.json").exists()):
-        folder = download(name, files)
-    return ModelFolder(folder, critic).architecture
+    return ModelFolder(fetch_config(name), critic).architecture
 
 
 def _gpus_needed(config: Config, per_node: int) -> int:

@@ -53,6 +53,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
             "nodes": len(planner.nodes),
         },
         **models,
+        **({"reward_model": {"parameters": planner.reward_model.parameters}} if planner.reward_model else {}),
         "rollout": {
             "steps": config.run.steps,
             "prompts_per_step": rollout.prompts_per_step,
@@ -88,6 +89,8 @@ def as_text(summary: dict[str, Any]) -> str:
             f"         {model['updates_per_step']} update(s) a step and {model['updates']} in all, each on "
             f"{model['responses_per_update']:g} responses in {passes} micro-batch(es) a rank",
         ]
+    if "reward_model" in summary:
+        lines += [f"reward   {summary['reward_model']['parameters']:,} parameters; a whole copy on each rank"]
     lines += [
         "",
         f"GPU      {_phases(summary)}",

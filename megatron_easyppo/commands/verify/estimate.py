@@ -4,7 +4,7 @@ from megatron_easyppo.cluster.launcher import Plan
 from megatron_easyppo.commands.verify.phases import Phase
 from megatron_easyppo.config import Config
 from megatron_easyppo.job import is_due
-from megatron_easyppo.trainer.memory import GIB, TrainerMemory
+from megatron_easyppo.trainer.memory import GIB, TrainerMemory, reward_model_of
 
 _TITLES = {
     "start": "start and first weight sync",
@@ -77,7 +77,9 @@ def run_seconds(phases: dict[str, Phase], config: Config, first_step: int, growt
 
 def _planned_bytes(plan: Plan, on_gpus: bool) -> dict[str, float]:
     """For the user's whole batch. The plan has no figure for the phases that never set the peak."""
-    memory = TrainerMemory.of(plan.trained_models, plan.config, len(plan.placement.ranks), on_gpus)
+    memory = TrainerMemory.of(
+        plan.trained_models, plan.config, len(plan.placement.ranks), on_gpus, reward_model_of(plan.config)
+    )
     updates = {f"{name}{suffix}": peaks for name, peaks in memory.updates.items() for suffix in ("", " at the limit")}
     others = {"rollout": memory.resting, "eval": memory.resting, "sync": memory.syncing}
     return {name: by_rank.max() for name, by_rank in (updates | others).items()}
