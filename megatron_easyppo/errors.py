@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Self
 
 
 class RunError(Exception):
@@ -42,6 +43,19 @@ def writing(what: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"cannot write {what}: is the disk or your quota full? The error was: {error}") from None
+
+
+class PostponedError:
+    """A RunError ends the block, but is kept in `error` for the caller to raise later."""
+
+    error: RunError | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        self.error = error if isinstance(error, RunError) else None
+        return self.error is not None
 
 
 def attempt[T](compute: Callable[[], T]) -> T | RunError:

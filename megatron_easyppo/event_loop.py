@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine
-from concurrent.futures import Future
-from functools import cache
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
+from functools import cache, partial
+from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
 
@@ -30,6 +31,50 @@ async def gather[T](*works: Coroutine[Any, Any, T]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def interruptible[T](work: Coroutine[Any, Any, T], check: Callable[[], None]) -> T:
+    """`check` is called several times a second, and ends the work by raising."""
+    task = asyncio.create_task(work)
+    try:
+        while not task.done():
+            check()
+            await asyncio.wait([task], timeout=0.2)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)  # until it has tidied up
+    check()  # it overrules: the signal that asks for a shutdown may have ended servers and workers too
+    return task.result()
+
+
+class WaitingThread(Executor):
+    """Runs what coroutines submit in the thread that waits for them.
+
+    That is a rank's main thread, which alone may take part in collectives and whose OpenMP threads already exist.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._calls.put((partial(function, *arguments, **keywords), future))
+        return future
+
+    def wait_for[T](self, awaited: Future[T]) -> T:
+        awaited.add_done_callback(lambda _: self._calls.put(None))
+        while not awaited.done():
+            if entry := self._calls.get():
+                self._run(*entry)
+        return awaited.result()
+
+    @staticmethod
+    def _run(call: Callable[[], Any], future: Future[Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
 
 
 @cache

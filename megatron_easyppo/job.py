@@ -5,26 +5,31 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from megatron_easyppo.algorithm.actor import Actor
 from megatron_easyppo.algorithm.critic import Critic
-from megatron_easyppo.algorithm.records import Precomputed
-from megatron_easyppo.algorithm.step import precompute
+from megatron_easyppo.algorithm.sampler_check import SamplerCheck
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.cluster.deadline import Pace
+from megatron_easyppo.cluster.deadline import Deadline
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.parallel_map import on_ranks
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.episodes.archive import Archive
-from megatron_easyppo.episodes.replay import Replay
-from megatron_easyppo.episodes.rollouts import Rollouts, open_rollouts
-from megatron_easyppo.errors import NoRoomToWake, RunError, ServerFailed, Stopped, UserError
+from megatron_easyppo.episodes.batches import Batches, Rollout
+from megatron_easyppo.episodes.evaluation import never_cancel
+from megatron_easyppo.episodes.fresh_samples import FreshSamples
+from megatron_easyppo.episodes.live import LiveSource
+from megatron_easyppo.episodes.replay import ReplaySource
+from megatron_easyppo.episodes.setup import Sampling, open_sampling
+from megatron_easyppo.episodes.source import EpisodeSource
+from megatron_easyppo.errors import RunError
 from megatron_easyppo.guard.guard import Guard
-from megatron_easyppo.progress import showing, step_line
+from megatron_easyppo.progress import Stopwatch, showing, step_line
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
 from megatron_easyppo.runs.fingerprints import take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
@@ -33,6 +38,7 @@ from megatron_easyppo.runs.last_save import record_last_save
 from megatron_easyppo.runs.metrics import MetricsLog
 from megatron_easyppo.runs.probes import PromptGradient, save_probe
 from megatron_easyppo.runs.resume import ResumePoint
+from megatron_easyppo.runs.saver import Saver, is_due
 from megatron_easyppo.runs.sources import read_sources
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.trainer.groups import create_groups
@@ -44,18 +50,31 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class FinishedStep:
+    progress: Progress
+    metrics: dict[str, float]
+    watch: Stopwatch
+    actor_trained: bool
+    postponed_error: RunError | None  # from the weight sync or the evaluation
+
+
+@dataclass(frozen=True)
 class Job:
+    """Every rank calls every method."""
+
     config: Config
+    world: World
     actor: Actor
     critic: Critic | None
-    rollouts: Rollouts | Replay
+    batches: Batches
+    sampling: Sampling | None  # a replay has none
+    sampler_check: SamplerCheck
     checkpoints: Checkpoints
-    world: World
-    pace: Pace
-    memory: MemoryWatch
+    saver: Saver
+    deadline: Deadline
     guard: Guard
+    memory: MemoryWatch
     metrics: MetricsLog | None  # on rank 0
-    archive: Archive | None  # on rank 0
     prompts: Prompts | None  # on rank 0
     longest_sequence: int  # in tokens
 
@@ -63,91 +82,73 @@ class Job:
     def optimizers(self) -> list[Optimizer]:
         return _optimizers(self.actor, self.critic)
 
-    def precompute(self, step: int, early: list[Precomputed], part: Batch) -> None:
-        early.append(precompute(self.actor, self.critic, part, actor_will_train=step > self.config.critic_only_steps))
+    def begin(self) -> Progress:
+        """Give the sampler its first weights, and evaluate them unless an earlier job has."""
+        progress = self.checkpoints.latest
+        step = progress.step
+        with self.saver.saving_on_failure(progress):
+            self.push_weights(step)
+            is_logged = self.world.from_leader(lambda: self.metrics and self.metrics.has_evaluation(step))
+            if self.evaluation_is_due(step) and not is_logged:
+                with showing("eval"):
+                    self._record(step, self.evaluate(step))
+            self.prefetch(progress)
+        return progress
 
-    def check_sampler_gap(self, sampler_metrics: dict[str, float], gap: float) -> None:
-        self.rollouts.require_faithful_sampler(sampler_metrics | {"rollout/logprob_gap": gap})
+    def begin_step(self, step: int) -> Stopwatch:
+        self.deadline.record_save(self.checkpoints.longest_save_seconds)
+        self.world.from_leader(lambda: self.deadline.require_time_for_a_step(self.evaluation_is_due(step)))
+        return Stopwatch(self.memory.measuring)
 
-    def probe_sampler(self) -> dict[str, float]:
-        """A stale batch rightly differs from the trainer, so a faulty sync has to show in samples of its own."""
-        if isinstance(self.rollouts, Replay) or not self.config.rollout.max_staleness_steps:
-            return {}
-        samples = self.rollouts.probe()
-        return {"rollout/fresh_logprob_gap": self.actor.largest_sampler_gap(samples, samples.episode_mask())}
+    def end_step(self, finished: FinishedStep) -> None:
+        step = finished.progress.step
+        self.deadline.record_step(finished.watch, finished.actor_trained)
+        self._record(step, finished.metrics | finished.watch.metrics())
+        self.guard.review(step, finished.metrics)  # first: after any other reason to end, a requeued job trains on
+        if finished.postponed_error:
+            raise finished.postponed_error
+        self.saver.save_if_due(finished.progress)
+
+    def select_episodes(self, batch: Batch, model: Literal["actor", "critic"], step: int) -> Tensor | None:
+        """The mask of those that the model trains on. None if there are none."""
+        episodes = batch.episode_mask(without_truncated=self.config.updates[model].filter_truncated)
+        if episodes.any():
+            return episodes
+        log.warning("step %d: every response was truncated, so the %s's update is skipped", step, model)
+        return None
+
+    def will_sample_after(self, step: int) -> bool:
+        return step < self.config.run.steps or self.evaluation_is_due(step)
+
+    def push_weights(self, step: int) -> None:
+        if self.sampling:
+            self.sampling.weight_sync.push(self.actor.network.weights(), step)
+
+    def prefetch(self, progress: Progress) -> None:
+        if progress.step < self.config.run.steps:
+            self.sampler_check.prefetch(progress)
+            self.batches.prefetch(progress)
 
     def evaluation_is_due(self, step: int) -> bool:
-        return bool(self.config.data.eval) and not self.config.run.replay and is_due(self.config.eval.every, step)
+        return bool(self.sampling and self.config.data.eval) and is_due(self.config.eval.every, step)
 
-    def evaluation_is_owed(self, step: int) -> bool:
-        """Before training, or for the step of a checkpoint whose evaluation gave way to a stop."""
-        logged = self.world.from_leader(lambda: self.metrics and self.metrics.has_evaluation(step))
-        return self.evaluation_is_due(step) and not logged
+    def evaluate(self, step: int, most_prompts: int | None = None) -> dict[str, float]:
+        """It gives way to a shutdown request, except in the last step, which no later job would come back to."""
+        assert self.sampling
+        check = self.deadline.require_time_for_the_updates if step < self.config.run.steps else never_cancel
+        return self.sampling.evaluation.run(step, check, most_prompts)
 
-    @contextmanager
-    def if_possible(self, step: int) -> Iterator[None]:
-        """For a sync or an evaluation, which a later job can make up. If it fails, the step is finished and saved."""
-        try:
-            yield
-        except (NoRoomToWake, UserError) as error:  # the second comes from an evaluation's rewards
-            self.pace.halt(error)
-        except (Stopped, ServerFailed) as error:
-            if step == self.config.run.steps:
-                raise
-            self.pace.halt(error)
+    def probe_is_due(self, step: int) -> bool:
+        return is_due(self.config.critic.probe_every, step)
 
-    def record(self, step: int, metrics: dict[str, float]) -> None:
-        if "time/step" in metrics:
-            self.pace.observe(metrics)
-        try:
-            self.world.from_leader(lambda: self.metrics.write(step, metrics) if self.metrics else None)
-        except RunError:
-            self.checkpoints.finish()  # if a save under way has filled the disk, its error says more
-            raise
+    def record_probe(self, rollout: Rollout, found: dict[int, dict[str, Any]]) -> None:
+        prompts = [PromptGradient(rollout.prompt_ids[group], **own) for group, own in found.items()]
+        self.world.from_leader(lambda: save_probe(RunFolder(Path(self.config.run.dir)), rollout.progress.step, prompts))
+
+    def _record(self, step: int, metrics: dict[str, float]) -> None:
+        self.world.from_leader(lambda: self.metrics.write(step, metrics) if self.metrics else None)
         if self.metrics:
             log.info(step_line(step, self.config.run.steps, metrics))
-
-    def record_probe(self, step: int, found: dict[int, dict[str, Any]]) -> None:
-        def save() -> None:
-            assert self.archive
-            prompts = [PromptGradient(self.archive.prompt_ids[group], **own) for group, own in found.items()]
-            save_probe(RunFolder(Path(self.config.run.dir)), step, prompts)
-
-        self.world.from_leader(save)
-
-    @contextmanager
-    def beginning(self, step: int) -> Iterator[None]:
-        """While a batch is awaited the models are still the last step's, and are saved if the job must end."""
-        try:
-            self.pace.saving = self.checkpoints.longest_save_seconds
-            self.world.from_leader(lambda: self.pace.check_before_step(self.evaluation_is_due(step)))
-            yield
-        except RunError as error:  # on every rank, as it comes from the leader
-            self._save(step - 1, wait=True)
-            saved = f"Step {step - 1} is saved, and the same command goes on from there"
-            raise (type(error)(f"{error}\n{saved}") if step > 1 else error) from None
-
-    def save_if_due(self, step: int) -> None:
-        run = self.config.run
-        self.checkpoints.poll()  # so that a failed save ends the job now
-        # A job with a time limit has to know how long a save takes.
-        to_measure = self.world.from_leader(lambda: self.pace.deadline and not self.checkpoints.longest_save_seconds)
-        if step == run.steps or to_measure or is_due(run.save_every, step):
-            self._save(step, wait=bool(step == run.steps or to_measure))
-        if step == run.steps and isinstance(error := self.pace.ending, NoRoomToWake | UserError):
-            raise type(error)(f"{error}\nThe last step is saved, and `megatron-easyppo eval` can score it")
-
-    def _save(self, step: int, wait: bool) -> None:
-        with showing("saving"):
-            if step > self.checkpoints.latest.step:
-                parts = {optimizer.name: optimizer for optimizer in self.optimizers}
-                self.checkpoints.save(Progress(step, self.rollouts.position), parts, self.guard.watch.last_calm_step)
-            if wait:
-                self.checkpoints.finish()
-
-
-def is_due(every: int, step: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 def _optimizers(*models: Actor | Critic | None) -> list[Optimizer]:
@@ -185,10 +186,30 @@ def _find_start(
 
 
 @contextmanager
+def _open_episodes(
+    launch: Launch, world: World, model: ModelFolder, prompts: Prompts | None, deadline: Deadline
+) -> Iterator[tuple[Sampling | None, EpisodeSource | None, FreshSamples | None]]:
+    """A replay has only a source. Only rank 0 has one."""
+    config, check = launch.config, deadline.require_time_for_the_updates
+    if config.run.replay:
+        world.wait_for_all()
+        yield None, ReplaySource(config, model.vocab_size) if world.is_leader else None, None
+        return
+    with open_sampling(launch, world, model, prompts) as sampling, ExitStack() as stack:
+        leader, source = sampling.leader, None
+        if prompts and sampling.sampler:
+            versions, ranks = sampling.weight_sync.versions, len(launch.placement.ranks)
+            source = LiveSource(config, prompts, sampling.sampler, leader.main_thread, versions, ranks, check)
+            stack.callback(source.close)
+        widths = [server.width for server in launch.servers]
+        yield sampling, source, FreshSamples(config, leader, prompts, sampling.engine, widths, check)
+
+
+@contextmanager
 def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iterator[Job]:
     """With `report_settings`, each setting that differs from the checkpoint's is shown in a warning."""
     config, model, run = launch.config, ModelFolder(launch.model), launch.run
-    pace = Pace(launch.deadline, launch.mailbox.stop_is_requested)
+    deadline = Deadline(launch.deadline, launch.mailbox.stop_is_requested)
     with ExitStack() as stack:
         with showing("setting up"):
             resumed, inputs = _find_start(launch, world, model, report_settings)
@@ -202,14 +223,9 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 archive = stack.enter_context(closing(Archive(config, run, model.tokenizer)))
                 for change in resumed.review_data(config, inputs["data"]) if resumed else ():
                     log.warning(change)
-            rollouts: Rollouts | Replay
-            if config.run.replay:
-                world.wait_for_all()
-                rollouts = Replay(config, world, model.vocab_size, archive)
-            else:
-                rollouts = stack.enter_context(
-                    open_rollouts(launch, world, model, prompts, pace.check_while_sampling, archive)
-                )
+            sampling, source, fresh_samples = stack.enter_context(
+                _open_episodes(launch, world, model, prompts, deadline)
+            )
 
             models = {"actor": model} | ({"critic": ModelFolder(launch.critic, critic=True)} if launch.critic else {})
             memory = MemoryWatch(models, config, world)
@@ -218,7 +234,6 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 for optimizer in _optimizers(actor, critic):
                     optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
             latest = resumed.progress if resumed else Progress()
-            rollouts.step, rollouts.position = latest.step, latest.data_position
             checkpoints = Checkpoints(run, config, models, world, latest, inputs)
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()
@@ -232,11 +247,25 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             record_last_save(run, latest.step)
             run.write_config(config)
             launch.mailbox.announce_training()
-        guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive, pace)
+        guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive)
+        parts = {optimizer.name: optimizer for optimizer in _optimizers(actor, critic)}
         world.wait_for_all()
-        longest = model.architecture.longest_sequence(config)
         yield Job(
-            config, actor, critic, rollouts, checkpoints, world, pace, memory, guard, metrics, archive, prompts, longest
+            config=config,
+            world=world,
+            actor=actor,
+            critic=critic,
+            batches=Batches(sampling.leader.sample if sampling else world.from_leader, source, archive),
+            sampling=sampling,
+            sampler_check=SamplerCheck(config, actor, fresh_samples),
+            checkpoints=checkpoints,
+            saver=Saver(config.run, world, checkpoints, parts, lambda: guard.last_calm_step, bool(launch.deadline)),
+            deadline=deadline,
+            guard=guard,
+            memory=memory,
+            metrics=metrics,
+            prompts=prompts,
+            longest_sequence=model.architecture.longest_sequence(config),
         )
         if archive:
             archive.forget_recent()

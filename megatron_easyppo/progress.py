@@ -84,7 +84,13 @@ class Stopwatch:
         started = time.perf_counter()
         with showing(name), self._around_phase(name):
             yield
-        self._times[f"time/{name}"] = time.perf_counter() - started
+        self._times[name] = time.perf_counter() - started
 
-    def read(self) -> dict[str, float]:
-        return self._times | {"time/step": time.perf_counter() - self._started}
+    def seconds(self, phase: str) -> float:
+        return self._times.get(phase, 0.0)
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def metrics(self) -> dict[str, float]:
+        return {f"time/{name}": seconds for name, seconds in (self._times | {"step": self.elapsed()}).items()}

@@ -1,16 +1,11 @@
 """The training loop. Every rank runs it."""
 
-import logging
-from functools import partial
-
-from megatron_easyppo.algorithm.records import Precomputed
-from megatron_easyppo.algorithm.step import prepare_step
+from megatron_easyppo.algorithm.step import precompute, prepare_step
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.job import Job, is_due, open_job
-from megatron_easyppo.progress import Stopwatch, showing
-
-log = logging.getLogger(__name__)
+from megatron_easyppo.errors import PostponedError
+from megatron_easyppo.job import FinishedStep, Job, open_job
+from megatron_easyppo.runs.checkpoints import Progress
 
 
 def main(launch: Launch, world: World) -> None:
@@ -19,57 +14,51 @@ def main(launch: Launch, world: World) -> None:
 
 
 def train(job: Job) -> None:
-    config, actor, critic, rollouts = job.config, job.actor, job.critic, job.rollouts
-    first_step = job.checkpoints.latest.step + 1
+    progress = job.begin()
+    while progress.step < job.config.run.steps:
+        with job.saver.saving_on_failure(progress):
+            finished = train_step(job, progress)
+        progress = finished.progress
+        with job.saver.saving_on_failure(progress):
+            job.end_step(finished)
 
-    rollouts.load(actor.network.weights())
-    if job.evaluation_is_owed(first_step - 1):
-        with showing("eval"), job.if_possible(first_step - 1):
-            job.record(first_step - 1, rollouts.evaluate(first_step - 1))
-    rollouts.submit(first_step)
 
-    for step in range(first_step, config.run.steps + 1):
-        watch = Stopwatch(job.memory.measuring)
-        early: list[Precomputed] = []
-        with job.beginning(step), watch.phase("rollout"):
-            sampler_metrics = job.probe_sampler()
-            batch, metrics = rollouts.collect(meanwhile=partial(job.precompute, step, early))
-        with watch.phase("values"):
-            prepared, target_metrics = prepare_step(actor, critic, batch, early)
-            metrics |= sampler_metrics | target_metrics
-        for_actor = batch.episode_mask(without_truncated=config.actor.filter_truncated)
-        for_critic = batch.episode_mask(without_truncated=config.critic.filter_truncated)
+def train_step(job: Job, before: Progress) -> FinishedStep:
+    config, actor, critic = job.config, job.actor, job.critic
+    step = before.step + 1
+    actor_is_due = step > config.critic_only_steps
+    watch = job.begin_step(step)
 
-        actor_is_due = step > config.critic_only_steps
-        actor_trains = actor_is_due and for_actor.any()
-        with watch.phase("actor"):
-            if actor_trains:
-                metrics |= actor.update(batch, for_actor, prepared, partial(job.check_sampler_gap, sampler_metrics))
-            else:
-                metrics["rollout/logprob_gap"] = gap = actor.sampler_gap(batch, prepared)
-                job.check_sampler_gap(sampler_metrics, gap)
-        if actor_trains:
-            with watch.phase("sync"), job.if_possible(step):
-                rollouts.load(actor.network.weights())
-        elif actor_is_due:
-            log.warning("step %d: every response was truncated, so the actor's update is skipped", step)
+    with watch.phase("rollout"):
+        metrics = job.sampler_check.on_fresh_samples(before)
+        early = [precompute(actor, critic, part, actor_is_due) for part in job.batches.early_parts(before)]
+        rollout = job.batches.collect(before, job.guard.steps_to_keep)
+        batch = rollout.batch
+    with watch.phase("values"):
+        prepared, target_metrics = prepare_step(actor, critic, batch, early)
+        metrics |= rollout.metrics | target_metrics
 
+    for_actor = job.select_episodes(batch, "actor", step) if actor_is_due else None
+    with watch.phase("actor"):
+        if for_actor is None:
+            metrics |= job.sampler_check.without_an_update(batch, prepared)
+        else:
+            metrics |= actor.update(batch, for_actor, prepared, job.sampler_check.on_batch)
+
+    # The next batch is sampled while the critic trains. A failure here waits until the step is whole, and can be saved.
+    with PostponedError() as postponed:
+        if for_actor is not None and job.will_sample_after(step):
+            with watch.phase("sync"):
+                job.push_weights(step)
         if job.evaluation_is_due(step):
-            with watch.phase("eval"), job.if_possible(step):
-                metrics |= rollouts.evaluate(step)
+            with watch.phase("eval"):
+                metrics |= job.evaluate(step)
+        job.prefetch(rollout.progress)
 
-        # Nothing needs the updated critic until the next step's values, so sampling need not wait for it.
-        if step < config.run.steps:
-            rollouts.submit(step + 1)
-        if critic and for_critic.any():
-            if is_due(config.critic.probe_every, step):
-                with watch.phase("probe"):
-                    job.record_probe(step, critic.probe(batch, for_critic, prepared))
-            with watch.phase("critic"):
-                metrics |= critic.update(batch, for_critic, prepared)
-        elif critic:
-            log.warning("step %d: every response was truncated, so the critic's update is skipped", step)
-
-        job.record(step, metrics | watch.read())
-        job.guard.review(step, metrics)
-        job.save_if_due(step)
+    if critic and (for_critic := job.select_episodes(batch, "critic", step)) is not None:
+        if job.probe_is_due(step):
+            with watch.phase("probe"):
+                job.record_probe(rollout, critic.probe(batch, for_critic, prepared))
+        with watch.phase("critic"):
+            metrics |= critic.update(batch, for_critic, prepared)
+    return FinishedStep(rollout.progress, metrics, watch, for_actor is not None, postponed.error)

@@ -1,19 +1,34 @@
 """Functions that a config names, in the user's own files or modules."""
 
-import hashlib
 import importlib.util
+import os
 import pkgutil
 import sys
 import zlib
 from collections.abc import Callable
-from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from megatron_easyppo.errors import UserError
 
-_PREFIX = "easyppo_user_"  # of the module name under which a user's file runs
+# A user's file runs as a submodule of this one, whose name spells the file's path. So a process that the user's code
+# spawns can import the file by that name, as it must to unpickle one of its functions.
+_PREFIX = f"{__name__}.file_"
+__path__: list[str] = []
+
+
+class _UserFileFinder:
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        if not name.startswith(_PREFIX):
+            return None
+        file = Path(os.fsdecode(bytes.fromhex(name.removeprefix(_PREFIX))))
+        sys.path.append(str(file.parent))  # it may import its neighbours
+        return importlib.util.spec_from_file_location(name, file)
+
+
+sys.meta_path.append(_UserFileFinder)
 
 
 def load_function(path: str) -> Callable[..., Any]:
@@ -23,7 +38,9 @@ def load_function(path: str) -> Callable[..., Any]:
     if is_file and not (source.endswith(".py") and Path(source).is_file()):
         raise UserError(f"{source} is not a Python file; expected FILE.py:FUNCTION")
     try:
-        module = _run_file(source) if is_file else pkgutil.resolve_name(source)
+        module = (
+            importlib.import_module(_PREFIX + os.fsencode(source).hex()) if is_file else pkgutil.resolve_name(source)
+        )
     except (Exception, SystemExit) as error:
         raise UserError(f"importing it raised {type(error).__name__}: {error}") from None
     if not callable(function := getattr(module, name, None)):
@@ -39,13 +56,3 @@ def imported_sources() -> dict[str, int]:
     )
     own = [file for file in files if not folders.isdisjoint(file.parents) and "site-packages" not in file.parts]
     return {str(file): zlib.crc32(file.read_bytes()) for file in own if file.is_file()}
-
-
-@cache
-def _run_file(file: str) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"{_PREFIX}{hashlib.sha256(file.encode()).hexdigest()[:8]}", file)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(Path(file).parent))  # it may import its neighbours
-    spec.loader.exec_module(module)
-    return module

@@ -163,24 +163,27 @@ def on_the_device(job):
 
 
 def log_turns(job):
+    def note(phase, *_):
+        with Path(job.config.run.dir, "turns").open("a") as log:
+            print(phase, *on_the_device(job), sep=", ", file=log)
+
     def watch(phase, owner, method):
         original = getattr(owner, method)
 
         def watched(*arguments):
-            with Path(job.config.run.dir, "turns").open("a") as log:
-                print(phase, *on_the_device(job), sep=", ", file=log)
+            note(phase)
             return original(*arguments)
 
         setattr(owner, method, watched)
 
-    watch("sampling", job.rollouts._driver.engine, "run")
+    watch("sampling", job.sampling.engine, "sampling")
     watch("saving", job.actor.optimizer, "snapshot")
     for name, network in {
         "actor": job.actor.network,
         "critic": job.critic.network,
         "reference": job.actor.reference,
     }.items():
-        watch(f"{name} pass", network, "_run")
+        network.modules[0].register_forward_pre_hook(partial(note, f"{name} pass"))
 
 
 def test_with_offloading_only_what_is_at_work_is_on_the_device(settings):

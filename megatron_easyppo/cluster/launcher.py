@@ -30,6 +30,7 @@ from megatron_easyppo.runs.fingerprints import Fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.sampling.vllm.cache_size import most_sequences
+from megatron_easyppo.sampling.vllm.command import server_command, server_environment
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
 from megatron_easyppo.trainer.memory import Model, trained_models
@@ -112,12 +113,12 @@ class Launcher:
             gpus = [visible.split(",")[d.gpu] if visible else str(d.gpu) for d in devices if d.gpu is not None]
             caches = compile_caches(f"gpu-{gpus[0]}" if gpus else "cpu")
             variables = without_expandable_segments(caches | self._environment(launch, secret, of_server=True))
-            variables |= server.environment(gpus, launch.placement.transport)
+            variables |= server_environment(gpus, launch.placement.transport)
             sequences = REQUESTS_IN_FLIGHT
             if gpus and not model.architecture.is_foreign:
                 actor = Model(model.architecture, is_policy=True)
                 sequences = most_sequences(actor, launch.config, server.width, gpu_memory_bytes())
-            command = server.command(launch.config, model, launch.placement.transport, bool(gpus), sequences)
+            command = server_command(server, launch.config, model, launch.placement.transport, bool(gpus), sequences)
             started.append(children.start(server.name, command, variables, server.log))
         return started
 

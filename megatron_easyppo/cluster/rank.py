@@ -1,4 +1,4 @@
-"""A trainer rank's process. Reward workers import this module again, so heavy imports wait until `main`."""
+"""A trainer rank's process. Heavy imports wait until its signals are handled."""
 
 import faulthandler
 import os

@@ -1,6 +1,7 @@
 """The trainer ranks of a job, and how they wait for each other."""
 
 import socket
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -14,6 +15,7 @@ from megatron_easyppo.errors import attempt, unwrap
 # The launcher notices a dead or frozen process, so this only has to outlast the slowest rollout, load or save.
 _PATIENCE = timedelta(hours=24)
 JOIN_TIMEOUT = timedelta(minutes=30)
+_FAILURE_SECONDS = 10
 
 
 class World:
@@ -26,6 +28,7 @@ class World:
         self.rank, self.is_leader = rank, rank == 0
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         self.claim_device()
+        self._store = store
         store.set(f"joined/{rank}", "")
         store.wait([f"joined/{other}" for other in range(size)], JOIN_TIMEOUT)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
@@ -57,7 +60,24 @@ class World:
     def from_leader[T](self, compute: Callable[[], T]) -> T:
         """Rank 0 computes, however long it takes; every rank gets its result or its RunError."""
         self.barrier()
-        return unwrap(share(attempt(compute) if self.is_leader else None, self._patient))
+        return unwrap(self.broadcast(attempt(compute) if self.is_leader else None))
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, however long the others have to wait for it."""
+        return share(value, self._patient)
+
+    def all_have_failed(self) -> bool:
+        """For a rank that has failed: whether the others soon say the same, and so can still work together with it.
+
+        It goes through the store, since ranks that have not failed may be inside any collective.
+        """
+        self._store.add("failed", 1)
+        deadline = time.monotonic() + _FAILURE_SECONDS
+        while self._store.add("failed", 0) < self._patient.size():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True
 
 
 def host_store(address: str) -> dist.TCPStore:

@@ -1,13 +1,14 @@
 """`check`: what a run would make of its data and its tasks, found with no GPU and no weights."""
 
-import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import chain
 
 import numpy as np
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.secrets import without_secrets
 from megatron_easyppo.config.sections import TaskConfig
@@ -18,18 +19,29 @@ from megatron_easyppo.progress import printable
 from megatron_easyppo.runs.checkpoints import model_in
 from megatron_easyppo.runs.folder import abridged
 from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.prompts import Prompts
-from megatron_easyppo.tasks.workers import Score, Workers, describe_reward_out_of_range
+from megatron_easyppo.tasks.runner import TaskRunner
+from megatron_easyppo.tasks.scores import Score, describe_reward_out_of_range
 from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
 
 
 def check(config: Config, rows: int) -> None:
     """`rows` of each file are scored. A warning is for the user to judge; a fault would spoil a run."""
-    for name, finding in Tasks(config.task).start().items():
+    with closing(TaskRunner(config.task)) as runner:
+        _check(config, rows, runner)
+
+
+def _check(config: Config, rows: int, runner: TaskRunner) -> None:
+    for name, finding in runner.findings.items():
         _show(f"task {name}: {without_secrets(finding or 'ready')}")
-    if config.task.reward:
-        _show(f"responses are scored by {config.task.reward} instead")
+    if replacement := config.task.reward or config.task.reward_model:
+        _show(f"responses are scored by {without_secrets(replacement)} instead")
+    if config.task.local_reward_model:
+        from megatron_easyppo.trainer.reward_model import open_reward_model  # it takes seconds to import
+
+        open_reward_model(config, with_weights=False)
     # Only training needs a family that Megatron can build; without training files, this is a check for `eval`.
     is_for_eval = not config.data.train
     model = (AnyModelFolder if is_for_eval else ModelFolder).find(model_in(config.model.path), with_weights=False)
@@ -39,16 +51,16 @@ def check(config: Config, rows: int) -> None:
         _show(f"\nspecial tokens that rewards and tasks do not see in a response: {' '.join(hidden)}")
 
     faults, trained = [], _digests([])
-    with closing(Workers(config.task)) as workers:
-        for role, files in (("training", prompts.train), ("evaluation", prompts.eval)):
-            for file in files.values():
-                _show(f"\n{role} file {file.path}")
-                _show_rows(file, prompts.tasks, config)
-                digests = _digests(file)
-                _show_repeats(file, digests, trained, role)
-                trained = np.concatenate([trained, digests]) if role == "training" else trained
-                sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
-                faults += asyncio.run(_try_rewards(sample, prompts.tasks, workers, config))
+    for role, files in (("training", prompts.train), ("evaluation", prompts.eval)):
+        for file in files.values():
+            _show(f"\n{role} file {file.path}")
+            _show_rows(file, prompts.tasks, config)
+            digests = _digests(file)
+            _show_repeats(file, digests, trained, role)
+            trained = np.concatenate([trained, digests]) if role == "training" else trained
+            sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
+            if not config.task.local_reward_model:  # which would need its weights
+                faults += _try_rewards(sample, prompts.tasks, runner, config.task)
     if is_for_eval:
         _show("\nno separate training files, so there is no overlap to look for")
     if faults:
@@ -100,47 +112,59 @@ def _show_repeats(file: PromptFile, digests: np.ndarray, trained: np.ndarray, ro
         _show(f"  {'warning: ' if found.any() else ''}{label}: {found.sum():,}{example}")
 
 
-async def _try_rewards(sample: list[Prompt], tasks: Tasks, workers: Workers, config: Config) -> list[str]:
-    """Score each row's reference and a response that solves nothing, and return the faults."""
-
-    async def scored(texts: dict[int, str]) -> list[tuple[str, Score]]:
-        scores = await asyncio.gather(
-            *(workers.score(sample[row].problem, [Turn(text)]) for row, text in texts.items())
-        )
-        return [(sample[row].id, score) for row, score in zip(texts, scores, strict=True)]
-
-    references, idle, bare_answers = {}, {}, {}
-    for row, prompt in enumerate(sample):
-        task = tasks.of(prompt.problem.data_source)
-        idle[row] = task.idle_response if isinstance(task, BuiltInTask) else ""
-        if config.task.reward and isinstance(prompt.problem.answer, str | int | float):
-            bare_answers[row] = str(prompt.problem.answer)  # a user's reward may pay for this, and not for a box
+def _try_rewards(sample: list[Prompt], tasks: Tasks, runner: TaskRunner, config: TaskConfig) -> list[str]:
+    """Score each row's reference and a response that solves nothing, as one group, and return the faults."""
+    responses = []
+    for prompt in sample:
         try:
-            if (reference := task.reference(prompt.problem)) is not None:
-                references[row] = reference
+            responses.append(_trial_responses(prompt, tasks, config))
         except Exception as error:
             return [f"{prompt.id}: the task's reference raised {type(error).__name__}: {error}"]
-    right, wrong, bare = await scored(references), await scored(idle), await scored(bare_answers)
+    scoring = [
+        runner.score(prompt.problem, [[Turn(text)] for text in own.values()])
+        for prompt, own in zip(sample, responses, strict=True)
+    ]
+    failed: list[tuple[str, Failure]] = []
+    scored: dict[str, list[tuple[str, Score]]] = {"reference": [], "idle": [], "bare answer": []}
+    for prompt, own, results in zip(sample, responses, event_loop.run(event_loop.gather(*scoring)), strict=True):
+        for kind, result in zip(own, results, strict=True):
+            if isinstance(result, Score):
+                scored[kind].append((prompt.id, result))
+            elif kind != "bare answer":
+                failed.append((prompt.id, result))
 
     faults = []
-    if failed := [(name, score) for name, score in right + wrong if score.error]:
-        faults.append(f"the reward failed {len(failed)} times; for {failed[0][0]}: {failed[0][1].error}")
-    if outside := [(name, score) for name, score in right + wrong + bare if not config.task.is_in_range(score.reward)]:
-        faults.append(describe_reward_out_of_range(outside[0][1].reward, outside[0][0], config.task))
-    faults += _review_references(right, config.task)
-    rewarded = [name for name, score in wrong if score.reward >= config.task.reward_range[1]]
+    if failed:
+        faults.append(f"the reward failed {len(failed)} times; for {failed[0][0]}: {failed[0][1].reason}")
+    if outside := [(name, score) for name, score in chain(*scored.values()) if not config.is_in_range(score.reward)]:
+        faults.append(describe_reward_out_of_range(outside[0][1].reward, outside[0][0], config))
+    faults += _review_references(scored["reference"], sum("reference" in own for own in responses), config)
+    rewarded = [name for name, score in scored["idle"] if score.reward >= config.reward_range[1]]
     example = f", such as {rewarded[0]}" if rewarded else ""
-    _show(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(wrong)}{example}")
+    _show(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(sample)}{example}")
     return faults
 
 
-def _review_references(scores: list[tuple[str, Score]], config: TaskConfig) -> list[str]:
+def _trial_responses(prompt: Prompt, tasks: Tasks, config: TaskConfig) -> dict[str, str]:
+    task, answer = tasks.of(prompt.problem.data_source), prompt.problem.answer
+    responses = {}
+    if (reference := task.reference(prompt.problem)) is not None:
+        responses["reference"] = reference
+    responses["idle"] = task.idle_response if isinstance(task, BuiltInTask) else ""
+    if config.reward and isinstance(answer, str | int | float):
+        responses["bare answer"] = str(answer)  # a user's reward may pay for this, and not for a box
+    return responses
+
+
+def _review_references(scores: list[tuple[str, Score]], count: int, config: TaskConfig) -> list[str]:
+    """`count` includes the references whose reward failed."""
     highest = config.reward_range[1]
-    short = [f"{name} earns {score.reward:g}" for name, score in scores if score.reward < highest and not score.error]
-    full = sum(score.reward >= highest for _, score in scores)
-    _show(f"  references that earn full reward: {full} of {len(scores)}" if scores else "  the task has no references")
-    if short and config.reward:
-        _show(f"  warning: {short[0]}, perhaps because task.reward expects another form of answer")
+    short = [f"{name} earns {score.reward:g}" for name, score in scores if score.reward < highest]
+    full = len(scores) - len(short)
+    _show(f"  references that earn full reward: {full} of {count}" if count else "  the task has no references")
+    if short and config.replaces_the_tasks_rewards:
+        key = "task.reward" if config.reward else "task.reward_model"
+        _show(f"  warning: {short[0]}, perhaps because {key} expects another form of answer")
     elif short:
         return [f"{len(short)} references do not earn the highest reward ({highest:g}): {', '.join(short[:5])}"]
     return []

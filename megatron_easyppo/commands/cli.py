@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
+from megatron_easyppo.cluster.descendants import ending_descendants
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
 from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM, names_settings
@@ -23,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if is_head := not getattr(options, "node_rank", 0):
         show_on(sys.stdout)
     try:
-        options.command(options)
+        with ending_descendants():
+            options.command(options)
     except Stopped as stopped:
         if is_head:
             print(stopped, file=sys.stderr)

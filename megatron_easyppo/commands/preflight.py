@@ -22,7 +22,7 @@ from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import starting_checkpoint
 from megatron_easyppo.runs.last_save import require_last_save
 from megatron_easyppo.runs.resume import ResumePoint, open_starting_checkpoint
-from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.runner import TaskRunner
 from megatron_easyppo.trainer.reward_model import open_reward_model, warn_if_episodes_may_be_too_long
 from megatron_easyppo.weights.checksums import verify_model
 from megatron_easyppo.weights.classifier import ClassifierFolder
@@ -119,5 +119,5 @@ def _prepare_data(config: Config) -> bool:
     """Downloads and indexes are made, and a missing sandbox or judge is found, before anything takes a GPU."""
     named_files(config.data.train), named_files(config.data.eval)
     if not config.run.replay:
-        Tasks(config.task).start()
+        TaskRunner(config.with_changes({"task.workers": 1}).task).close()
     return True

@@ -129,7 +129,7 @@ class CriticConfig(UpdateConfig):
     responses, and `predicted` [takes it from a categorical critic](episodes.md#one-sample-for-each-prompt)."""
     std_floor: PositiveFloat | None = None
     """The smallest standard deviation that `critic.noise_normalize` divides by. Null means the width of
-    `task.reward_range` divided by 2 sqrt(`rollout.samples_per_prompt`), or by 8 if the standard deviation is
+    `task.reward_range` divided by twice the square root of the group's size, or by 8 if the standard deviation is
     predicted."""
     value_clip: PositiveFloat | None = 0.2
     """The distance that a value may move from its old prediction before the value loss is clipped. With null, it is not

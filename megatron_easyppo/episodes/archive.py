@@ -12,10 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.array_pickles import RunLengthEncoded, read_pickle, write_pickle
-from megatron_easyppo.episodes.episode import Episode, Segment
+from megatron_easyppo.episodes.episode import Episode, Segment, scored_only
 from megatron_easyppo.errors import UserError, writing
 from megatron_easyppo.runs.folder import RunFolder, abridged, step_of, write_lines
-from megatron_easyppo.tasks.workers import Score
 
 RECENT_STEPS = 30
 
@@ -25,23 +24,21 @@ Line = dict[str, Any]
 class Archive:
     def __init__(self, config: Config, run: RunFolder, tokenizer: PreTrainedTokenizerBase) -> None:
         self._config, self._run, self._tokenizer = config, run, tokenizer
-        self.prompt_ids: list[str] = []  # of the latest batch, by group
-        self.spared = range(0)  # earlier steps, whose batches stay beside the recent ones
         self._writer = ThreadPoolExecutor(1)
         self._write: Future[None] | None = None
 
-    def keep(self, step: int, episodes: list[Episode]) -> None:
+    def keep(self, step: int, episodes: list[Episode], spared: range = range(0)) -> None:
+        """The batches of the `spared` steps stay beside the recent ones."""
         self.finish()
-        self.prompt_ids = list({episode.group: episode.prompt_id for episode in episodes}.values())
         with writing(f"the responses of step {step} in {self._run.path}"):
-            write_lines(self._run.samples(step), self._samples(episodes))
+            write_lines(self._run.samples(step), self._samples(scored_only(episodes)))
             for superseded in (self._run.rollouts(step), self._run.recent_batch(step)):  # a resumed run repeats steps
                 superseded.unlink(missing_ok=True)
             if self._config.run.save_rollouts:
                 write_lines(self._run.rollouts(step), map(_as_line, episodes))
             elif self._config.guard.action != "ignore":
                 # A large batch takes seconds to write, for which the GPUs need not wait.
-                self._write = self._writer.submit(self._keep_for_now, step, episodes, self.spared)
+                self._write = self._writer.submit(self._keep_for_now, step, episodes, spared)
 
     def finish(self) -> None:
         """Wait for the batch that is being written."""
@@ -136,9 +133,10 @@ def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray
         }
 
     first, *later = map(lists, episode.segments)
-    outcome = {"reward": episode.reward, "truncated": episode.truncated, "text": episode.text, "later_segments": later}
+    reward = None if episode.is_left_out else episode.reward
+    outcome = {"reward": reward, "truncated": episode.truncated, "text": episode.text, "later_segments": later}
     course = {"turns": episode.turns, "calls": episode.calls, "observation_tokens": episode.observation_tokens}
-    score = {"extras": episode.score.extras, "error": episode.score.error}
+    score = {"extras": episode.extras, "error": episode.error}
     return {"prompt_id": episode.prompt_id} | first | outcome | course | score
 
 
@@ -154,12 +152,22 @@ def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
         return Segment(tokens, mask, rewards, logprobs, np.array(lists["weight_versions"], np.int32))
 
     segments = [segment(line), *map(segment, line["later_segments"])]
-    # `reward` has the last word, so that it can be edited.
-    segments[-1].rewards[-1] += line["reward"] - sum(segment.rewards.sum() for segment in segments)
+    # `reward` has the last word, so that it can be edited. Null leaves the episode out.
+    segments[-1].rewards[-1] += (line["reward"] or 0) - sum(segment.rewards.sum() for segment in segments)
     if not all(np.isfinite(numbers).all() for segment in segments for numbers in (segment.rewards, segment.logprobs)):
         raise ValueError("a reward or a log-prob is not finite")
-    score = Score(line["reward"], line["extras"], line["error"])
     # The first release did not count the observations' tokens, but its masks show those that the model saw.
     seen = sum(np.count_nonzero(~own.action_mask[own.action_mask.argmax() :]) for own in segments)
-    course = line["turns"], tuple(line["calls"]), line.get("observation_tokens", int(seen))
-    return Episode(line["prompt_id"], group, segments, bool(line["truncated"]), line["text"], score, *course)
+    return Episode(
+        prompt_id=line["prompt_id"],
+        group=group,
+        segments=segments,
+        truncated=bool(line["truncated"]),
+        text=line["text"],
+        turns=line["turns"],
+        calls=tuple(line["calls"]),
+        observation_tokens=line.get("observation_tokens", int(seen)),
+        extras=line["extras"],
+        error=line["error"],
+        is_left_out=line["reward"] is None,
+    )

@@ -1,34 +1,28 @@
 """DAPO's dynamic sampling: a group whose rewards are all equal gives way to a later prompt's."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from itertools import batched
 
 from megatron_easyppo.config.sections import RolloutConfig
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.metrics import training_metrics
+from megatron_easyppo.episodes.source import Draw
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Draw:
-    episodes: list[Episode]  # to train on
-    prompts_used: int  # how far the data position moves
-    metrics: dict[str, float]  # of all that was sampled: the groups that are kept would hide progress
-
-
-def draw_batch(sample: Callable[[int], list[Episode]], config: RolloutConfig) -> Draw:
+async def draw_batch(sample: Callable[[int], Awaitable[list[Episode]]], config: RolloutConfig) -> Draw:
     """`sample(n)` gives the episodes of the nth whole batch of prompts from the data position on."""
-    wanted, sampled = config.prompts_per_step, sample(0)
+    wanted, sampled = config.prompts_per_step, await sample(0)
     if not config.dynamic_sampling:
         return Draw(sampled, wanted, training_metrics(sampled))
 
     for refills in range(config.max_refills + 1):
-        sampled += sample(refills) if refills else []
+        sampled += await sample(refills) if refills else []
         groups = list(batched(sampled, config.samples_per_prompt))
-        mixed = [index for index, group in enumerate(groups) if len({episode.reward for episode in group}) > 1]
+        mixed = [index for index, group in enumerate(groups) if _rewards_differ(group)]
         if len(mixed) >= wanted:
             # The prompts after the last one kept come again in the next step.
             kept, used = mixed[:wanted], mixed[wanted - 1] + 1
@@ -44,3 +38,7 @@ def draw_batch(sample: Callable[[int], list[Episode]], config: RolloutConfig) ->
     episodes = [replace(episode, group=place) for place, index in enumerate(kept) for episode in groups[index]]
     metrics = {"rollout/refills": refills, "rollout/equal_groups_fraction": 1 - len(mixed) / len(groups)}
     return Draw(episodes, used, training_metrics(sampled) | metrics)
+
+
+def _rewards_differ(group: Iterable[Episode]) -> bool:
+    return len({episode.reward for episode in group if not episode.is_left_out}) > 1

@@ -1,13 +1,9 @@
-"""Episodes as they were sampled, and their form as a batch."""
+"""Episodes as they were sampled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import torch
-
-from megatron_easyppo.batch import Batch
-from megatron_easyppo.tasks.workers import Score
 
 
 @dataclass(frozen=True)
@@ -28,10 +24,12 @@ class Episode:
     segments: list[Segment]
     truncated: bool
     text: str  # the turns and the observations between them
-    score: Score
     turns: int = 1
     calls: tuple[str, ...] = ()  # what each turn that was answered asked for
     observation_tokens: int = 0  # including those of a last observation that did not fit into the length limit
+    extras: dict[str, float] = field(default_factory=dict)  # the other numbers that its reward returned
+    error: str | None = None  # why its reward or a tool failed
+    is_left_out: bool = False  # it has no reward, so nothing is learnt from it or measured on it
 
     @cached_property
     def reward(self) -> float:
@@ -42,20 +40,8 @@ class Episode:
         return sum(len(segment.rewards) for segment in self.segments)
 
 
-def to_batch(episodes: list[Episode]) -> Batch:
-    segments = [segment for episode in episodes for segment in episode.segments]
-
-    def joined(field: str, dtype: type) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate([getattr(segment, field) for segment in segments], dtype=dtype))
-
-    return Batch(
-        tokens=joined("tokens", np.int32),
-        action_mask=joined("action_mask", bool),
-        segment_lengths=torch.tensor([len(segment.tokens) for segment in segments]),
-        segment_episodes=torch.tensor([index for index, episode in enumerate(episodes) for _ in episode.segments]),
-        rewards=joined("rewards", np.float32),
-        sampler_logprobs=joined("logprobs", np.float32),
-        groups=torch.tensor([episode.group for episode in episodes]),
-        truncated=torch.tensor([episode.truncated for episode in episodes]),
-        observation_tokens=torch.tensor([episode.observation_tokens for episode in episodes]),
-    )
+def scored_only(episodes: list[Episode]) -> list[Episode]:
+    """Without those that are left out, and with the remaining groups numbered from 0 in their order."""
+    scored = [episode for episode in episodes if not episode.is_left_out]
+    numbers = {group: number for number, group in enumerate(sorted({episode.group for episode in scored}))}
+    return [replace(episode, group=numbers[episode.group]) for episode in scored]

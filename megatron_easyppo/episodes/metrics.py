@@ -1,6 +1,7 @@
 """The metrics of a set of episodes."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
@@ -9,33 +10,22 @@ from megatron_easyppo.episodes.episode import Episode
 
 
 def training_metrics(episodes: list[Episode]) -> dict[str, float]:
-    metrics = {
-        "reward/mean": fmean(episode.reward for episode in episodes),
-        "reward/min": min(episode.reward for episode in episodes),
-        "reward/max": max(episode.reward for episode in episodes),
-        "reward/errors": sum(episode.score.error is not None for episode in episodes),
+    return {
+        "reward/errors": sum(episode.error is not None for episode in episodes),
         "response/truncated_fraction": fmean(episode.truncated for episode in episodes),
         "response/mean_tokens": fmean(episode.action_count for episode in episodes),
-    } | _coverage(episodes)
-    if finished := [episode.reward for episode in episodes if not episode.truncated]:
-        metrics["reward/finished_mean"] = fmean(finished)
-    extras = defaultdict(list)
-    for episode in episodes:
-        for name, value in episode.score.extras.items():
-            extras[name].append(value)
-    return metrics | {f"reward/extra/{name}": fmean(values) for name, values in extras.items()}
+        **_coverage(episodes),
+        **_reward_metrics([episode for episode in episodes if not episode.is_left_out]),
+    }
 
 
 def evaluation_metrics(name: str, episodes: list[Episode]) -> dict[str, float]:
     metrics = training_metrics(episodes)
-    return {
-        f"eval/{name}/reward": metrics["reward/mean"],
-        f"eval/{name}/errors": metrics["reward/errors"],
-        f"eval/{name}/truncated_fraction": metrics["response/truncated_fraction"],
-    }
+    names = {"reward": "reward/mean", "errors": "reward/errors", "truncated_fraction": "response/truncated_fraction"}
+    return {f"eval/{name}/{own}": metrics[general] for own, general in names.items() if general in metrics}
 
 
-def staleness_metrics(episodes: list[Episode], loaded_versions: list[int]) -> dict[str, float]:
+def staleness_metrics(episodes: list[Episode], loaded_versions: Sequence[int]) -> dict[str, float]:
     """Over actions: how many updates the actor has had since the weights that chose each."""
     segments = [segment.weight_versions for episode in episodes for segment in episode.segments]
     counts = sum(np.bincount(np.searchsorted(loaded_versions, own), minlength=len(loaded_versions)) for own in segments)
@@ -59,3 +49,16 @@ def _coverage(episodes: list[Episode]) -> dict[str, float]:
         "response/max_tokens": max(lengths),
         "response/distinct_fraction": len({episode.text for episode in episodes}) / len(episodes),
     } | ({"response/distinct_calls_fraction": len(set(calls)) / len(calls)} if calls else {})
+
+
+def _reward_metrics(scored: list[Episode]) -> dict[str, float]:
+    if not (rewards := [episode.reward for episode in scored]):
+        return {}
+    metrics = {"reward/mean": fmean(rewards), "reward/min": min(rewards), "reward/max": max(rewards)}
+    if finished := [episode.reward for episode in scored if not episode.truncated]:
+        metrics["reward/finished_mean"] = fmean(finished)
+    extras = defaultdict(list)
+    for episode in scored:
+        for name, value in episode.extras.items():
+            extras[name].append(value)
+    return metrics | {f"reward/extra/{name}": fmean(values) for name, values in extras.items()}

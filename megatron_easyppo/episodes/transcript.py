@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_easyppo.data.conversation import Observation, Turn
 from megatron_easyppo.episodes.episode import Segment
-from megatron_easyppo.sampling.engine import Completion
+from megatron_easyppo.sampling.requests import Completion
 
 
 @dataclass
@@ -26,10 +26,12 @@ class _OpenSegment:
 
 class Transcript:
     def __init__(self, prompt: list[int]) -> None:
-        self.prompt, self._segments = prompt, [_OpenSegment(prompt, [False] * len(prompt))]
+        self.prompt = prompt
+        self._segments = [_OpenSegment(prompt, [False] * len(prompt))]
         self.turns: list[Turn] = []
         self.exchanges: list[list[int]] = []  # each turn's tokens, with those of the observation after it
-        self.text, self.truncated = "", False
+        self.text = ""
+        self.truncated = False
         self.spent = 0  # tokens since the prompt, each once, however many segments show it
         self.observation_tokens = 0  # those of `spent` that are no actions, and those for which there was no room
 
@@ -62,10 +64,6 @@ class Transcript:
         """To the last action."""
         rewards, last = self._segments[-1].rewards, len(self._segments[-1].logprobs) - 1
         rewards[last] = rewards.get(last, 0) + reward
-
-    def forfeit_rewards(self) -> None:
-        for segment in self._segments:
-            segment.rewards.clear()
 
     def begin_segment(self, kept: list[int]) -> None:
         """With the prompt and `kept`, none of which is an action there. The last one ends at its last action."""

@@ -6,7 +6,6 @@ import shlex
 from dataclasses import asdict
 from pathlib import Path
 
-from megatron_easyppo.cluster.deadline import Pace
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.archive import RECENT_STEPS, Archive, copy_batches
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Guard:
-    """Every rank calls `review`. Rank 0 keeps the watch, with the archive and the metrics log's growing `rows`."""
+    """Every rank calls `review`. Only rank 0 has the archive and the metrics log's growing `rows`."""
 
     def __init__(
         self,
@@ -29,36 +28,42 @@ class Guard:
         world: World,
         checkpoints: Checkpoints,
         archive: Archive | None,
-        pace: Pace,
     ) -> None:
-        self._config, self._run, self._world = config, RunFolder(Path(config.run.dir)), world
-        self._checkpoints, self._archive, self._pace = checkpoints, archive, pace
-        self.watch = CollapseDetector(config, rows if config.guard.action != "ignore" else ())
-        self._rows, self._identical_rewards = rows, IdenticalRewards(config, self._run)
-        self._spare_batches()
+        self._config = config
+        self._run = RunFolder(Path(config.run.dir))
+        self._rows = rows
+        self._world = world
+        self._checkpoints = checkpoints
+        self._archive = archive
+        self._detector = CollapseDetector(config, rows if config.guard.action != "ignore" else ())
+        self._identical_rewards = IdenticalRewards(config, self._run)
+
+    @property
+    def last_calm_step(self) -> int | None:
+        """The last step before a movement that may yet grow into an alarm."""
+        return self._detector.last_calm_step
+
+    @property
+    def steps_to_keep(self) -> range:
+        """A slow drift raises its alarm long after its first batches have ceased to be recent."""
+        return range(0) if self.last_calm_step is None else self._steps_to_the_onset(self.last_calm_step)
 
     def review(self, step: int, metrics: dict[str, float]) -> None:
-        reason = self._identical_rewards.review(self._rows) if self._world.is_leader else None
-        if reason and step < self._config.run.steps:  # a finished run has had its warning
-            self._pace.halt(reason)
-        if self._config.guard.action == "ignore":
-            return
-        if alarm := self._world.from_leader(lambda: self.watch.add(step, metrics)):
+        """Raises on every rank if the run should end. After its last step, a warning is enough."""
+        action, is_last = self._config.guard.action, step == self._config.run.steps
+        if action != "ignore" and (alarm := self._world.from_leader(lambda: self._detector.add(step, metrics))):
             self._checkpoints.finish()  # a save under way may be about to delete the checkpoint to pin
-            self._world.from_leader(lambda: self._raise(alarm))
-        self._spare_batches()
-
-    def _spare_batches(self) -> None:
-        """A slow drift raises its alarm long after its first batches have ceased to be recent."""
-        if self._archive:
-            calm = self.watch.last_calm_step
-            self._archive.spared = range(0) if calm is None else self._steps_to_the_onset(calm)
+            self._world.from_leader(lambda: self._record(alarm))
+            if action == "stop" and not is_last:
+                raise Collapsed(f"stopped by the guard in step {alarm.step}. {alarm}")
+        if (reason := self._world.from_leader(lambda: self._identical_rewards.review(self._rows))) and not is_last:
+            raise reason
 
     def _steps_to_the_onset(self, healthy_step: int) -> range:
         checkpoint = self._run.checkpoint_up_to(healthy_step)
         return range(step_of(checkpoint) + 1 if checkpoint else 1, healthy_step + 3)[-RECENT_STEPS:]
 
-    def _raise(self, alarm: Alarm) -> None:
+    def _record(self, alarm: Alarm) -> None:
         folder, checkpoint = self._run.alarm(alarm.step), self._run.checkpoint_up_to(alarm.last_healthy_step)
         early = self._steps_to_the_onset(alarm.last_healthy_step)
         late = range(early.start, alarm.step + 1)[-RECENT_STEPS:]
@@ -79,8 +84,6 @@ class Guard:
             f"step {alarm.step}: the run may be collapsing. {alarm}\n"
             f"Look first at {suspects}. The saved batches are in {folder}\n{self._way_back(checkpoint)}"
         )
-        if self._config.guard.action == "stop":
-            self._pace.halt(Collapsed(f"stopped by the guard in step {alarm.step}. {alarm}"))
 
     def _way_back(self, checkpoint: Path | None) -> str:
         if not checkpoint:

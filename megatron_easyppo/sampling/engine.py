@@ -1,95 +1,47 @@
-"""What a sampling engine does: weights in, tokens in, tokens out."""
+"""What a sampling engine does: it takes the actor's weights, and answers requests for tokens."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
 
 from torch import Tensor
 
 from megatron_easyppo.errors import RunError
+from megatron_easyppo.sampling.requests import Completion, Request
+from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.weights.folder import ModelFolder
 
 Weights = Iterable[tuple[str, Tensor]]  # whole tensors under their HF names
-Check = Callable[[], None]  # called at least every few seconds of sampling, which it ends by raising
+
+NO_WEIGHTS = "refusing to sample: the engine does not hold a complete set of the actor's weights"
 
 
-def carry_on() -> None:
-    """The check that never ends sampling."""
+class Stream(Protocol):
+    """One episode's requests, one at a time."""
+
+    @property
+    def server(self) -> Server | None:
+        """Where another process may send them itself. None if only this process can answer them."""
+
+    async def generate(self, request: Request) -> Completion: ...
+
+    def close(self) -> None:
+        """The episode will ask for no more."""
 
 
-@dataclass(frozen=True)
-class Sampling:
-    max_tokens: int
-    temperature: float  # 0 is greedy
-    top_p: float = 1.0
-    stop: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Request:
-    tokens: list[int]
-    sampling: Sampling
-    seed: int
-
-
-@dataclass(frozen=True)
-class Completion:
-    """Ends with a stop token or with the token that completes a stop string, or else has `max_tokens` tokens."""
-
-    tokens: list[int]
-    logprobs: list[float]
-    weight_versions: list[int]
-
-
-Sample = Callable[[Request], Awaitable[Completion]]
-
-
-class Sampler(Protocol):
-    def line(self, group: int) -> AbstractContextManager[Sample]:
-        """For one episode's requests, one at a time. The episodes of a group begin with the same tokens."""
-
-    async def serve(self, check: Check) -> NoReturn: ...
-
-
-type Work[T] = Callable[[Sampler], Coroutine[Any, Any, T]]
+type OpenStream = Callable[[int], Stream]  # for a group's number. The episodes of a group begin with the same tokens.
 
 
 class Engine(Protocol):
-    """Holds no usable weights until a `load` has succeeded, and refuses to sample until then.
-
-    On devices of its own, several threads may `run` work at once, and it goes on across a `load`.
-    """
+    """Holds no usable weights until a `load` has succeeded, and refuses to sample until then."""
 
     def load(self, weights: Weights, version: int = ...) -> None: ...
 
-    def run[T](self, work: Work[T], check: Check = ...) -> T: ...
+    def sampling(self) -> AbstractAsyncContextManager[OpenStream]:
+        """For one batch, on this process's lasting event loop.
 
-
-def run_while_serving[T](work: Work[T], sampler: Sampler, check: Check) -> T:
-    async def race() -> T:
-        tasks = [asyncio.create_task(work(sampler)), asyncio.create_task(sampler.serve(check))]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        try:
-            return done.pop().result()
-        finally:
-            check()  # it overrules: the signal that asks for a stop may have ended servers and workers too
-
-    return asyncio.run(race())
-
-
-def has_stopped(tokens: list[int], sampling: Sampling, model: ModelFolder) -> bool:
-    """Whether the last token ends a turn, given that none before it did."""
-    if tokens[-1] in model.stop_tokens or not sampling.stop:
-        return tokens[-1] in model.stop_tokens
-    # A token spells at least a byte. Special tokens count too, as a tag such as </answer> may be one.
-    enough = 2 * max(len(stop.encode()) for stop in sampling.stop) + 8
-    tail = model.tokenizer.decode(tokens[-enough:], skip_special_tokens=False)
-    return any(stop in tail for stop in sampling.stop)
-
-
-NO_WEIGHTS = "refusing to sample: the engine does not hold a complete set of the actor's weights"
+        On devices of its own, an engine samples several batches at once, and goes on with them across a `load`.
+        """
 
 
 def checked(weights: Weights, model: ModelFolder) -> Iterator[tuple[str, Tensor]]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import count, groupby
-from threading import Lock
-from typing import Any, NoReturn
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
+from contextlib import asynccontextmanager
+from itertools import groupby
+from threading import Event, Lock
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,32 +16,24 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from megatron_easyppo.errors import RunError, UserError
-from megatron_easyppo.sampling.engine import (
-    NO_WEIGHTS,
-    Check,
-    Completion,
-    Request,
-    Sample,
-    Sampling,
-    Weights,
-    Work,
-    carry_on,
-    checked,
-    has_stopped,
-    run_while_serving,
-)
+from megatron_easyppo.sampling.engine import NO_WEIGHTS, OpenStream, Weights, checked
 from megatron_easyppo.sampling.preallocated_cache import preallocate
+from megatron_easyppo.sampling.requests import Completion, Request, SamplingParams, StopRule
+from megatron_easyppo.sampling.rounds import Rounds
 from megatron_easyppo.weights.families.experts import unstacked
 from megatron_easyppo.weights.folder import ModelFolder
 
-# Bounds the key-value cache. A larger group is still sampled in one piece.
-MAX_ROWS = 64
-
 
 class TransformersEngine:
-    def __init__(self, folder: ModelFolder, dtype: torch.dtype, device: torch.device) -> None:
-        self._folder, self._device, self._has_weights = folder, device, folder.architecture.is_foreign
-        self._version, self._model_in_use = 0, Lock()  # so its weights change only between two turns
+    def __init__(self, folder: ModelFolder, dtype: torch.dtype, device: torch.device, executor: Executor) -> None:
+        """The model's passes run in `executor`, as they would block the event loop."""
+        self._folder = folder
+        self._device = device
+        self._executor = executor
+        self._stop_rule = StopRule(folder.tokenizer, folder.stop_tokens)
+        self._has_weights = folder.architecture.is_foreign  # such a model is read from disk
+        self._version = 0
+        self._model_in_use = Lock()  # so its weights change only between two turns
         if folder.architecture.is_foreign:
             self._model = _read_model(folder, dtype).to(device)
             return
@@ -60,18 +53,30 @@ class TransformersEngine:
                 places[name.replace(self._folder.architecture.family.prefix, "model.", 1)].copy_(tensor)
             self._has_weights, self._version = True, version
 
-    def run[T](self, work: Work[T], check: Check = carry_on) -> T:
-        return run_while_serving(work, _Rounds(self._sample_alone), check)
+    @asynccontextmanager
+    async def sampling(self) -> AsyncIterator[OpenStream]:
+        has_ended = Event()
 
-    def _sample_alone(self, requests: list[Request], check: Check) -> list[Completion]:
+        async def sample(requests: list[Request]) -> list[Completion]:
+            return await asyncio.wrap_future(self._executor.submit(self._sample_alone, requests, has_ended))
+
+        rounds = Rounds(sample)
+        serving = asyncio.create_task(rounds.serve())
+        try:
+            yield rounds.open_stream
+        finally:
+            has_ended.set()
+            serving.cancel()
+
+    def _sample_alone(self, requests: list[Request], has_ended: Event) -> list[Completion]:
         with self._model_in_use:
             if not self._has_weights:
                 raise RunError(NO_WEIGHTS)
-            return self._sample(requests, check)
+            return self._sample(requests, has_ended)
 
     @torch.no_grad()
-    def _sample(self, requests: list[Request], check: Check) -> list[Completion]:
-        """All have the same temperature and top-p."""
+    def _sample(self, requests: list[Request], has_ended: Event) -> list[Completion]:
+        """All have the same temperature and top-p. Once the batch `has_ended`, nobody waits for the result."""
         advance, device = self._forward_pass(), self._device
 
         # Each prompt is computed once, and its cache then copied for each of its samples.
@@ -89,18 +94,18 @@ class TransformersEngine:
         completions = [Completion([], [], []) for _ in requests]
 
         def goes_on(row: int) -> bool:
-            tokens, sampling = completions[row].tokens, requests[row].sampling
-            return len(tokens) < sampling.max_tokens and not has_stopped(tokens, sampling, self._folder)
+            tokens, params = completions[row].tokens, requests[row].params
+            return len(tokens) < params.max_tokens and not self._stop_rule.has_stopped(tokens, params)
 
         active = list(range(len(completions)))
         while True:
-            check()
-            chosen, logprobs = _draw(logits, requests[0].sampling, [generators[row] for row in active])
+            chosen, logprobs = _draw(logits, requests[0].params, [generators[row] for row in active])
             for row, token, logprob in zip(active, chosen.tolist(), logprobs.tolist(), strict=True):
                 completions[row].tokens.append(token)
                 completions[row].logprobs.append(logprob)
                 completions[row].weight_versions.append(self._version)
-            if not (going := [index for index, row in enumerate(active) if goes_on(row)]):
+            going = [index for index, row in enumerate(active) if goes_on(row)]
+            if not going or has_ended.is_set():
                 return completions
             if len(going) < len(active):
                 cache.reorder_cache(torch.tensor(going, device=device))
@@ -146,61 +151,16 @@ def _read_model(folder: ModelFolder, dtype: torch.dtype) -> Any:
     return model
 
 
-class _Rounds:
-    """Samples once every open line has asked. So batches, and with them rounding, never depend on a tool's speed."""
-
-    def __init__(self, sample: Callable[[list[Request], Check], list[Completion]]) -> None:
-        self._sample, self._numbers, self._open = sample, count(), 0
-        self._asked: dict[tuple[int, int], tuple[Request, asyncio.Future[Completion]]] = {}  # by group and line
-        self._changed = asyncio.Event()
-
-    @contextmanager
-    def line(self, group: int) -> Iterator[Sample]:
-        place = group, next(self._numbers)
-
-        def ask(request: Request) -> asyncio.Future[Completion]:
-            self._asked[place] = request, asyncio.Future()
-            self._changed.set()
-            return self._asked[place][1]
-
-        self._open += 1
-        try:
-            yield ask
-        finally:
-            self._open -= 1
-            self._changed.set()
-
-    async def serve(self, check: Check) -> NoReturn:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), 1)
-            self._changed.clear()
-            check()
-            for wave in self._waves() if len(self._asked) == self._open else ():
-                requests, answers = zip(*map(self._asked.pop, wave), strict=True)
-                for answer, completion in zip(answers, self._sample(list(requests), check), strict=True):
-                    answer.set_result(completion)
-                await asyncio.sleep(0)  # their tools and rewards start, and run during the next wave
-
-    def _waves(self) -> list[list[tuple[int, int]]]:
-        waves: list[list[tuple[int, int]]] = []
-        for places in (list(same) for _, same in groupby(sorted(self._asked), lambda place: place[0])):
-            if not waves or len(waves[-1]) + len(places) > MAX_ROWS:
-                waves.append([])
-            waves[-1] += places
-        return waves
-
-
-def _draw(logits: Tensor, sampling: Sampling, generators: list[torch.Generator]) -> tuple[Tensor, Tensor]:
+def _draw(logits: Tensor, params: SamplingParams, generators: list[torch.Generator]) -> tuple[Tensor, Tensor]:
     """One token for each row, and its log-prob."""
     if not logits.isfinite().all():
         raise RunError("the sampler's logits are not finite")
-    scores = logprobs = (logits / (sampling.temperature or 1)).log_softmax(-1)
-    if sampling.top_p < 1:
+    scores = logprobs = (logits / (params.temperature or 1)).log_softmax(-1)
+    if params.top_p < 1:
         ranked, order = logprobs.exp().sort(descending=True)
-        beyond = ranked.cumsum(-1) - ranked >= sampling.top_p
+        beyond = ranked.cumsum(-1) - ranked >= params.top_p
         scores = scores.masked_fill(beyond.scatter(-1, order, beyond), -torch.inf)
-    if sampling.temperature:
+    if params.temperature:
         # Gumbel-max with a generator for each row: neither its neighbours nor rounding change what a row draws.
         uniform = [torch.rand(logits.shape[1], generator=rng, device=logits.device) for rng in generators]
         scores = scores - torch.stack(uniform).log_().neg_().log_()

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import pkgutil
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from megatron_easyppo.config.sections import TaskConfig
@@ -43,19 +44,24 @@ class Tasks:
         task = self.of(problem.data_source)
         found = task.warnings(problem) if isinstance(task, BuiltInTask) else []
         has_own_reward = self._config.reward is not None or not isinstance(task, BuiltInTask)
-        if has_own_reward and problem.answer is None:
+        if has_own_reward and problem.answer is None and not self._config.reward_model:
             return [*found, "have no answer, so the reward is given None; if a column holds it, set data.answer_key"]
         return found
 
-    def start(self) -> dict[str, str | None]:
-        """What each task says of itself."""
+    def scores_groups(self, name: str) -> bool:
+        has_the_method = type(self.by_name[name]).score_group is not Task.score_group
+        return has_the_method and not self._config.replaces_the_tasks_rewards
+
+    def start(self, names: Sequence[str] = ()) -> dict[str, str | None]:
+        """Start the named tasks, or all of them. Returns what each says of itself."""
         findings = {}
-        for name, task in self.by_name.items():
+        for name in names or self.by_name:
             try:
-                findings[name] = task.start()
+                finding = self.by_name[name].start()
             except Exception as error:
                 reason = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
                 raise UserError(f"the task {name} cannot start: {reason}") from None
+            findings[name] = None if finding is None else str(finding)
         return findings
 
     def review_sources(self, sources: set[str]) -> None:
@@ -94,8 +100,8 @@ def _create(name: str, config: TaskConfig) -> Task:
             raise UserError("it must be a subclass of megatron_easyppo.Task; a reward function goes in task.reward")
         if kind.__init__ is not Task.__init__:
             raise UserError("it must not define __init__; set things up in `start`")
-        if kind.score is Task.score and config.reward is None:
-            raise UserError("it needs a score method, or task.reward")
+        if kind.score is Task.score and kind.score_group is Task.score_group and not config.replaces_the_tasks_rewards:
+            raise UserError("it needs a score method, or task.reward, task.reward_model or a score_group method")
         if not (isinstance(kind.stop, list | tuple) and all(isinstance(stop, str) and stop for stop in kind.stop)):
             raise UserError("its `stop` must be a list of strings")
     except UserError as error:

@@ -1,7 +1,8 @@
 """What a task is."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
 
 from megatron_easyppo.data.conversation import Chat, Observation, Problem, Turn
 
@@ -10,12 +11,16 @@ if TYPE_CHECKING:
 
 
 class Task:
-    """`observe` and `score` run in whichever worker process is free, so they rely on their arguments alone."""
+    """`observe`, `score` and `score_group` run in whichever process is free, so they rely on their arguments alone.
+
+    Each may be `async`.
+    """
 
     stop: Sequence[str] = ()  # strings that end a turn, as the model's stop tokens do
 
     def __init__(self, config: "TaskConfig") -> None:
         self._config = config
+        self.args: dict[str, Any] = deepcopy(config.args)  # the value of task.args
 
     def start(self) -> str | None:
         """Load and test what the task needs, outside any time limit. Returns a line for `check` to show."""
@@ -33,6 +38,10 @@ class Task:
         """The episode's reward, or a dict that has it under "score"."""
         raise NotImplementedError(f"{type(self).__name__} has no score method, and task.reward is not set")
 
+    def score_group(self, problem: Problem, episodes: list[list[Turn]]) -> Sequence[float | dict[str, float]]:
+        """A reward for each of a prompt's episodes, where it depends on the others. It is used in place of `score`."""
+        raise NotImplementedError
+
     def reference(self, problem: Problem) -> str | None:
         """A response that should earn the highest reward, for `check`."""
         return None
@@ -46,7 +55,7 @@ class BuiltInTask(Task):
 
     @property
     def needs_answer(self) -> bool:
-        return self._config.reward is None
+        return not self._config.replaces_the_tasks_rewards
 
     def program_seconds(self, problem: Problem) -> float:
         """How long a call may rightly wait for programs. Their own limits end them, as wrong answers."""
@@ -61,7 +70,7 @@ class BuiltInTask(Task):
         return None
 
     def observe_queries(self, queries: list[str]) -> list[Observation]:
-        """The replies to the queries of several episodes. It runs outside the workers, and limits its own time."""
+        """The replies to the queries of several episodes. It runs in a thread of rank 0, and limits its own time."""
         raise NotImplementedError
 
     def _reward(self, share: float) -> float:

@@ -22,7 +22,8 @@ def _extra_info(_task: Task, problem: Problem, turns: list[Turn]) -> Any:
     return {"num_turns": count} | problem.extra_info if isinstance(problem.extra_info, dict) else problem.extra_info
 
 
-def _messages(task: Task, problem: Problem, turns: list[Turn]) -> list[dict[str, Any]]:
+def conversation_of(task: Task, problem: Problem, turns: list[Turn]) -> list[dict[str, Any]]:
+    """The prompt's messages, then the model's turns and the observations."""
     prompt = task.prompt(problem)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     for turn in turns:
@@ -41,7 +42,7 @@ _VERL_ARGUMENTS: dict[str, _Argument] = {
 _ARGUMENTS: dict[str, _Argument] = {
     **_VERL_ARGUMENTS,
     "prompt": lambda _task, problem, _turns: problem.rendered_prompt,
-    "messages": _messages,
+    "messages": conversation_of,
     # Some of verl's own scorers have these names for the response.
     "model_output": _response,
     "predict_str": _response,
@@ -57,6 +58,7 @@ class RewardFunction:
             self._arguments = _arguments_for(inspect.signature(self._function))
         except UserError as error:
             raise UserError(f"task.reward ({path}): {error}") from None
+        self.is_async = inspect.iscoroutinefunction(self._function)
 
     def __call__(self, task: Task, problem: Problem, turns: list[Turn]) -> Any:
         return self._function(**{name: value(task, problem, turns) for name, value in self._arguments.items()})
@@ -72,6 +74,6 @@ def _arguments_for(signature: inspect.Signature) -> dict[str, _Argument]:
         signature.bind(**arguments)
     except TypeError as error:
         raise UserError(f"{error}; {on_offer}") from None
-    if not {_response, _messages} & set(arguments.values()):
+    if not {_response, conversation_of} & set(arguments.values()):
         raise UserError(f"it takes neither solution_str nor messages, so it would not see the response; {on_offer}")
     return arguments

@@ -1,5 +1,6 @@
 """Lost, frozen and slow processes and nodes, on launchers that are started by hand."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -93,7 +94,7 @@ def hang_rank_1(owner, method, job):
     ("owner", "method", "message"),
     [
         ("critic", "predict_values", "Timed out"),
-        ("rollouts", "submit", "Ranks 1 failed"),
+        ("batches", "prefetch", "Ranks 1 failed"),
         ("critic", "update", "Ranks 1 failed"),
     ],
 )
@@ -103,12 +104,12 @@ def test_a_rank_that_never_reaches_a_collective_ends_the_job(settings, owner, me
 
 
 def sample_slowly(job):
-    def slow(step, *arguments):
-        time.sleep(8 * (step == 2))
-        return original(step, *arguments)
+    async def slow(prompts, samples, params, occasion, *others):
+        await asyncio.sleep(8 * (occasion == "train/2"))
+        return await original(prompts, samples, params, occasion, *others)
 
-    if driver := job.rollouts._driver:
-        original, driver.training_episodes = driver.training_episodes, slow
+    if sampler := job.sampling.sampler:
+        original, sampler.sample = sampler.sample, slow
 
 
 @pytest.mark.parametrize("placement", ["colocated", "separate"])
@@ -128,7 +129,8 @@ def test_a_job_keeps_to_its_cores_and_its_folder_and_dies_with_its_launcher(sett
         os.sched_setaffinity(0, cores)
         (rank,) = psutil.Process(launcher.pid).children()
         assert rank.environ()["OMP_NUM_THREADS"] == "1"
-        assert sum("spawn_main" in " ".join(child.cmdline()) for child in rank.children()) == 1  # reward workers
+        modules = sorted(child.cmdline()[-2].removeprefix("megatron_easyppo.") for child in rank.children())
+        assert modules == ["episodes.worker", "tasks.processes.child"]
 
         error = cli("train", *overrides(settings), env=cpu_environment, status=2).stderr
         assert f"another job is running in {run} (process {launcher.pid} on {HOST})" in error

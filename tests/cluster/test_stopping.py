@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,22 +12,24 @@ from support.ranks import RankFailed, cli, layout, processes_of, running, starte
 from support.runs import SCHEDULE, assert_same_run, saved_steps
 from support.tiny import overrides, read_jsonl
 
-from megatron_easyppo.cluster.deadline import Pace
+from megatron_easyppo.cluster.deadline import Deadline
 from megatron_easyppo.errors import Stopped
 
 # A real signal is sent from inside the phase in question, so that it cannot miss.
 SIGNALLER = """
 import os, signal, sys, time
+from pathlib import Path
 
 def install():
+    from megatron_easyppo.cluster.mailbox import Mailbox
     import megatron_easyppo.train as loop
     train = loop.train
 
     def signalling(job):
         owner, method, updates = {
-            "generation": (job.rollouts._driver.engine, "_sample", 1),
+            "generation": (job.sampling.engine, "sampling", 1),
             "update": (job.actor.optimizer, "step", 2),
-            "evaluation": (job.rollouts._driver, "evaluation_episodes", 3),
+            "evaluation": (job.sampling.evaluation, "episodes", 3),
             "saving": (job.critic.optimizer, "snapshot", 3),
         }[os.environ["PHASE"]]
         original = getattr(owner, method)
@@ -34,7 +37,7 @@ def install():
         def hook(*arguments):
             if job.critic.optimizer.updates == updates:
                 os.kill(os.getppid(), int(os.environ["SIGNAL"]))
-                while not job.pace._stop_is_requested():
+                while not Mailbox(Path(sys.orig_argv[-1]).parent).stop_is_requested():
                     time.sleep(0.05)
             return original(*arguments)
 
@@ -74,7 +77,11 @@ def test_a_signal_in_any_phase_stops_all_ranks_at_a_saved_step(
     settings, unbroken, cpu_environment, tmp_path, phase, number, status, saved
 ):
     (tmp_path / "sitecustomize.py").write_text(SIGNALLER)
-    environment = cpu_environment | {"PYTHONPATH": str(tmp_path), "PHASE": phase, "SIGNAL": str(int(number))}
+    environment = cpu_environment | {
+        "PYTHONPATH": f"{tmp_path}:{cpu_environment['PYTHONPATH']}",
+        "PHASE": phase,
+        "SIGNAL": str(int(number)),
+    }
     settings |= layout(pipeline=2) | {"run.save_every": 3, "model.offload": True}
     run = settings["run.dir"]
     assert f"Step {saved} is saved" in cli("train", *overrides(settings), env=environment, status=status).stderr
@@ -108,34 +115,37 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(settings, cpu_environment):
     assert not processes_of(settings["run.dir"])
 
 
-def test_the_pace_allows_for_the_longest_step_two_saves_and_the_actors_first_update():
+def stopwatch(step, **phases):
+    return SimpleNamespace(elapsed=lambda: step, seconds=lambda phase: phases.get(phase, 0))
+
+
+def test_the_deadline_allows_for_the_longest_step_two_saves_and_the_actors_first_update():
     def fits(seconds, check, *arguments):
-        pace = Pace(time.time() + seconds, lambda: False)
-        pace.saving = 50
-        pace.observe({"time/step": 900, "time/rollout": 400, "time/eval": 300, "time/critic": 100})
-        pace.observe({"time/step": 10, "time/rollout": 5, "actor/loss": 0})
+        deadline = Deadline(time.time() + seconds, lambda: False)
+        deadline.record_save(50)
+        deadline.record_step(stopwatch(900, rollout=400, eval=300, critic=100), actor_trained=False)
+        deadline.record_step(stopwatch(10, rollout=5), actor_trained=True)
         try:
-            check(pace, *arguments)
+            check(deadline, *arguments)
         except Stopped:
             return False
         return True
 
     for needed, *call in [
-        (400 + 400 + 100, Pace.check_before_step, False),
-        (400 + 400 + 300 + 100, Pace.check_before_step, True),
-        (400 + 100, Pace.check_while_sampling),
+        (400 + 400 + 100, Deadline.require_time_for_a_step, False),
+        (400 + 400 + 300 + 100, Deadline.require_time_for_a_step, True),
+        (400 + 100, Deadline.require_time_for_the_updates),
     ]:
         assert fits(1.25 * needed + 35, *call) and not fits(1.25 * needed + 25, *call)
 
 
 def take_1000_seconds_over_step_2(job):
-    observe = job.pace.observe
+    record = job.deadline.record_step
 
-    def slow(metrics):
-        extra = 1000 * (job.critic.optimizer.updates == 2)
-        observe(metrics | {name: metrics[name] + extra for name in ("time/step", "time/rollout")})
+    def slow(watch, actor_trained):
+        record(stopwatch(1000, rollout=1000) if job.critic.optimizer.updates == 2 else watch, actor_trained)
 
-    job.pace.observe = slow
+    job.deadline.record_step = slow
 
 
 def test_a_step_that_would_not_fit_is_not_begun(settings, unbroken):

@@ -22,7 +22,7 @@ from support.tasks import TEMPLATES, released_tokenizer, scores
 from megatron_easyppo.config import load_config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.prompts import Prompts
-from megatron_easyppo.tasks.workers import Workers
+from megatron_easyppo.tasks.runner import TaskRunner
 from megatron_easyppo.weights.folder import ModelFolder
 
 CHAT = [{"role": "user", "content": "1+1?"}]
@@ -382,6 +382,6 @@ def test_a_recipe_takes_a_file_in_the_authors_layout_unchanged(request, tmp_path
     (prompt,) = training(prompts)
     corpus = tiny.write_jsonl(tmp_path / "corpus.jsonl", [{"text": "A passage."}])
     config = config.with_changes({"task.corpus": str(corpus), "task.workers": 1})
-    with closing(Workers(config.task)) as workers:
+    with closing(TaskRunner(config.task)) as workers:
         results = scores(workers, (prompt.problem, wrong), (prompt.problem, right))
-    assert [(score.reward, score.error) for score in results] == [(end, None) for end in config.task.reward_range]
+    assert [score.reward for score in results] == config.task.reward_range

@@ -1,10 +1,12 @@
 """Episodes that outgrow the context, single samples, and sampling that runs ahead of training."""
 
 import re
+import time
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from statistics import fmean, pstdev
-from threading import Timer
+from types import SimpleNamespace
 
 import pytest
 from support import tiny
@@ -14,6 +16,8 @@ from support.tasks import CHATTER
 from support.updates import save_updates
 from support.whole_runs import assert_trained_as_the_reference_does, batch_of, swap_gate_and_up, tamper_with_the_sync
 
+from megatron_easyppo.algorithm.sampler_check import SamplerCheck
+from megatron_easyppo.episodes.fresh_samples import FreshSamples
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.prompts import Prompts
 
@@ -166,28 +170,30 @@ def test_a_faulty_sync_is_not_taken_for_staleness(settings):
         train(settings | AHEAD | {"overlay": "impala"}, partial(tamper_with_the_sync, swap_gate_and_up))
 
 
-def spoil_one_probed_group(job):
-    """The group's gap is above the limit, and the mean of all eight is not."""
-    job.rollouts._probed_groups, probe = 8, job.rollouts.probe
+def spoil_one_of_eight_servers(job):
+    """Its group's gap is above the limit, and the mean of all eight is not."""
+    sampling = job.sampling
+    of_eight = FreshSamples(job.config, sampling.leader, job.prompts, sampling.engine, [1] * 8, lambda: None)
 
-    def spoilt():
-        batch = probe()
+    def spoilt(progress):
+        batch = of_eight.collect(progress)
         assert len(batch.groups.unique()) == 8
         batch.sampler_logprobs[batch.for_each_action(batch.groups == 5)] += 0.2
         return batch
 
-    job.rollouts.probe = spoilt
+    samples = SimpleNamespace(prefetch=of_eight.prefetch, collect=spoilt)
+    return replace(job, sampler_check=SamplerCheck(job.config, job.actor, samples))
 
 
 def test_one_faulty_server_of_many_is_noticed(settings):
     with pytest.raises(RankFailed, match=r"differ from the trainer's by 0\.2 "):
-        train(settings | AHEAD | {"overlay": "impala", "rollout.max_logprob_gap": 0.1}, spoil_one_probed_group)
+        train(settings | AHEAD | {"overlay": "impala", "rollout.max_logprob_gap": 0.1}, spoil_one_of_eight_servers)
 
 
 def hold_the_sampler_for_a_while(job):
-    if job.world.is_leader:
-        job.rollouts._driver.engine._model_in_use.acquire()
-        Timer(20, job.rollouts._driver.engine._model_in_use.release).start()
+    if engine := job.sampling.engine:
+        load = engine.load
+        engine.load = lambda *arguments: (time.sleep(20), load(*arguments))
 
 
 @pytest.mark.slow

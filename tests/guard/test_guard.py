@@ -19,7 +19,6 @@ from megatron_easyppo.episodes.episode import Episode, Segment
 from megatron_easyppo.errors import Collapsed, RunError, Stopped
 from megatron_easyppo.guard.alarms import CollapseDetector
 from megatron_easyppo.runs.folder import RunFolder
-from megatron_easyppo.tasks.workers import Score
 
 FALL = {"reward": after(80, lambda value, _: value / 4)}
 STALL = after(40, lambda value, since: value - 0.4 * 0.98**40 * (1 - 0.98**since))
@@ -142,8 +141,9 @@ def test_a_collapse_stops_the_run_and_can_be_replayed_from_the_pinned_checkpoint
 
 
 def crash_in(step, job):
-    record = job.record
-    object.__setattr__(job, "record", lambda now, metrics: 1 / (now - step) and record(now, metrics))
+    """Between the actor's update and the critic's, where nothing can be saved."""
+    update = job.critic.update
+    job.critic.update = lambda *given: 1 / (job.critic.optimizer.updates + 1 - step) and update(*given)
 
 
 def test_a_restart_loses_neither_the_watch_nor_the_batches(doomed):
@@ -171,7 +171,7 @@ def episode_of_two_segments():
         return Segment(np.arange(6, dtype=np.int32), mask, np.array(rewards), -np.arange(4) / 7, np.array(versions))
 
     segments = [segment([0, 0.5, 0, 0], [3, 3, 4, 4]), segment([0.25, 0.25, 0, -1], [4, 4, 4, 4])]
-    return Episode("p", 0, segments, False, "text", Score(-1))
+    return Episode("p", 0, segments, False, "text")
 
 
 def archive_in(folder, model, **settings):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,13 +14,23 @@ from megatron_easyppo.sampling.shared_gpus import SharedGpus
 GIB = 2**30
 
 
+def on_one_gpu(launch):
+    on_gpu = [replace(device, gpu=0) for device in launch.placement.ranks]
+    return replace(launch, placement=replace(launch.placement, ranks=on_gpu))
+
+
 def hoard_from_step(step, job):
     """Rank 1 alone keeps 25 GiB after the actor's update in that step, where vLLM has left 12."""
-    gpus = job.rollouts._gpus
-    gpus._are_shared, gpus._room, gpus._capacity = True, 12 * GIB, 80 * GIB
+
+    def has_hoarded():
+        return job.world.rank == 1 and job.actor.optimizer.updates + job.config.critic_only_steps >= step
+
     torch.cuda.ipc_collect = lambda: None
+    torch.cuda.mem_get_info = lambda: (11 * GIB, 80 * GIB)
     torch.cuda.memory_allocated = lambda: GIB // 2
-    torch.cuda.memory_reserved = lambda: 25 * GIB if job.world.rank == 1 and job.rollouts.step >= step else GIB
+    torch.cuda.memory_reserved = lambda: 25 * GIB if has_hoarded() else GIB
+    hand_over = SharedGpus(on_one_gpu(launch_of(job.config, Path())), job.world).hand_over
+    SharedGpus.hand_over = lambda _: hand_over()
 
 
 @pytest.mark.parametrize("step", [3, STEPS])
@@ -45,9 +56,7 @@ def reserved_beside_a_survivor(world, launch):
 
 @pytest.mark.gpu
 def test_expandable_segments_give_back_what_fixed_ones_keep(tmp_path, monkeypatch):
-    launch = launch_of(config_from({}), tmp_path)
-    on_gpu = [replace(device, gpu=0) for device in launch.placement.ranks]
-    launch = replace(launch, placement=replace(launch.placement, ranks=on_gpu))
+    launch = on_one_gpu(launch_of(config_from({}), tmp_path))
     kept = {}
     for expandable in (False, True):
         monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", f"expandable_segments:{expandable}")

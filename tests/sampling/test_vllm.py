@@ -1,5 +1,6 @@
 """The engine's client, on one real vLLM server on the CPU."""
 
+import asyncio
 import inspect
 import math
 import os
@@ -7,10 +8,11 @@ import secrets
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import nullcontext
 from dataclasses import replace
 from http.client import HTTPConnection
 from itertools import batched
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,21 +23,23 @@ from support.ranks import config_from, launch_of, wait_for
 from support.sampling import Group, generate
 from support.tasks import CHATTER, TEMPLATES, assert_stops_at_special_token, released_tokenizer
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.episodes.driver import Driver
-from megatron_easyppo.episodes.episode import to_batch
+from megatron_easyppo.episodes.batches import to_batch
+from megatron_easyppo.episodes.sampler import EpisodeSampler
+from megatron_easyppo.episodes.setup import open_workers
 from megatron_easyppo.errors import RunError, Stopped
-from megatron_easyppo.sampling.engine import Request, Sampling, carry_on
+from megatron_easyppo.sampling.requests import Request, SamplingParams, StopRule
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
-from megatron_easyppo.sampling.vllm import server as vllm_server
-from megatron_easyppo.sampling.vllm.engine import VllmEngine, sampling_parameters
+from megatron_easyppo.sampling.vllm import client
+from megatron_easyppo.sampling.vllm.command import server_command, server_environment
+from megatron_easyppo.sampling.vllm.engine import VllmEngine
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.sampling.vllm.transports import Gloo
 from megatron_easyppo.tasks.prompts import Prompts
-from megatron_easyppo.tasks.workers import Workers
 from megatron_easyppo.weights.folder import ModelFolder
 
 pytestmark = pytest.mark.vllm
@@ -55,15 +59,13 @@ def models(tmp_path_factory):
 def server(tmp_path_factory, models, vllm_environment):
     with socket.create_server((LOOPBACK, 0)) as probe:
         server = Server("the server", *probe.getsockname(), 2, tmp_path_factory.mktemp("server") / "vllm.log", 120)
-    command = server.command(config_from({"task.name": CHATTER}), ModelFolder(models[0]), "gloo", on_gpu=False)
+    command = server_command(server, config_from({"task.name": CHATTER}), ModelFolder(models[0]), "gloo", on_gpu=False)
     with pytest.MonkeyPatch.context() as patch, Children() as children:
         patch.setenv(SECRET_VARIABLE, secrets.token_hex())
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         variables = {SECRET_VARIABLE: os.environ[SECRET_VARIABLE], "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        children.start("vLLM", command, vllm_environment | variables | server.environment([], "gloo"), server.log)
-        patch.setattr(vllm_server, "START_TIMEOUT_SECONDS", 300)
-        server.wait_until_ready()
-        patch.setattr(vllm_server, "START_TIMEOUT_SECONDS", 0)  # no launcher is watching for this server's death
+        children.start("vLLM", command, vllm_environment | variables | server_environment([], "gloo"), server.log)
+        event_loop.run(server.wait_until_ready(300))
         yield server
 
 
@@ -81,6 +83,20 @@ def connect(server, models, tmp_path):
     dist.destroy_process_group()
 
 
+def ask(server, *arguments, **options):
+    return asyncio.run(server.request(*arguments, **options))
+
+
+def tokens_processed(server):
+    """From any thread, the event loop's too."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, server.tokens_processed()).result()
+
+
+def engine_of(open_stream):
+    return SimpleNamespace(sampling=lambda: nullcontext(open_stream))
+
+
 def weights_of(model):
     return load_file(model / "model.safetensors").items()
 
@@ -96,21 +112,21 @@ def engine(connect, models):
 def test_no_cached_prefix_outlives_its_weights(connect, server, models, placement):
     engine = connect(placement)
     with pytest.raises(RunError, match="refusing to sample"):
-        generate(engine, GROUPS, Sampling(8, 0.7))
+        generate(engine, GROUPS, SamplingParams(8, 0.7))
     for model in (*models, models[0]):
         engine.load(weights_of(model))
         for _ in range(2):  # the second time with no load in between, as in a critic-only step
-            assert engine._asleep == ({"weights", "kv_cache"} if placement == "colocated" else set())
-            reference.assert_sampled_from(model, GROUPS, generate(engine, GROUPS, Sampling(8, 0.7)), 0.7)
-        assert server.request("/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
-    server.request("/wake_up")
+            assert ask(server, "/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
+            reference.assert_sampled_from(model, GROUPS, generate(engine, GROUPS, SamplingParams(8, 0.7)), 0.7)
+        assert ask(server, "/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
+    ask(server, "/wake_up")
 
 
 def test_a_response_goes_on_across_an_update_and_each_token_names_its_weights(engine, server, models):
-    before, group = server.tokens_processed(), Group(list(range(200)), list(range(100)))
+    before, group = tokens_processed(server), Group(list(range(200)), list(range(100)))
     with ThreadPoolExecutor(1) as thread:
-        sampling = thread.submit(generate, engine, [group], Sampling(300, 1.0))
-        wait_for(lambda: server.tokens_processed() > before + 1000, 60, pause=0.01)
+        sampling = thread.submit(generate, engine, [group], SamplingParams(300, 1.0))
+        wait_for(lambda: tokens_processed(server) > before + 1000, 60, pause=0.01)
         engine.load(weights_of(models[1]), version=7)
         (samples,) = sampling.result()
     policies = dict(zip((0, 7), map(reference.load_policy, models), strict=True))
@@ -137,26 +153,28 @@ def test_buckets_are_bounded(engine, models, monkeypatch):
     assert len(sizes) > 3 and max(sizes) <= 0.1 * 2**20
 
 
-LONG = [Group([5], list(range(5000)))], Sampling(400, 1.0)
+LONG = [Group([5], list(range(5000)))], SamplingParams(400, 1.0)
 
 
-def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, server, models):
-    engine, before = connect("colocated"), server.tokens_processed()
-    engine._requests_in_flight = 8
+def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, server, models, monkeypatch):
+    monkeypatch.setattr(client, "REQUESTS_IN_FLIGHT", 8)
+    engine, before = connect("colocated"), tokens_processed(server)
     engine.load(weights_of(models[0]))
 
     def check():
-        if server.tokens_processed() > before:
+        if tokens_processed(server) > before:
             raise Stopped
 
     with pytest.raises(Stopped):
         generate(engine, *LONG, check)
-    assert server.request("/is_sleeping", method="GET")["is_sleeping"]
-    server.request("/wake_up")
+    assert ask(server, "/is_sleeping", method="GET")["is_sleeping"]
+    ask(server, "/wake_up")
 
 
-def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(engine, server):
-    engine._servers, engine._requests_in_flight = [replace(server, timeout=5)], 8
+def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(engine, server, monkeypatch):
+    monkeypatch.setattr(client, "REQUESTS_IN_FLIGHT", 8)
+    impatient = client.VllmClient(replace(server, timeout=5), StopRule(None, tiny.STOP_TOKENS))
+    engine = engine_of(lambda _: SimpleNamespace(generate=impatient.generate, close=lambda: None))
     started = time.monotonic()
 
     def check():
@@ -166,16 +184,16 @@ def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(engine, server):
     with pytest.raises(Stopped):
         generate(engine, *LONG, check)
 
-    server.request("/pause?mode=keep")  # it goes on answering, but samples nothing
+    ask(server, "/pause?mode=keep")  # it goes on answering, but samples nothing
     with pytest.raises(RunError, match=r"the server has not sampled a token for 5 s. Its log is .*vllm.log"):
-        generate(engine, GROUPS, Sampling(8, 1.0))
-    server.request("/abort_requests", {})
-    server.request("/resume")
+        generate(engine, GROUPS, SamplingParams(8, 1.0))
+    ask(server, "/abort_requests", {})
+    ask(server, "/resume")
 
 
 def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
     groups = [Group([5, 6], list(range(32))), Group([5, 6], [7])]
-    many, (again,) = generate(engine, groups, Sampling(8, 2.0))
+    many, (again,) = generate(engine, groups, SamplingParams(8, 2.0))
     assert again.tokens == many[7].tokens
     assert len({tuple(sample.tokens) for sample in many}) > 28
     assert max(token for sample in many for token in sample.tokens) < tiny.TOKENS
@@ -183,40 +201,44 @@ def test_samples_follow_their_seeds_and_stay_within_the_tokenizer(engine):
     assert not any(token in tiny.STOP_TOKENS for sample in many for token in sample.tokens[:-1])
 
 
-def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, models, public_data, tmp_path):
+def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, server, models, public_data, tmp_path):
     rows = [{"prompt": "Go", "answer": role} for role in ("user", "tool", "inline")]
     settings = {"data.train": tiny.write_jsonl(tmp_path / "a.jsonl", rows), "task.name": CHATTER, "task.workers": 1}
     settings |= {"task.max_turns": 3, "task.max_turn_tokens": 8, "rollout.max_response_tokens": 300}
     config = config_from(settings | {"rollout.prompts_per_step": 3, "rollout.samples_per_prompt": 3})
-    sample, answers, policy = engine._sample, set(), reference.load_policy(models[0])
+    answers, policy = set(), reference.load_policy(models[0])
+    direct = client.VllmClient(server, StopRule(tiny.make_tokenizer(), tiny.STOP_TOKENS))
 
-    def record(server, request):
-        completion = sample(server, request)
+    async def record(request):
+        completion = await direct.generate(request)
         answers.add((tuple(request.tokens), tuple(completion.tokens)))
         return completion
 
-    engine._sample = record
-    with closing(Workers(config.task)) as workers:
-        for name in TEMPLATES:
-            folder = ModelFolder(models[0])
-            folder.tokenizer = tokenizer = released_tokenizer(public_data, name)
-            driver = Driver(config, folder, Prompts(config, tokenizer, folder.vocab_size, 512), workers, engine)
-            answers.clear()
-            batch = to_batch(driver.training_episodes(1, 0, carry_on, None, 0))
+    # A stream that names no server has the worker's requests pass through this process.
+    recording = engine_of(lambda _: SimpleNamespace(server=None, generate=record, close=lambda: None))
+    for name in TEMPLATES:
+        folder = ModelFolder(models[0])
+        folder.tokenizer = tokenizer = released_tokenizer(public_data, name)
+        prompts = Prompts(config, tokenizer, folder.vocab_size, 512)
+        answers.clear()
+        with open_workers(config, folder, prompts, servers=1) as workers:
+            sampler = EpisodeSampler(config, prompts.tasks, recording, workers, None)
+            sampling = sampler.sample(prompts.training_slice(0, 3), 3, SamplingParams(300, 1.0), "train/1")
+            batch = to_batch(event_loop.run(sampling))
 
-            turns, logprobs, lengths = set(), [], batch.segment_lengths.tolist()
-            for ids, mask in zip(batch.tokens.split(lengths), batch.action_mask.split(lengths), strict=True):
-                ids, edges = tuple(ids.tolist()), [*(mask.diff().nonzero()[:, 0] + 1).tolist(), len(mask)]
-                turns |= {(ids[:start], ids[start:end]) for start, end in batched(edges, 2)}
-                response = reference.Response([(list(ids), mask.tolist())], 0, 0.0, False)
-                logprobs.append(reference.logprobs_and_entropy(policy, response, tiny.TOKENS)[0])
-            assert turns == answers and len(turns) > 24
-            torch.testing.assert_close(batch.sampler_logprobs, torch.cat(logprobs), atol=1e-4, rtol=0)
-            # Some turns end at a stop string, and some have ids that their text would not give back.
-            texts = {ids: tokenizer.decode(ids) for _, ids in turns}
-            assert any(text.endswith(tuple("aeiou")) and len(ids) < 8 for ids, text in texts.items())
-            assert not any(set("aeiou") & set(tokenizer.decode(ids[:-1], skip_special_tokens=True)) for ids in texts)
-            assert any(tuple(tokenizer.encode(text, add_special_tokens=False)) != ids for ids, text in texts.items())
+        turns, logprobs, lengths = set(), [], batch.segment_lengths.tolist()
+        for ids, mask in zip(batch.tokens.split(lengths), batch.action_mask.split(lengths), strict=True):
+            ids, edges = tuple(ids.tolist()), [*(mask.diff().nonzero()[:, 0] + 1).tolist(), len(mask)]
+            turns |= {(ids[:start], ids[start:end]) for start, end in batched(edges, 2)}
+            response = reference.Response([(list(ids), mask.tolist())], 0, 0.0, False)
+            logprobs.append(reference.logprobs_and_entropy(policy, response, tiny.TOKENS)[0])
+        assert turns == answers and len(turns) > 24
+        torch.testing.assert_close(batch.sampler_logprobs, torch.cat(logprobs), atol=1e-4, rtol=0)
+        # Some turns end at a stop string, and some have ids that their text would not give back.
+        texts = {ids: tokenizer.decode(ids) for _, ids in turns}
+        assert any(text.endswith(tuple("aeiou")) and len(ids) < 8 for ids, text in texts.items())
+        assert not any(set("aeiou") & set(tokenizer.decode(ids[:-1], skip_special_tokens=True)) for ids in texts)
+        assert any(tuple(tokenizer.encode(text, add_special_tokens=False)) != ids for ids, text in texts.items())
 
 
 def test_a_special_token_works_as_a_stop_string(engine):
@@ -225,21 +247,21 @@ def test_a_special_token_works_as_a_stop_string(engine):
 
 def test_a_response_cut_short_by_the_context_is_an_error(engine):
     with pytest.raises(RunError, match="with no stop token"):
-        generate(engine, [Group([5] * 511, list(range(8)))], Sampling(8, 1.0))
+        generate(engine, [Group([5] * 511, list(range(8)))], SamplingParams(8, 1.0))
 
 
 def test_logprobs_that_are_not_finite_are_an_error(engine, models):
     engine.load((name, tensor * torch.nan) for name, tensor in weights_of(models[0]))
     with pytest.raises(RunError, match="not finite"):
-        generate(engine, [Group([5], [1])], Sampling(1, 1.0))
+        generate(engine, [Group([5], [1])], SamplingParams(1, 1.0))
 
 
 def test_every_sampling_parameter_is_one_that_vllm_knows(vllm_environment):
-    from vllm.sampling_params import SamplingParams
+    import vllm
 
     assert (
-        sampling_parameters(Request([], Sampling(1, 1.0), 0), []).keys()
-        <= inspect.signature(SamplingParams).parameters.keys()
+        client.sampling_parameters(Request([], SamplingParams(1, 1.0), 0), []).keys()
+        <= inspect.signature(vllm.SamplingParams).parameters.keys()
     )
 
 
@@ -257,6 +279,6 @@ def test_half_of_a_fused_layer_is_never_served(engine, server, models):
     """Last on this server, which it leaves in the middle of an update."""
     with pytest.raises(RunError, match="up_proj"):
         engine.load((name, tensor) for name, tensor in weights_of(models[1]) if "up_proj" not in name)
-    assert server.request("/is_paused", method="GET")["is_paused"]
+    assert ask(server, "/is_paused", method="GET")["is_paused"]
     with pytest.raises(RunError, match="refusing to sample"):
-        generate(engine, GROUPS, Sampling(1, 1.0))
+        generate(engine, GROUPS, SamplingParams(1, 1.0))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import tiny
 from support.ranks import cli, layout, processes_of, running
+from support.runs import saved_steps
 from support.tasks import CHATTER
 from support.tiny import overrides, read_jsonl
 from support.whole_runs import assert_each_step_sampled_from_the_last_update, assert_trained_as_the_reference_does
@@ -135,26 +136,29 @@ def test_a_killed_server_ends_the_job_after_a_save_and_no_secret_has_shown(setti
         os.kill(int(server.name), signal.SIGKILL)
         assert launcher.wait(60) == 1
         assert f"vLLM server 0 on {socket.gethostname()} was killed by SIGKILL" in launcher.stderr.read()
+    assert saved_steps(run) == [f"step_{read_jsonl(run / 'metrics.jsonl')[-1]['step']:06}"]
     assert not processes_of(run)
     assert not any(secret in path.read_bytes() for path in run.rglob("*") if path.is_file())
 
 
 SIGNAL_EVERYONE = """
-import os, signal, sys, time
+import contextlib, os, signal, sys
 
 if sys.orig_argv[-1].endswith("launch_0"):
     import psutil
-    from megatron_easyppo.episodes.rollouts import Rollouts
+    from megatron_easyppo.sampling.weight_sync import WeightSync
 
-    def signal_before_the_sync(self, metrics):
-        if self.step == 2:  # the first in which the actor trains
+    def signal_before_the_sync(self, weights, step, push=WeightSync.push):
+        if step == 2:  # the first in which the actor trains
             launcher = psutil.Process(os.getppid())
             (server,) = [child for child in launcher.children() if "serve" in child.cmdline()]
             for process in [launcher, *launcher.children(recursive=True)]:
-                process.send_signal(signal.SIGTERM)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGTERM)
             server.wait(60)
+        push(self, weights, step)
 
-    Rollouts.require_faithful_sampler = signal_before_the_sync
+    WeightSync.push = signal_before_the_sync
 """
 
 

@@ -146,7 +146,10 @@ def launch_of(config, scratch, servers=(), deadline=None):
 
 
 def train(settings, prepare=None, deadline=None, timeout=240):
-    """The trainer without its launcher; `prepare(job)` runs on each rank first. Returns the run's metrics."""
+    """The trainer without its launcher; `prepare(job)` runs on each rank first, and may return another job.
+
+    Returns the run's metrics.
+    """
     config = config_from(settings)
     Path(config.run.dir, "logs").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -161,9 +164,7 @@ def _train(world, launch, prepare):
     from megatron_easyppo.train import train
 
     with open_job(launch, world) as job:
-        if prepare:
-            prepare(job)
-        train(job)
+        train((prepare and prepare(job)) or job)
 
 
 def command(*words):

@@ -1,9 +1,9 @@
 """One turn for each seed of each prompt, straight from an engine."""
 
-import asyncio
 from dataclasses import dataclass
 
-from megatron_easyppo.sampling.engine import Request, carry_on
+from megatron_easyppo import event_loop
+from megatron_easyppo.sampling.requests import Request
 
 
 @dataclass(frozen=True)
@@ -12,13 +12,15 @@ class Group:
     seeds: list[int]
 
 
-def generate(engine, groups, sampling, check=carry_on):
-    async def one(sampler, index, seed):
-        with sampler.line(index) as sample:
-            return await sample(Request(groups[index].prompt, sampling, seed))
+def generate(engine, groups, params, check=lambda: None):
+    async def one(stream, prompt, seed):
+        completion = await stream.generate(Request(prompt, params, seed))
+        stream.close()
+        return completion
 
-    async def work(sampler):
-        samples = [[one(sampler, index, seed) for seed in group.seeds] for index, group in enumerate(groups)]
-        return await asyncio.gather(*(asyncio.gather(*group) for group in samples))
+    async def work():
+        async with engine.sampling() as open_stream:
+            samples = [[one(open_stream(n), g.prompt, seed) for seed in g.seeds] for n, g in enumerate(groups)]
+            return await event_loop.gather(*(event_loop.gather(*group) for group in samples))
 
-    return engine.run(work, check)
+    return event_loop.run(event_loop.interruptible(work(), check))

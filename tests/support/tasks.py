@@ -1,16 +1,14 @@
-"""Tasks in their real worker processes, called from a thread as a rollout calls them."""
+"""Tasks in their real processes, called as an episode worker calls them."""
 
-import asyncio
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Thread
 
-from megatron_easyppo import Turn
-from megatron_easyppo.sampling.engine import Sampling
+from megatron_easyppo import Turn, event_loop
+from megatron_easyppo.sampling.requests import SamplingParams
 from support import tiny
 from support.sampling import Group, generate
 
@@ -30,33 +28,24 @@ def assert_stops_at_special_token(engine):
     """With a stop string, each sample is the one without it, up to the first such token."""
     tag, groups = "<|endoftext|>", [Group([5, 6], list(range(192)))]
     token = tiny.make_tokenizer().convert_tokens_to_ids(tag)
-    (free,), (stopped,) = (generate(engine, groups, Sampling(12, 2.0, stop=stop)) for stop in ((), (tag,)))
+    (free,), (stopped,) = (generate(engine, groups, SamplingParams(12, 2.0, stop=stop)) for stop in ((), (tag,)))
     expected = [s.tokens[: s.tokens.index(token) + 1] if token in s.tokens else s.tokens for s in free]
     assert [sample.tokens for sample in stopped] == expected != [sample.tokens for sample in free]
 
 
-def scores(workers, *cases):
+def scores(runner, *cases):
     """Of (problem, response) pairs, all at once."""
-
-    async def score_all():
-        return await asyncio.gather(*(workers.score(problem, [Turn(text)]) for problem, text in cases))
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, score_all()).result()
+    calls = [runner.score(problem, [[Turn(text)]]) for problem, text in cases]
+    return [score for (score,) in event_loop.run(event_loop.gather(*calls))]
 
 
-def observations(workers, problem, texts):
+def observations(runner, problem, texts):
     """The replies to first turns with these texts, all at once."""
-
-    async def observe_all():
-        return await asyncio.gather(*(workers.observe(problem, [Turn(text)]) for text in texts))
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, observe_all()).result()
+    return event_loop.run(event_loop.gather(*(runner.observe(problem, [Turn(text)]) for text in texts)))
 
 
 @contextmanager
-def http_server(answer):
+def http_server(answer, headers=None):
     """`answer(route, body)` gives a status and what to send as JSON. Yields the server's address."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -64,6 +53,8 @@ def http_server(answer):
             length = int(self.headers.get("Content-Length", 0))
             status, reply = answer(self.path, json.loads(self.rfile.read(length)) if length else None)
             self.send_response(status)
+            for name, value in (headers or {}).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
@@ -72,7 +63,17 @@ def http_server(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 1024
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def manual_example(folder, name):
+    """The file of that name that docs/tasks.md shows."""
+    manual = (Path(__file__).parents[2] / "docs/tasks.md").read_text()
+    (folder / name).write_text(re.search(rf"```python\n(# {name},.*?)```", manual, re.DOTALL)[1])
+    return folder / name

@@ -18,7 +18,8 @@ from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.code.local_judge import _Checker, _Verdict
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
-from megatron_easyppo.tasks.workers import Score, Workers
+from megatron_easyppo.tasks.runner import TaskRunner
+from megatron_easyppo.tasks.scores import Score
 
 READ = 'scanf("%d", &n);'
 COUNT_UP = 'char reply[9] = ""; while (strcmp(reply, "yes")) printf("%d\\n", ++n), fflush(stdout), scanf("%s", reply);'
@@ -163,11 +164,10 @@ def test_a_judge_server_is_retried_and_its_failures_are_no_wrong_answers():
     with http_server(server := JudgeServer()) as url:
         with pytest.raises(ValueError, match="has no problem '8'"):
             task_with(judge_url=url).prompt(Problem("", 8))
-        with closing(Workers(TaskConfig(name="frontiercs", judge_url=url, workers=1, retries=1))) as workers:
+        with closing(TaskRunner(TaskConfig(name="frontiercs", judge_url=url, workers=1, retries=1))) as workers:
             server.outages = 1
             results = scores(workers, *((Problem("", 7), name) for name in JudgeServer.RESULTS))
-    assert [score.reward for score in results] == [0.75, 0, 0, 0]
-    assert [score.error for score in results[:3]] == [None] * 3 and "ECONNREFUSED" in results[3].error
+    assert [score.reward for score in results[:3]] == [0.75, 0, 0] and "ECONNREFUSED" in results[3].reason
 
 
 class RacyJudgeServer:
@@ -198,7 +198,7 @@ def test_programs_are_submitted_one_at_a_time_and_judged_side_by_side():
     ratios = [number / 16 for number in range(16)]
     with (
         http_server(RacyJudgeServer(hold_until_submitted=4)) as url,
-        closing(Workers(TaskConfig(name="frontiercs", judge_url=url, workers=4))) as workers,
+        closing(TaskRunner(TaskConfig(name="frontiercs", judge_url=url, workers=4))) as workers,
     ):
         results = scores(workers, *((Problem("", 7), f"// {ratio}") for ratio in ratios))
     assert results == [Score(ratio, {"compiled": 1}) for ratio in ratios]

@@ -9,7 +9,8 @@ from support.tiny import read_jsonl
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.data.conversation import Problem, Turn
 from megatron_easyppo.tasks.catalog import Tasks
-from megatron_easyppo.tasks.workers import Score, Workers
+from megatron_easyppo.tasks.runner import TaskRunner
+from megatron_easyppo.tasks.scores import Score
 
 MATH = Tasks(TaskConfig()).of("")
 
@@ -24,7 +25,7 @@ def scores(pool, *pairs):
 
 @pytest.fixture(scope="module")
 def math_pool():
-    with closing(Workers(TaskConfig(reward_range=[-1.0, 1.0]))) as pool:
+    with closing(TaskRunner(TaskConfig(reward_range=[-1.0, 1.0]))) as pool:
         yield pool
 
 
@@ -524,7 +525,7 @@ def test_the_math_reward_agrees_with_published_verdicts(math_pool, public_data):
 
 @pytest.fixture(scope="module")
 def dapo_pool():
-    with closing(Workers(TaskConfig(math_rule="dapo", reward_range=[-1.0, 1.0], workers=1))) as pool:
+    with closing(TaskRunner(TaskConfig(math_rule="dapo", reward_range=[-1.0, 1.0], workers=1))) as pool:
         yield pool
 
 

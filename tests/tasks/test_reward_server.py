@@ -15,7 +15,7 @@ from support.ranks import wait_for
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.sampling.vllm.server import Server
+from megatron_easyppo.sampling.vllm.command import server_environment
 from megatron_easyppo.tasks.reward_server import RewardServer
 
 SHOWS_CALLS = (
@@ -51,7 +51,7 @@ def url(tmp_path_factory, classifier, vllm_environment):
     port, log = _free_port(), tmp_path_factory.mktemp("server") / "vllm.log"
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(classifier), "--dtype=float32"]
     command += [f"--host={LOOPBACK}", f"--port={port}", "--enforce-eager", f"--kv-cache-memory-bytes={2**25}"]
-    variables = Server.environment([], "gloo") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables = server_environment([], "gloo") | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     address = f"http://{LOOPBACK}:{port}"
 
     def is_ready():

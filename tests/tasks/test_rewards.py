@@ -1,4 +1,4 @@
-"""Rewards in their real worker processes, called from a thread as the rollout driver calls them."""
+"""Rewards in their real processes, called as an episode worker calls them."""
 
 from contextlib import closing
 
@@ -10,7 +10,8 @@ from megatron_easyppo.data.conversation import Observation, Problem, Turn
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import Task
 from megatron_easyppo.tasks.reward_function import RewardFunction
-from megatron_easyppo.tasks.workers import Score, Workers
+from megatron_easyppo.tasks.runner import TaskRunner
+from megatron_easyppo.tasks.scores import Score
 
 OBEDIENT = """
 import multiprocessing, os, time
@@ -41,7 +42,7 @@ def scores(pool, *pairs):
 @pytest.fixture(scope="module")
 def own_pool(tmp_path_factory):
     (path := tmp_path_factory.mktemp("reward") / "my reward.py").write_text(OBEDIENT)
-    with closing(Workers(TaskConfig(reward=f"{path}:score", timeout_seconds=2.0, workers=2, retries=1))) as pool:
+    with closing(TaskRunner(TaskConfig(reward=f"{path}:score", timeout_seconds=2.0, workers=2, retries=1))) as pool:
         yield pool
 
 
@@ -65,18 +66,18 @@ def test_a_reward_with_verls_signature(own_pool, code, expected):
         ("float('nan')", "finite number"),
         ("None", "not None"),
         ("{'reward': 1}", "under 'score'"),
-        ("os._exit(1)", "the worker failed"),
+        ("os._exit(1)", "its process crashed"),
     ],
 )
 def test_a_failure_is_told_apart_from_a_wrong_answer_and_later_answers_still_score(own_pool, code, reason):
     failed, wrong, right = scores(own_pool, (code, 0), ("0", 0), ("1", 0))
-    assert failed.reward == 0 and reason in failed.error
+    assert reason in failed.reason
     assert (wrong, right) == (Score(0), Score(1))
 
 
 def test_more_endless_jobs_than_workers_are_all_killed(own_pool):
     *endless, right = scores(own_pool, *[("[0 for _ in iter(int, 1) if 0]", 0)] * 3, ("1", 0))
-    assert all("task.timeout_seconds" in score.error for score in endless) and right == Score(1)
+    assert all("task.timeout_seconds" in score.reason for score in endless) and right == Score(1)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_more_endless_jobs_than_workers_are_all_killed(own_pool):
 )
 def test_only_what_may_pass_is_tried_again(own_pool, tmp_path, failure, calls):
     (score,) = scores(own_pool, (f"1 if count_call({str(tmp_path)!r}) > 1 else {failure}", 0))
-    assert (len(list(tmp_path.iterdir())), score.reward) == (calls, calls - 1)
+    assert len(list(tmp_path.iterdir())) == calls and (score == Score(1)) == (calls == 2)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_reward_that_cannot_be_called_is_refused_at_the_start(tmp_path, source
     if source:
         (tmp_path / "reward.py").write_text(source)
     with pytest.raises(UserError, match=f"task.reward .*{message}"):
-        Workers(TaskConfig(reward=f"{tmp_path / 'reward.py'}:score"))
+        TaskRunner(TaskConfig(reward=f"{tmp_path / 'reward.py'}:score"))
 
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -156,10 +157,10 @@ def test_a_restarted_worker_does_not_go_on_with_edited_code(tmp_path, edited):
         "import os\nfrom scale import FULL\n"
         "def compute_score(solution_str): return os._exit(1) if solution_str == 'crash' else FULL\n"
     )
-    with closing(Workers(TaskConfig(reward=str(tmp_path / "reward.py"), workers=1, retries=0))) as pool:
-        assert scores(pool, ("crash", 0))[0].error and scores(pool, ("a", 0)) == [Score(1)]
+    with closing(TaskRunner(TaskConfig(reward=str(tmp_path / "reward.py"), workers=1, retries=0))) as pool:
+        assert scores(pool, ("crash", 0))[0].reason and scores(pool, ("a", 0)) == [Score(1)]
         with (tmp_path / edited).open("a") as file:
             file.write("FULL = 0.5\n")
-        assert scores(pool, ("a", 0)) == [Score(1)] and scores(pool, ("crash", 0))[0].error
+        assert scores(pool, ("a", 0)) == [Score(1)] and scores(pool, ("crash", 0))[0].reason
         with pytest.raises(UserError, match=f"{edited} was edited while the job ran"):
             scores(pool, ("a", 0))

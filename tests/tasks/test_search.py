@@ -14,8 +14,9 @@ from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.failures import Failure
+from megatron_easyppo.tasks.runner import TaskRunner
 from megatron_easyppo.tasks.services import server_lock
-from megatron_easyppo.tasks.workers import Failure, Workers
 
 PASSAGES = [
     {"id": 0, "contents": '"Tagus"\nThe Tagus is a river that meets the sea at Lisbon.'},
@@ -148,7 +149,7 @@ class EchoServer:
 
 
 def workers_for(url, **settings):
-    return closing(Workers(TaskConfig(name="search", retriever_url=url, **{"workers": 1, "retries": 0} | settings)))
+    return closing(TaskRunner(TaskConfig(name="search", retriever_url=url, **{"workers": 1, "retries": 0} | settings)))
 
 
 def searches(workers, queries):

@@ -9,6 +9,7 @@ import sys
 from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from megatron_easyppo.cluster import hardware
 from megatron_easyppo.commands import starting_models
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.sampling.vllm import transports
+from megatron_easyppo.sampling.vllm.command import server_command
 from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.trainer import fp8
 from megatron_easyppo.trainer.packing import MicroBatches, Split
@@ -148,13 +150,14 @@ def test_megatron_accepts_every_recipe(model):
 
 def load_into_transformer_engine(world, checkpoint, destination, gpu, parallel):
     """Its layers can be built on a CPU, though not run."""
-    from transformer_engine.pytorch import utils
+    import transformer_engine.pytorch  # noqa: F401 (before torch pretends to have a GPU)
 
     from megatron_easyppo.trainer import cpu
 
     cpu.activate()
     torch.cuda.is_available = lambda: True
-    torch.cuda.get_device_capability = utils._get_device_compute_capability = lambda *_: gpu
+    torch.cuda.get_device_capability = lambda *_: gpu
+    torch.cuda.get_device_properties = lambda *_: SimpleNamespace(major=gpu[0], minor=gpu[1])
     config = config_from(BF16 | parallel | {"model.transformer_engine": True, "model.offload": True})
     models = build_models(world, checkpoint, config)
     torch.cuda.is_available = lambda: False
@@ -216,7 +219,9 @@ class TestAgainstVllmsOwnTypes:
     def test_fp8_spares_the_router_and_the_delta_nets_gates_and_sequences_are_limited(self, tmp_path, vllm_environment):
         model = ModelFolder(tiny.make_model(tmp_path, "qwen3_5_moe"))
         config = config_from(BF16 | {"rollout.fp8": "per_tensor"})
-        command = Server("", "127.0.0.1", 1, 1, Path(), 1).command(config, model, "ipc", True, most_sequences=77)
+        command = server_command(
+            Server("", "127.0.0.1", 1, 1, Path(), 1), config, model, "ipc", True, most_sequences=77
+        )
         parse = subprocess.run(
             [sys.executable, "-c", RESOLVE, json.dumps(command[4:])],
             env=vllm_environment,
@@ -234,8 +239,12 @@ class TestAgainstVllmsOwnTypes:
     def test_the_command_for_gpus(self, model, vllm_environment):
         """In a process of its own, as vLLM's parser needs a platform."""
         commands = [
-            Server("", "127.0.0.1", 1, 2, Path(), 1).command(
-                config_from(BF16 | settings), ModelFolder(model), transport, True
+            server_command(
+                Server("", "127.0.0.1", 1, 2, Path(), 1),
+                config_from(BF16 | settings),
+                ModelFolder(model),
+                transport,
+                True,
             )[4:]
             for transport, settings in [
                 ("ipc", {"model.offload": True, "rollout.fp8": "per_block"}),

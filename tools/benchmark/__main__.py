@@ -7,6 +7,7 @@ python tools/benchmark critic
 python tools/benchmark staleness
 python tools/benchmark logprobs
 python tools/benchmark overhead
+python tools/benchmark episodes
 """
 
 import argparse
@@ -49,6 +50,7 @@ def parser() -> argparse.ArgumentParser:
     overhead = command("overhead", "a step without its model passes, sampling and rewards")
     overhead.add_argument("--responses", type=int, nargs="+", default=[104, 1024])
     overhead.add_argument("--tokens", type=int, default=32_768, help="of each response")
+    command("episodes", "many slow judgements at once, and the decoding of vLLM's replies")
     return top
 
 

@@ -7,7 +7,6 @@ import pstats
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.verify import toy
 from megatron_easyppo.episodes.episode import Episode, Segment
-from megatron_easyppo.tasks.workers import Score
 
 _SAMPLES, _PROMPT_TOKENS = 8, 256
 
@@ -34,7 +32,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def measure(launch: Launch, world: World) -> None:
-    from megatron_easyppo.job import Job, open_job
+    from megatron_easyppo.job import open_job
     from megatron_easyppo.train import train
     from megatron_easyppo.trainer import network
 
@@ -49,15 +47,14 @@ def measure(launch: Launch, world: World) -> None:
             finish(torch.zeros(len(micro.targets), width, device=world.device, requires_grad=torch.is_grad_enabled()))
             in_passes[-1] += time.perf_counter() - started
 
-    @dataclass(frozen=True)
-    class Unsaved(Job):
-        def save_if_due(self, step: int) -> None:
-            in_passes.append(0)
+    async def sample(*_: Any) -> list[Episode]:
+        return list(episodes)
 
     network.get_forward_backward_func = lambda **_: schedule
     with open_job(launch, world) as job, cProfile.Profile() if options.profile else nullcontext() as profile:
-        job.rollouts._driver.training_episodes = lambda *_, **__: list(episodes)  # type: ignore[union-attr, method-assign]
-        train(Unsaved(**vars(job)))
+        job.sampling.sampler.sample = sample  # type: ignore[union-attr, method-assign]
+        job.saver.save_if_due = lambda progress: in_passes.append(0)  # type: ignore[method-assign]
+        train(job)
     if profile:
         with (launch.run.path / "profile.md").open("w") as file:
             pstats.Stats(profile, stream=file).sort_stats("cumulative").print_stats("megatron_easyppo", 40)
@@ -70,10 +67,10 @@ def measure(launch: Launch, world: World) -> None:
 def _episode(index: int, length: int) -> Episode:
     """None is truncated, so every pass sees them all."""
     rng, rewards = np.random.default_rng(index), np.zeros(length)
-    rewards[-1] = reward = float(rng.random() < 0.5)
+    rewards[-1] = float(rng.random() < 0.5)
     prompt = np.full(_PROMPT_TOKENS, index // _SAMPLES % 27)
     tokens = np.concatenate([prompt, rng.integers(27, size=length)], dtype=np.int32)
     segment = Segment(
         tokens, np.arange(len(tokens)) >= _PROMPT_TOKENS, rewards, np.zeros(length), np.zeros(length, int)
     )
-    return Episode("", index // _SAMPLES, [segment], False, "", Score(reward))
+    return Episode("", index // _SAMPLES, [segment], False, "")

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -15,11 +15,11 @@ from flops import forward_flops
 from measuring import Figures, config_of, hand_back, matmul_rate, peak_host_bytes, profiling, ratios, run_job, show
 from plain_copy import plain_copy_seconds
 
-from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.environment import HOST_ALLOCATOR_VARIABLES
 from megatron_easyppo.cluster.hardware import count_gpus, resolve_for_node
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
+from megatron_easyppo.episodes.batches import Rollout
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.trainer.memory import count
@@ -49,35 +49,33 @@ def compare(
 
 
 def measure(launch: Launch, world: World) -> None:
-    """The run goes on beyond the steps that are reported, since the last ones have no later rollout beside them."""
-    from megatron_easyppo.job import Job, open_job
+    """The run goes on beyond the steps that are reported, since the last ones have no later rollout or sync."""
+    from megatron_easyppo.job import open_job
     from megatron_easyppo.train import train
 
     config, model = launch.config, ModelFolder(launch.model)
     dtype, rows = getattr(torch, config.model.dtype), []
     rate = matmul_rate(world.device, dtype) * len(launch.placement.ranks)
     devices = len({*launch.placement.ranks, *(device for server in launch.placement.servers for device in server)})
-    overlaps = (config.rollout.placement == "separate") + config.rollout.max_staleness_steps
+    overlaps = 1 + config.rollout.max_staleness_steps
     config = config.with_changes({"run.steps": config.run.steps + overlaps})
     launch = replace(launch, config=config)
 
-    @dataclass(frozen=True)
-    class Unsaved(Job):
-        def save_if_due(self, step: int) -> None: ...
-
     with open_job(launch, world) as job, profiling(launch):
-        collect = job.rollouts.collect
+        collect = job.batches.collect
 
-        def collect_and_count(**arguments: Any) -> tuple[Batch, dict[str, float]]:
-            batch, metrics = collect(**arguments)
+        def collect_and_count(*arguments: Any) -> Rollout:
+            rollout = collect(*arguments)
+            batch = rollout.batch
             trained = batch.episode_mask(config.actor.filter_truncated)
             passes = 3 + bool(config.actor.kl_coef and not config.actor.kl_in_reward)
             flops = passes * forward_flops(model, batch, trained) if trained.any() else 0
             rows.append({"tokens": len(batch.tokens), "flops": flops})
-            return batch, metrics
+            return rollout
 
-        job.rollouts.collect = collect_and_count  # type: ignore[method-assign, assignment]
-        train(Unsaved(**vars(job)))
+        job.batches.collect = collect_and_count  # type: ignore[method-assign, assignment]
+        job.saver.save_if_due = lambda progress: None  # type: ignore[method-assign]
+        train(job)
         everyone, size = job.actor.network.groups.intra_dist_opt, count(model.rows) * dtype.itemsize
     gpu_peak = max(world.on_all(lambda: job.memory.highest))
     copy = plain_copy_seconds(launch, world.device, everyone, size)

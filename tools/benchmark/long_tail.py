@@ -10,6 +10,7 @@ import torch
 from bench_step import measure
 from random_model import create_model
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 
@@ -37,7 +38,7 @@ def measure_on_a_core_each(launch: Launch, world: World) -> None:
     if world.device.type == "cpu":
         own, other, *_ = sorted(os.sched_getaffinity(0))
         torch.set_num_threads(1)
-        launch.servers[0].wait_until_ready()
+        event_loop.run(launch.servers[0].wait_until_ready())
         for child in psutil.Process(os.getppid()).children():
             for process in (child, *child.children(recursive=True)):
                 for thread in process.threads():

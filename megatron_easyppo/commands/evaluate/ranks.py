@@ -11,7 +11,8 @@ from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.evaluate.scores import problem_results, summarise
 from megatron_easyppo.episodes.episode import Episode
-from megatron_easyppo.episodes.rollouts import open_rollouts
+from megatron_easyppo.episodes.metrics import evaluation_metrics
+from megatron_easyppo.episodes.setup import open_sampling
 from megatron_easyppo.progress import showing
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.weights.folder import AnyModelFolder
@@ -30,25 +31,29 @@ def main(launch: Launch, world: World) -> None:
     prompts = (
         Prompts(config, model.tokenizer, model.vocab_size, hf.max_position_embeddings) if world.is_leader else None
     )
-    scores: dict[str, Any] = {}
+    step = (model.manifest or {}).get("step", 0)
+    with showing("eval"), open_sampling(launch, world, model, prompts) as sampling:
+        if not model.architecture.is_foreign:
+            sampling.weight_sync.push(weights(), step)
+        sampling.leader.sample(lambda: _score_and_report(launch, prompts, sampling.evaluation.episodes(step)))
 
-    def keep(name: str, episodes: list[Episode]) -> None:
-        assert prompts
+
+def _score_and_report(launch: Launch, prompts: Prompts | None, files: Iterator[tuple[str, list[Episode]]]) -> None:
+    assert prompts
+    config = launch.config
+    metrics: dict[str, float] = {}
+    scores: dict[str, Any] = {}
+    for name, episodes in files:
+        metrics |= evaluation_metrics(name, episodes)
         results, path = problem_results(prompts.eval[name], episodes), launch.run.problem_results(name)
         path.parent.mkdir(exist_ok=True)
         launch.run.rewrite(path, "".join(json.dumps(result, default=str) + "\n" for result in results).encode())
         scores[name] = summarise(results, config.task.reward_range) | {"left_out": prompts.eval[name].overlong}
-
-    with showing("eval"), open_rollouts(launch, world, model, prompts) as rollouts:
-        if not model.architecture.is_foreign:
-            rollouts.load(weights())
-        metrics = rollouts.evaluate((model.manifest or {}).get("step", 0), keep)
-    if world.is_leader:
-        result = {"model": config.model.path, **dict(sorted(metrics.items())), "scores": scores}
-        launch.run.rewrite(launch.run.evaluation, json.dumps(result, indent=2).encode() + b"\n")
-        for name, value in sorted(metrics.items()):
-            log.info("%s %.4g", name, value)
-        for name, summary in scores.items():
-            for figure in (key for key in summary if "@" in key):
-                mean, (low, high) = summary[figure]["mean"], summary[figure]["interval"]
-                log.info("%s %s %.3f (95%% interval %.3f to %.3f)", name, figure, mean, low, high)
+    result = {"model": config.model.path, **dict(sorted(metrics.items())), "scores": scores}
+    launch.run.rewrite(launch.run.evaluation, json.dumps(result, indent=2).encode() + b"\n")
+    for name, value in sorted(metrics.items()):
+        log.info("%s %.4g", name, value)
+    for name, summary in scores.items():
+        for figure in (key for key in summary if "@" in key):
+            mean, (low, high) = summary[figure]["mean"], summary[figure]["interval"]
+            log.info("%s %s %.3f (95%% interval %.3f to %.3f)", name, figure, mean, low, high)

@@ -19,9 +19,9 @@ def problem_results(file: PromptFile, episodes: list[Episode]) -> list[dict[str,
             "prompt_id": prompt.id,
             "data_source": str(prompt.problem.data_source),
             "answer": prompt.problem.answer,
-            "rewards": [episode.reward for episode in group],
+            "rewards": [None if episode.is_left_out else episode.reward for episode in group],
             "truncated": [episode.truncated for episode in group],
-            "errors": [episode.score.error for episode in group],
+            "errors": [episode.error for episode in group],
             "responses": [episode.text for episode in group],
         }
         for prompt, group in zip(file, groups, strict=True)
@@ -29,12 +29,18 @@ def problem_results(file: PromptFile, episodes: list[Episode]) -> list[dict[str,
 
 
 def summarise(results: list[dict[str, Any]], reward_range: list[float]) -> dict[str, Any]:
+    """A reward of None, from an episode that failed, is in no figure."""
     lowest, highest = reward_range
-    shares = [[(reward - lowest) / (highest - lowest) for reward in result["rewards"]] for result in results]
-    samples, successes = len(shares[0]), [sum(share > 0.5 for share in problem) for problem in shares]
-    summary = {"problems": len(results), f"avg@{samples}": _estimate(list(map(fmean, shares)), samples)}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        summary[f"pass@{k}"] = _estimate([pass_at(k, samples, count) for count in successes], samples / k)
+    rewards = ([reward for reward in result["rewards"] if reward is not None] for result in results)
+    shares = [[(reward - lowest) / (highest - lowest) for reward in problem] for problem in rewards if problem]
+    samples = len(results[0]["rewards"])
+    summary: dict[str, Any] = {"problems": len(results)}
+    if shares:
+        summary[f"avg@{samples}"] = _estimate(list(map(fmean, shares)), samples)
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+            # Where failures have left a problem fewer than k samples, it has only those tries.
+            chances = [pass_at(min(k, len(own)), len(own), sum(share > 0.5 for share in own)) for own in shares]
+            summary[f"pass@{k}"] = _estimate(chances, samples / k)
     summary["truncated_fraction"] = fmean(cut for result in results for cut in result["truncated"])
     summary["errors"] = sum(error is not None for result in results for error in result["errors"])
 

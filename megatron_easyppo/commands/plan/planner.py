@@ -15,9 +15,9 @@ from megatron_easyppo.commands.plan.host import host_bytes
 from megatron_easyppo.config import Config, resolve
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import find_model
-from megatron_easyppo.sampling.transformers_engine import MAX_ROWS
+from megatron_easyppo.sampling.rounds import MAX_ROWS
 from megatron_easyppo.sampling.vllm.cache_size import cache_room, longest_sequence_bytes
-from megatron_easyppo.sampling.vllm.server import gpu_memory_share
+from megatron_easyppo.sampling.vllm.command import gpu_memory_share
 from megatron_easyppo.trainer.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.trainer.memory import (
     GIB,

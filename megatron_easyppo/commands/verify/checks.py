@@ -11,9 +11,9 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config.sections import ModelConfig
-from megatron_easyppo.episodes.episode import Episode, Segment, to_batch
+from megatron_easyppo.episodes.batches import to_batch
+from megatron_easyppo.episodes.episode import Episode, Segment
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.tasks.workers import Score
 from megatron_easyppo.trainer.groups import Groups, create_groups
 from megatron_easyppo.trainer.heads import PolicyHead
 from megatron_easyppo.trainer.network import Network
@@ -80,7 +80,7 @@ def _random_batch(lengths: list[int], vocab_size: int) -> Batch:
     for length in lengths:
         unused = np.zeros(length - 1)
         segment = Segment(random.integers(vocab_size, size=length), np.arange(length) > 0, unused, unused, unused)
-        episodes.append(Episode("", 0, [segment], False, "", Score(0)))
+        episodes.append(Episode("", 0, [segment], False, ""))
     return to_batch(episodes)
 
 

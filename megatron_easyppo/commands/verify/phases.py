@@ -16,10 +16,11 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.verify.full_packs import full_batches
-from megatron_easyppo.episodes.rollouts import Rollouts
+from megatron_easyppo.episodes.batches import Rollout
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.job import Job, open_job
 from megatron_easyppo.progress import showing
+from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.runs.folder import RunFolder, read_lines
 
 log = logging.getLogger(__name__)
@@ -57,20 +58,21 @@ def first_job(launch: Launch, world: World) -> None:
     with _open_quietly(launch, world) as job:
         rehearsal, step = _Rehearsal(launch, job), job.config.run.steps
         with rehearsal.phase("start"):
-            job.rollouts.load(job.actor.network.weights())
-        sampled = rehearsal.sample(step)
+            job.push_weights(step - 1)
+        rollout = rehearsal.sample(job.checkpoints.latest)
+        sampled = rollout.batch
         # The first update compiles kernels and has no Adam state yet, so it shows neither the time nor the peak.
         with rehearsal.phase("first updates"):
             rehearsal.update(next(full_batches(job, sampled)))
         rehearsal.update_in_phases([sampled], "")
         rehearsal.update_in_phases(list(full_batches(job, sampled)), " at the limit")
         with rehearsal.phase("sync"):
-            job.rollouts.load(job.actor.network.weights())
-        rehearsal.require_faithful_sampler()
+            job.push_weights(step)
+        rehearsal.check_the_sampler(rollout.progress)
         rehearsal.evaluate(step)
         checksum = rehearsal.checksum()
         with rehearsal.phase("save") as facts:
-            job.save_if_due(step)
+            job.saver.save_if_due(rollout.progress)
             facts["checksum"] = checksum
 
 
@@ -78,10 +80,10 @@ def resumed_job(launch: Launch, world: World) -> None:
     with _open_quietly(launch, world) as job:
         rehearsal = _Rehearsal(launch, job)
         with rehearsal.phase("resume"):
-            job.rollouts.load(job.actor.network.weights())
+            job.push_weights(job.checkpoints.latest.step)
         if rehearsal.checksum() != world.from_leader(lambda: read_phases(launch.run)["save"].facts["checksum"]):
             raise RunError("the resumed models' weights are not those that were saved")
-        rehearsal.require_faithful_sampler()
+        rehearsal.check_the_sampler(job.checkpoints.latest)
 
 
 class _Rehearsal:
@@ -92,7 +94,9 @@ class _Rehearsal:
     def phase(self, name: str) -> Iterator[dict[str, float]]:
         """Yields a place for the phase's findings. Rank 0 writes them down for the launcher."""
         job, phase = self._job, Phase(name)
-        job.world.from_leader(job.pace.check_while_sampling)  # so that a shutdown request ends the rehearsal
+        job.world.from_leader(
+            job.deadline.require_time_for_the_updates
+        )  # so that a shutdown request ends the rehearsal
         log.info("rehearsing: %s", name)
         started = time.perf_counter()
         job.memory.reset_peak()
@@ -104,16 +108,16 @@ class _Rehearsal:
             with _phases_file(self._launch.run).open("a") as file:
                 print(json.dumps(asdict(phase)), file=file)
 
-    def sample(self, step: int) -> Batch:
+    def sample(self, progress: Progress) -> Rollout:
         job = self._job
         with self.phase("rollout") as facts:
-            job.rollouts.submit(step)
-            batch, metrics = job.rollouts.collect(meanwhile=lambda _: None)
+            rollout = job.batches.collect(progress)
+            batch = rollout.batch
             # From each segment's first action on, so with the observations, as the length limit counts.
             response_tokens = sum(len(mask) - int(mask.argmax()) for mask in batch.segment_masks)
-            facts |= metrics | {"responses": len(batch.groups), "response_tokens": response_tokens}
-        job.rollouts.require_faithful_sampler({"rollout/logprob_gap": job.actor.sampler_gap(batch)})
-        return batch
+            facts |= rollout.metrics | {"responses": len(batch.groups), "response_tokens": response_tokens}
+        job.sampler_check.without_an_update(batch)
+        return rollout
 
     def update(self, batch: Batch) -> None:
         """Truncated responses train too, as the first batch may have no others."""
@@ -140,22 +144,19 @@ class _Rehearsal:
             for batch, prepared in scored:
                 job.critic.update(batch, batch.episode_mask(), prepared)
 
-    def require_faithful_sampler(self) -> None:
-        if isinstance(rollouts := self._job.rollouts, Rollouts):
-            samples = rollouts.probe_now()
-            gap = self._job.actor.largest_sampler_gap(samples, samples.episode_mask())
-            rollouts.require_faithful_sampler({"rollout/logprob_gap": gap})
+    def check_the_sampler(self, progress: Progress) -> None:
+        if self._job.sampling:
+            self._job.sampler_check.sample_and_compare(progress)
 
     def evaluate(self, step: int) -> None:
         job = self._job
         if not job.evaluation_is_due(0):  # before training it is due in every job that evaluates at all
             return
-        assert isinstance(job.rollouts, Rollouts)
         sizes = job.world.from_leader(lambda: [len(file) for file in job.prompts.eval.values()] if job.prompts else [])
         gpus = sum(device.gpu is not None for device in self._launch.placement.ranks)
         prompts = math.ceil(most_responses(gpus) / job.config.eval.samples_per_prompt / len(sizes))
         with self.phase("eval") as facts:
-            facts |= job.rollouts.evaluate(step, most_prompts=prompts)
+            facts |= job.evaluate(step, most_prompts=prompts)
             facts |= {"prompts": sum(min(size, prompts) for size in sizes), "all_prompts": sum(sizes)}
 
     def checksum(self) -> float:

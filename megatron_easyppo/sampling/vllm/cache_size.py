@@ -1,7 +1,8 @@
 """What a vLLM server's cache has room for, on each of its GPUs."""
 
 from megatron_easyppo.config import Config
-from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, gpu_memory_share
+from megatron_easyppo.sampling.vllm.command import gpu_memory_share
+from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT
 from megatron_easyppo.trainer.memory import GIB, Model, number_bytes, sampler_weight_bytes
 from megatron_easyppo.weights.families.table import head_size, layer_types
 

@@ -4,6 +4,7 @@ On GPUs the receivers are vLLM's own: CUDA IPC for a shared GPU, on which NCCL a
 On CPUs, files and gloo take their places.
 """
 
+import asyncio
 import base64
 import pickle
 from abc import ABC, abstractmethod
@@ -19,13 +20,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.environment import fixed_segments
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World, host_store
 from megatron_easyppo.errors import ServerFailed
 from megatron_easyppo.sampling.engine import Weights
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
-from megatron_easyppo.sampling.vllm.server import in_parallel
 from megatron_easyppo.weights.storage import in_buckets
 
 Bucket = dict[str, Tensor]
@@ -69,8 +70,9 @@ class Transport(ABC):
         """Returns when every server has loaded the bucket."""
 
     def _post(self, route: str, field: str, bodies: list[dict[str, Any]], *meanwhile: Callable[[], Any]) -> None:
-        posts = [partial(s.request, route, {field: body}) for s, body in zip(self._servers, bodies, strict=True)]
-        in_parallel([*posts, *meanwhile])
+        """The first error is raised at once: the other calls may be waiting for the one that failed."""
+        posts = [server.request(route, {field: body}) for server, body in zip(self._servers, bodies, strict=True)]
+        event_loop.run(event_loop.gather(*posts, *map(asyncio.to_thread, meanwhile)))
 
     def _update(self, bodies: Callable[[], list[dict[str, Any]]], *meanwhile: Callable[[], Any]) -> None:
         self._world.from_leader(lambda: self._post("/update_weights", "update_info", bodies(), *meanwhile))

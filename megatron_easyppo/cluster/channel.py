@@ -1,0 +1,115 @@
+"""Calls between a process and a child that it has started, in both directions and any number at once."""
+
+import asyncio
+import pickle
+import socket
+import sys
+import traceback
+from asyncio.subprocess import PIPE, Process
+from itertools import count
+from typing import Any, Self
+
+from megatron_easyppo.errors import RunError
+
+_LENGTH_BYTES = 8
+
+
+class ChannelClosed(Exception):
+    """The process at the other end has ended."""
+
+
+class Channel:
+    """The other end may call the coroutines of `handler`. The socket is private to the two, so pickles are safe."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handler: object) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._handler = handler
+        self._numbers = count()
+        self._awaited: dict[int, asyncio.Future[Any]] = {}  # our calls, by number
+        self._answering: dict[int, asyncio.Task[None]] = {}  # the other end's
+        self.receiving = asyncio.create_task(self._receive())  # done once the channel has closed
+
+    @classmethod
+    async def open(cls, connection: socket.socket, handler: object) -> Self:
+        return cls(*await asyncio.open_unix_connection(sock=connection), handler)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """A RunError at the other end is raised here. Cancelling the call cancels it there too."""
+        if self.receiving.done():
+            raise ChannelClosed
+        number = next(self._numbers)
+        self._awaited[number] = asyncio.Future()
+        try:
+            self._send("call", number, (method, arguments))
+            return await self._awaited[number]
+        except asyncio.CancelledError:
+            self._send("cancel", number, None)
+            raise
+        finally:
+            del self._awaited[number]
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def _send(self, kind: str, number: int, content: Any) -> None:
+        if not self._writer.is_closing():
+            message = pickle.dumps((kind, number, content), pickle.HIGHEST_PROTOCOL)
+            self._writer.write(len(message).to_bytes(_LENGTH_BYTES) + message)
+
+    async def _receive(self) -> None:
+        try:
+            while True:
+                length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
+                self._handle(*pickle.loads(await self._reader.readexactly(length)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            pass
+        finally:
+            self.close()
+            for task in self._answering.values():
+                task.cancel()
+            for future in self._awaited.values():
+                if not future.done():
+                    future.set_exception(ChannelClosed())
+
+    def _handle(self, kind: str, number: int, content: Any) -> None:
+        if kind == "call":
+            self._answering[number] = asyncio.create_task(self._answer(number, *content))
+            self._answering[number].add_done_callback(lambda _: self._answering.pop(number))
+        elif kind == "cancel":
+            if number in self._answering:
+                self._answering[number].cancel()
+        elif (future := self._awaited.get(number)) and not future.done():
+            (future.set_exception if kind == "error" else future.set_result)(content)
+
+    async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            self._send("result", number, await getattr(self._handler, method)(*arguments))
+        except RunError as error:
+            self._send("error", number, error)
+        except Exception as error:  # which may not survive being pickled
+            traceback.print_exc()
+            self._send("error", number, RuntimeError(f"{method} raised {type(error).__name__}: {error}"))
+
+
+async def start_child(module: str, settings: object, handler: object = None) -> tuple[Process, Channel]:
+    """Run `module`, which calls `parent_connection`. Its standard input stays open until we close it, or end."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # -P: a file in the user's folder must not shadow a library. -u: nothing that it prints is lost if it is killed.
+        command = [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno())]
+        # In a session of its own, it is spared the terminal's Ctrl-C.
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, pass_fds=[theirs.fileno()], start_new_session=True
+        )
+    assert process.stdin
+    process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(settings))
+    return process, await Channel.open(ours, handler)
+
+
+def parent_connection() -> tuple[socket.socket, Any]:
+    """In a child: its end of the channel, and the settings that it was started with."""
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    sys.path[:] = pickle.load(sys.stdin.buffer)
+    return connection, pickle.load(sys.stdin.buffer)

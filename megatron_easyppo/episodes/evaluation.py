@@ -1,0 +1,52 @@
+"""The policy's episodes on the evaluation files."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from megatron_easyppo import event_loop
+from megatron_easyppo.config import Config
+from megatron_easyppo.episodes.episode import Episode
+from megatron_easyppo.episodes.leader import Leader
+from megatron_easyppo.episodes.metrics import evaluation_metrics
+from megatron_easyppo.episodes.sampler import EpisodeSampler
+from megatron_easyppo.sampling.requests import SamplingParams
+from megatron_easyppo.tasks.prompts import Prompts
+
+
+def never_cancel() -> None:
+    """The check that lets sampling go on to its end."""
+
+
+class Evaluation:
+    """Only rank 0 has the prompts and the sampler."""
+
+    def __init__(self, config: Config, leader: Leader, prompts: Prompts | None, sampler: EpisodeSampler | None) -> None:
+        self._config = config
+        self._leader = leader
+        self._prompts = prompts
+        self._sampler = sampler
+
+    def run(
+        self, step: int, check: Callable[[], None] = never_cancel, most_prompts: int | None = None
+    ) -> dict[str, float]:
+        """On every rank: the metrics of each file's first `most_prompts`, or of all. `check` ends it by raising."""
+
+        def evaluate() -> dict[str, float]:
+            metrics: dict[str, float] = {}
+            for name, episodes in self.episodes(step, check, most_prompts):
+                metrics |= evaluation_metrics(name, episodes)
+            return metrics
+
+        return self._leader.sample(evaluate)
+
+    def episodes(
+        self, step: int, check: Callable[[], None] = never_cancel, most_prompts: int | None = None
+    ) -> Iterator[tuple[str, list[Episode]]]:
+        """File by file, on rank 0 and within `Leader.sample`."""
+        assert self._prompts and self._sampler
+        options = self._config.eval
+        params = SamplingParams(self._config.rollout.max_response_tokens, options.temperature, options.top_p)
+        for name, file in self._prompts.eval.items():
+            prompts = islice(file, most_prompts)
+            sampling = self._sampler.sample(prompts, options.samples_per_prompt, params, f"eval/{name}/{step}")
+            yield name, self._leader.main_thread.wait_for(event_loop.submit(event_loop.interruptible(sampling, check)))

@@ -1,0 +1,48 @@
+"""How the ranks wait while rank 0 has episodes played. Meanwhile they run the job's reward model for it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.episodes.sampler import Conversation
+from megatron_easyppo.errors import RunError, attempt, unwrap
+from megatron_easyppo.event_loop import WaitingThread
+from megatron_easyppo.sampling.shared_gpus import SharedGpus
+from megatron_easyppo.trainer.reward_model import RewardModel
+
+
+@dataclass(frozen=True)
+class _ScoreRequest:
+    conversations: list[Conversation]
+
+
+class Leader:
+    def __init__(self, world: World, gpus: SharedGpus, reward_model: RewardModel | None) -> None:
+        self._world = world
+        self._gpus = gpus
+        self._reward_model = reward_model
+        self.main_thread = WaitingThread()
+
+    def sample[T](self, compute: Callable[[], T]) -> T:
+        """As `World.from_leader`, for work that samples. `compute` waits for its coroutines through `main_thread`."""
+        self._gpus.hand_over()
+        self._world.barrier()
+        if self._world.is_leader:
+            return unwrap(self._world.broadcast(attempt(compute)))
+        while isinstance(message := self._world.broadcast(None), _ScoreRequest):
+            with suppress(RunError):  # rank 0 has the same error, and makes it the outcome
+                self._score(message)
+        return unwrap(message)
+
+    async def score_on_all_ranks(self, conversations: list[Conversation]) -> list[float | str]:
+        """For a coroutine on rank 0. It is answered once the ranks are in `sample`."""
+        request = _ScoreRequest(conversations)
+        return await asyncio.wrap_future(self.main_thread.submit(lambda: self._score(self._world.broadcast(request))))
+
+    def _score(self, request: _ScoreRequest) -> list[float | str]:
+        assert self._reward_model
+        scores = self._reward_model.score(request.conversations)
+        self._gpus.hand_over()  # more sampling may follow at once
+        return scores

@@ -1,0 +1,28 @@
+"""Where a step's episodes come from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from megatron_easyppo.episodes.episode import Episode
+from megatron_easyppo.runs.checkpoints import Progress
+
+
+@dataclass(frozen=True)
+class Draw:
+    episodes: list[Episode]  # whole groups, with any that are left out of training
+    prompts_used: int  # how far the data position moves
+    metrics: dict[str, float]  # of all that was sampled: the groups that are kept would hide progress
+
+
+class EpisodeSource(ABC):
+    """It lives on rank 0. Each method concerns the step after `progress`, which is all that a checkpoint keeps."""
+
+    @abstractmethod
+    def collect(self, progress: Progress) -> Draw: ...
+
+    def prefetch(self, progress: Progress) -> None:  # noqa: B027 (a source need not work ahead)
+        """Begin on the step's episodes, so that the trainer can do something else meanwhile."""
+
+    def take_early(self, progress: Progress) -> list[Episode]:
+        """Wait for some more of the step's episodes. Empty once `collect` has all of them."""
+        return []

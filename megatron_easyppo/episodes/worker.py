@@ -1,0 +1,91 @@
+"""An episode worker: a process that plays groups of episodes on one lasting event loop, and has them scored.
+
+It runs none of the user's code, which could hang or crash and take hours of sampling with it, and imports no torch.
+"""
+
+import asyncio
+import socket
+from functools import cache, partial
+
+from megatron_easyppo import event_loop
+from megatron_easyppo.cluster.channel import Channel, parent_connection
+from megatron_easyppo.episodes.assignment import Assignment, WorkerSettings
+from megatron_easyppo.episodes.episode import Episode
+from megatron_easyppo.episodes.scoring import PlayedEpisode
+from megatron_easyppo.episodes.session import Session
+from megatron_easyppo.episodes.turn_loop import take_turns
+from megatron_easyppo.sampling.requests import Generate
+from megatron_easyppo.sampling.vllm.client import VllmClient
+from megatron_easyppo.sampling.vllm.server import Server
+
+
+class _Worker:
+    """Rank 0 calls its public coroutines."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._client_of = cache(self._new_client)
+        self._head: Channel
+
+    async def serve(self, connection: socket.socket) -> None:
+        self._head = await Channel.open(connection, self)
+        await self._head.receiving
+
+    async def ping(self) -> None:
+        """That it answers shows that the worker has not frozen."""
+
+    async def play_group(self, number: int, group: Assignment) -> None:
+        """An episode is scored and delivered as soon as it ends, unless its reward depends on the others."""
+        samples = list(group.seeds)
+        sets = [samples] if group.is_scored_together else [[sample] for sample in samples]
+        await event_loop.gather(*(self._play_and_deliver(number, group, samples) for samples in sets))
+
+    async def _play_and_deliver(self, number: int, group: Assignment, samples: list[int]) -> None:
+        played = await event_loop.gather(*(self._play(number, group, sample) for sample in samples))
+        # The ranks run a reward model of the job's own, once the whole batch has been played.
+        episodes = played if self._settings.task.local_reward_model else await self._score(group, played)
+        await self._head.call("deliver", number, dict(zip(samples, episodes, strict=True)))
+
+    async def _play(self, number: int, group: Assignment, sample: int) -> PlayedEpisode:
+        generate: Generate = partial(self._head.call, "generate", number, sample)
+        if group.server:
+            generate = self._client_of(group.server).generate
+        policy, config = self._settings.policy, self._settings.task
+        session = Session(generate, group.prompt.tokens, group.params, group.seeds[sample], policy, config)
+        failure = await take_turns(session, group.rules, partial(self._head.call, "observe", group.prompt.problem))
+        if not group.server:
+            await self._head.call("close_stream", number, sample)
+        transcript = session.transcript
+        episode = Episode(
+            prompt_id=group.prompt.id,
+            group=group.index,
+            segments=transcript.segments(),
+            truncated=transcript.truncated,
+            text=transcript.text,
+            turns=len(transcript.turns),
+            calls=tuple(group.rules.call_in(turn.text) for turn in transcript.turns if turn.observation),
+            observation_tokens=transcript.observation_tokens,
+        )
+        return PlayedEpisode(episode, transcript.turns, failure)
+
+    async def _score(self, group: Assignment, played: list[PlayedEpisode]) -> list[Episode]:
+        """A group's reward is also shown the episodes that get task.truncated_reward, but none whose tool failed."""
+        config, scores = self._settings.task, {}
+        if any(each.needs_a_score(config) for each in played):
+            shown = {index: each.turns for index, each in enumerate(played) if not each.tool_failure}
+            results = await self._head.call("score", group.prompt.problem, list(shown.values()))
+            scores = dict(zip(shown, results, strict=True))
+        return [each.scored(scores.get(index), config) for index, each in enumerate(played)]
+
+    def _new_client(self, server: Server) -> VllmClient:
+        settings = self._settings
+        return VllmClient(server, settings.policy.stop_rule, settings.servers, settings.has_weight_versions)
+
+
+def main() -> None:
+    connection, settings = parent_connection()
+    asyncio.run(_Worker(settings).serve(connection))
+
+
+if __name__ == "__main__":
+    main()

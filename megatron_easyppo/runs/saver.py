@@ -1,0 +1,84 @@
+"""When a job saves: on its schedule, and whenever it has to end."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from megatron_easyppo.cluster.world import World
+from megatron_easyppo.config.sections import RunConfig
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.progress import showing
+from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
+
+log = logging.getLogger(__name__)
+
+
+def is_due(every: int, step: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+class Saver:
+    """Every rank calls every method."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        world: World,
+        checkpoints: Checkpoints,
+        parts: Mapping[str, Saveable],
+        last_calm_step: Callable[[], int | None],
+        has_deadline: bool,
+    ) -> None:
+        self._config = config
+        self._world = world
+        self._checkpoints = checkpoints
+        self._parts = parts
+        self._last_calm_step = last_calm_step
+        self._has_deadline = has_deadline
+
+    def save_if_due(self, progress: Progress) -> None:
+        self._checkpoints.poll()  # so that a failed save ends the job now
+        # A job with a time limit has to know how long a save takes.
+        to_measure = self._world.from_leader(lambda: self._has_deadline and not self._checkpoints.longest_save_seconds)
+        waits = to_measure or progress.step == self._config.steps
+        if waits or is_due(self._config.save_every, progress.step):
+            self._save(progress, waits)
+
+    @contextmanager
+    def saving_on_failure(self, progress: Progress) -> Iterator[None]:
+        """Whatever ends the block, be it a failure or a shutdown request, the models are saved as those of `progress`.
+
+        That is impossible only if an optimizer has changed them meanwhile, or if a rank is lost or has not failed.
+        """
+        counters = self._counters()
+        try:
+            yield
+        except Exception as error:
+            if not (progress.step and self._counters() == counters and self._world.all_have_failed()):
+                raise
+            try:
+                self._save(progress, wait=True)
+            except RunError:
+                raise  # such as a full disk, which the user has to mend first
+            except Exception:
+                log.exception("step %d could not be saved", progress.step)
+                raise error from None
+            if isinstance(error, RunError):
+                raise type(error)(f"{error}\n{self._way_on(progress.step)}") from None
+            log.info(self._way_on(progress.step))
+            raise
+
+    def _counters(self) -> list[dict[str, int]]:
+        return [part.counters for part in self._parts.values()]
+
+    def _way_on(self, step: int) -> str:
+        if step == self._config.steps:
+            return "The last step is saved, and `megatron-easyppo eval` can score it"
+        return f"Step {step} is saved, and the same command goes on from there"
+
+    def _save(self, progress: Progress, wait: bool) -> None:
+        with showing("saving"):
+            if progress.step > self._checkpoints.latest.step:
+                self._checkpoints.save(progress, self._parts, self._last_calm_step())
+            if wait:
+                self._checkpoints.finish()

@@ -1,0 +1,47 @@
+"""What is asked of an engine, and what it answers: tokens in, tokens out. Episode workers use it without torch."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: list[int]
+    params: SamplingParams
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Ends with a stop token or with the token that completes a stop string, or else has `max_tokens` tokens."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    weight_versions: list[int]
+
+
+type Generate = Callable[[Request], Awaitable[Completion]]
+
+
+@dataclass(frozen=True)
+class StopRule:
+    tokenizer: Any
+    stop_tokens: list[int]
+
+    def has_stopped(self, tokens: list[int], params: SamplingParams) -> bool:
+        """Whether the last token ends a turn, given that none before it did."""
+        if tokens[-1] in self.stop_tokens or not params.stop:
+            return tokens[-1] in self.stop_tokens
+        # A token spells at least a byte. Special tokens count too, as a tag such as </answer> may be one.
+        enough = 2 * max(len(stop.encode()) for stop in params.stop) + 8
+        tail = self.tokenizer.decode(tokens[-enough:], skip_special_tokens=False)
+        return any(stop in tail for stop in params.stop)

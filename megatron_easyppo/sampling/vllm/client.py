@@ -1,0 +1,134 @@
+"""Asking one vLLM server for samples."""
+
+import asyncio
+import resource
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import msgspec
+
+from megatron_easyppo.errors import RunError
+from megatron_easyppo.sampling.requests import Completion, Request, StopRule
+from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
+
+_NOT_FINITE = -9999  # what vLLM's HTTP layer sends for a log-prob that is NaN or -inf
+
+
+# Only the fields that we read. The decoder skips the rest, which is most of a reply, without building it.
+class _Logprob(msgspec.Struct, gc=False):
+    logprob: float
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[_Logprob] | None = None
+
+
+class _VersionSpan(msgspec.Struct):
+    version: str
+    start: int
+    end: int
+
+
+class _Choice(msgspec.Struct):
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+    weight_versions: list[_VersionSpan] | None = None
+
+
+class _Reply(msgspec.Struct):
+    choices: tuple[_Choice]
+
+
+_DECODER = msgspec.json.Decoder(_Reply)
+
+
+class VllmClient:
+    """A response may rightly take hours, so it is the server's count of tokens that is timed, and not a request."""
+
+    def __init__(self, server: Server, stop_rule: StopRule, servers: int = 1, has_weight_versions: bool = True) -> None:
+        """This process speaks to `servers` servers in all. One that read its weights from disk has no versions."""
+        self._server = server
+        self._stop_rule = stop_rule
+        self._has_weight_versions = has_weight_versions
+        sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        self._in_flight = asyncio.Semaphore(min(REQUESTS_IN_FLIGHT, sockets // servers))
+        self._unanswered = 0
+        self._watchdog: asyncio.Task[Any]
+
+    async def generate(self, request: Request) -> Completion:
+        """One sample a request: vLLM would give several consecutive seeds, which neighbouring groups would share."""
+        parameters = sampling_parameters(request, self._stop_rule.stop_tokens)
+        async with self._in_flight:
+            reply = await self._ask({"token_ids": request.tokens, "sampling_params": parameters})
+        return self.decode(reply, request)
+
+    def decode(self, reply: bytes, request: Request) -> Completion:
+        server, params = self._server, request.params
+        try:
+            (choice,) = _DECODER.decode(reply).choices
+        except msgspec.DecodeError as error:
+            raise server.failure(f"gave a reply that cannot be read: {error}") from None
+        tokens = choice.token_ids or []
+        if not tokens or not (len(tokens) == params.max_tokens or self._stop_rule.has_stopped(tokens, params)):
+            raise server.failure(
+                f"ended a response after {len(tokens)} of {params.max_tokens} tokens with no stop token "
+                f"(finish_reason {choice.finish_reason})"
+            )
+        logprobs = [entry.logprob for entry in (choice.logprobs and choice.logprobs.content) or ()]
+        if len(logprobs) != len(tokens):
+            raise server.failure(f"gave {len(logprobs)} log-probs for {len(tokens)} tokens")
+        if min(logprobs) <= _NOT_FINITE:
+            raise server.failure("gave log-probs that are not finite")
+        return Completion(tokens, logprobs, self._versions(choice.weight_versions or [], len(tokens)))
+
+    def _versions(self, spans: list[_VersionSpan], tokens: int) -> list[int]:
+        if not self._has_weight_versions:
+            return [0] * tokens
+        versions: list[int] = []
+        for span in spans:
+            versions += [int(span.version)] * (span.end - span.start)
+        if len(versions) < tokens:
+            raise self._server.failure(f"named the weights of only {len(versions)} of {tokens} tokens")
+        return versions[:tokens]
+
+    async def _ask(self, body: dict[str, Any]) -> bytes:
+        if not self._unanswered:
+            self._watchdog = asyncio.create_task(self._require_progress())
+        self._unanswered += 1
+        asking = asyncio.create_task(self._server.exchange("POST", "/inference/v1/generate", body, timeout=None))
+        try:
+            await asyncio.wait([asking, self._watchdog], return_when=asyncio.FIRST_COMPLETED)
+            return asking.result() if asking.done() else self._watchdog.result()
+        finally:
+            asking.cancel()  # which closes the connection, so that vLLM drops the request
+            self._unanswered -= 1
+            if not self._unanswered:
+                self._watchdog.cancel()
+
+    async def _require_progress(self) -> NoReturn:
+        timeout, counted, moved = self._server.timeout, None, time.monotonic()
+        while time.monotonic() - moved <= timeout:
+            await asyncio.sleep(timeout / 10)
+            with suppress(RunError):  # no answer is no progress
+                tokens = await self._server.tokens_processed()
+                if tokens is None or tokens != counted:
+                    counted, moved = tokens, time.monotonic()
+        raise self._server.failure(f"has not sampled a token for {timeout:g} s")
+
+
+def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, Any]:
+    """vLLM ignores a misspelt name, so a test holds these against its SamplingParams."""
+    params = request.params
+    return {
+        "max_tokens": params.max_tokens,
+        "temperature": params.temperature,
+        "top_p": params.top_p,
+        "seed": request.seed,
+        "logprobs": 0,
+        "stop_token_ids": stop_tokens,
+        "stop": list(params.stop),
+        "detokenize": bool(params.stop),
+        "skip_special_tokens": False,  # or a stop string that is a special token would never be found
+    }

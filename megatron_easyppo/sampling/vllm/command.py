@@ -1,0 +1,89 @@
+"""How a vLLM server is started."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from megatron_easyppo.cluster.nodes import LOOPBACK
+from megatron_easyppo.config import Config
+from megatron_easyppo.sampling.vllm.plugin import RECEIVERS, RequireSecret
+from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.weights.folder import ModelFolder
+
+_CPU_CACHE_BYTES = 2**30
+# An expert's router, and Gated DeltaNet's decay and update gates. They are small, and every rounding there counts.
+_NEVER_IN_FP8 = ["*.mlp.gate", "*.in_proj_ba"]
+
+
+def server_command(
+    server: Server,
+    config: Config,
+    model: ModelFolder,
+    transport: str,
+    on_gpu: bool,
+    most_sequences: int = REQUESTS_IN_FLIGHT,
+) -> list[str]:
+    hf, rollout = model.architecture.hf, config.rollout
+    # Where a config is nested, transformers ties the embeddings by the outer one and vLLM by the inner one.
+    nested = {hf.base_config_key: {"tie_word_embeddings": hf.tie_word_embeddings}} if hf.base_config_key else {}
+    options: dict[str, Any] = {
+        "host": server.host,
+        "port": server.port,
+        "middleware": f"{RequireSecret.__module__}.{RequireSecret.__name__}",
+        "dtype": config.model.dtype,
+        "hf-overrides": json.dumps({"head_dtype": "float32"} | nested),
+        "tensor-parallel-size": server.width,
+        "max-model-len": model.architecture.longest_sequence(config),
+        # It starts with random weights, so a faulty sync cannot hide behind right ones read from disk.
+        "load-format": "auto" if model.architecture.is_foreign else "dummy",
+        "config-format": "hf",  # a Mistral folder may also describe the model in Mistral's own names
+        "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
+        "generation-config": "vllm",  # not the model's own sampling defaults
+        "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
+    }
+    flags = ["--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
+    # It needs a tokenizer only to see stop strings.
+    flags += ["--tokenizer-mode=hf" if config.task.may_take_turns else "--skip-tokenizer-init"]
+    if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
+        options["quantization"] = f"fp8_{rollout.fp8}"
+        options["quantization-config"] = json.dumps({"ignore": _NEVER_IN_FP8})
+    if model.architecture.has_delta_net:  # vLLM refuses to start unless it can cache a state for each sequence
+        options["max-num-seqs"] = most_sequences
+    if on_gpu:
+        options["gpu-memory-utilization"] = gpu_memory_share(config)
+        flags += ["--enable-sleep-mode"] if rollout.placement == "colocated" else []
+    else:
+        options["kv-cache-memory-bytes"] = _CPU_CACHE_BYTES
+        flags += ["--enforce-eager"]
+    if beyond_tokenizer := range(model.vocab_size, hf.vocab_size):
+        flags += ["--masked-token-ids", *map(str, beyond_tokenizer)]
+    flags += [f"--{name}={value}" for name, value in options.items()]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.path), *flags, *rollout.vllm_args]
+
+
+def server_environment(gpus: list[str], transport: str) -> dict[str, str]:
+    return {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM takes an empty list for GPUs still to come
+        # FlashInfer builds its kernels with the ninja that is installed beside this Python.
+        "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
+        "VLLM_SERVER_DEV_MODE": "1",  # opens the token and weight routes
+        "VLLM_API_KEY": "",  # the user's own would lock us out
+        "VLLM_HOST_IP": LOOPBACK,  # for its own processes, which share a node
+        # CUDA IPC handles are pickles. They are read only from requests that have shown the secret.
+        "VLLM_ALLOW_INSECURE_SERIALIZATION": str(int(transport == "ipc")),
+        "VLLM_MAX_STOP_STRINGS": str(2**20),  # its default of 4 guards a public server
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+
+
+def gpu_memory_share(config: Config) -> float:
+    """Colocated, the trainer keeps at least its CUDA context and NCCL's buffers beside the server."""
+    if chosen := re.findall(r"--gpu.memory.utilization[= ]([\d.]+)", " ".join(config.rollout.vllm_args)):
+        return float(chosen[-1])
+    if config.rollout.placement == "separate":
+        return 0.9
+    return 0.8 if config.model.offload else 0.35
