@@ -25,7 +25,7 @@ from megatron_easyppo.errors import UserError
 
 # A share of the returns' range, on each side: room for a Gaussian around the lowest and the highest return.
 _SUPPORT_MARGIN = 0.1
-# For the floor of a predicted spread: the paper's group. With one sample, the floor would make all weights equal.
+# For the floor of a predicted standard deviation: the paper's group. One sample would make all weights equal.
 _SAMPLES_A_PREDICTION_IS_WORTH = 16
 _MAX_RESPONSES_PER_STEP = 2**20
 
@@ -122,7 +122,7 @@ class Config(Section):
         critic = self.critic
         if critic.loss and critic.probe_every and self.rollout.samples_per_prompt == 1 and not self.predicts_spread:
             raise ValueError(
-                "critic.probe_every needs a spread of returns for each prompt: "
+                "critic.probe_every needs the standard deviation of each prompt's returns: "
                 "raise rollout.samples_per_prompt above 1, or with a categorical critic set critic.spread=predicted"
             )
         return self

@@ -337,7 +337,7 @@ class RolloutConfig(Section):
     max_refills: CountOrZero = 9
     """The most additional batches that dynamic sampling may sample in one step."""
     max_staleness_steps: Annotated[int, Field(ge=0, le=1024)] = 0
-    """The most steps by which [asynchronous rollouts](episodes.md#sampling-ahead) may run ahead of training. With 0,
+    """The most steps by which [asynchronous rollouts](episodes.md#asynchronous-rollouts) may run ahead of training. With 0,
     each batch is sampled from the latest weights."""
     max_logprob_gap: PositiveFloat | None = None
     """The largest mean difference between the sampler's and the trainer's log-probs (`rollout/logprob_gap`). A larger

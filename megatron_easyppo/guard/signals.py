@@ -138,5 +138,5 @@ def _no_gain_since(rewards: np.ndarray, window: int) -> np.ndarray:
 def _noise(values: np.ndarray, window: int) -> float:
     """How far a window's mean may be from such a level by chance. Differences of neighbours leave a trend out."""
     differences = np.diff(values[:-window])
-    spread = math.sqrt(np.square(differences).mean() / 2) if len(differences) else 0
-    return _STANDARD_ERRORS * spread * math.sqrt(1.5 / window)
+    noise_std = math.sqrt(np.square(differences).mean() / 2) if len(differences) else 0
+    return _STANDARD_ERRORS * noise_std * math.sqrt(1.5 / window)

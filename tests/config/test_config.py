@@ -69,7 +69,7 @@ def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path,
         (["critic.loss=mine.py"], "FILE.py:FUNCTION"),
         (["critic.loss=null"], "gae needs a critic's values"),
         (["algorithm/grpo", "advantage.estimator=vapo"], "vapo needs a critic's values"),
-        (["algorithm/grpo", "rollout.samples_per_prompt=1"], "estimator=grpo needs a spread of returns"),
+        (["algorithm/grpo", "rollout.samples_per_prompt=1"], "estimator=grpo needs the standard deviation"),
         (["algorithm/grpo", "critic.loss=hl_gauss"], "grpo uses no critic: set critic.loss=null"),
         (["algorithm/grpo", "critic.noise_normalize=true"], "this method has no critic"),
         (["algorithm/grpo", "critic.filter_truncated=true"], "this method has no critic"),
@@ -317,7 +317,7 @@ def test_a_config_is_frozen_and_a_changed_copy_is_validated():
     for changes, message in [
         ({"run.steps": 0}, "run.steps = 0"),
         ({"run.stepz": 1}, "run.stepz"),
-        ({"rollout.samples_per_prompt": 1}, "needs a spread of returns"),
+        ({"rollout.samples_per_prompt": 1}, "needs the standard deviation"),
     ]:
         with pytest.raises(UserError, match=message):
             config.with_changes(changes)

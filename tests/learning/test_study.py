@@ -27,6 +27,6 @@ def test_each_provoked_collapse_is_named_and_its_parent_is_left_alone(tmp_path, 
     for cause, signal in FIRST.items():
         study.provoke(tmp_path, cause, 0)
         (run,) = read_runs([tmp_path / f"collapses/{cause}_seed0"])
-        alarm, step = run.watch.alarms[0], study.plan.COLLAPSES[cause][0]
+        alarm, step = run.detector.alarms[0], study.plan.COLLAPSES[cause][0]
         assert not study.findings.is_healthy(run) and alarm.movements[0].signal == signal and alarm.step > step
         assert run.folder.alarm(alarm.step).exists()

@@ -5,18 +5,22 @@ import json
 import socket
 import sys
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from support.classifiers import TEMPLATE, exchange, make_classifier, plain_scores
 from support.ranks import wait_for
+from support.tasks import scores
 
+from megatron_easyppo import Problem
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.sampling.vllm.command import server_environment
 from megatron_easyppo.tasks.reward_server import RewardServer
+from megatron_easyppo.tasks.runner import TaskRunner
 
 SHOWS_CALLS = (
     "{% for m in messages %}{% for call in m.tool_calls or [] %}"
@@ -86,6 +90,17 @@ def test_a_conversation_that_is_too_long_is_refused_and_not_truncated(url, class
     assert [asyncio.run(RewardServer(url).score(fits))] == pytest.approx(plain_scores(classifier, [fits]), abs=1e-4)
     with pytest.raises(UserError, match=r"answered 400.*512"):
         asyncio.run(RewardServer(url).score(too_long))
+
+
+@pytest.mark.vllm
+def test_it_replaces_the_tasks_reward_and_a_refused_conversation_is_a_failure(url, classifier):
+    with closing(TaskRunner(TaskConfig(reward_model=url, workers=1))) as runner:
+        assert str(classifier) in runner.findings["reward"]
+        fits, too_long = scores(runner, (Problem("Why?"), "Because."), (Problem("?"), "a" * 600))
+    assert [fits.reward] == pytest.approx(plain_scores(classifier, [exchange("Why?", "Because.")]), abs=1e-4)
+    assert "answered 400" in too_long.reason and not too_long.may_pass
+    with pytest.raises(UserError, match=r"task\.reward_model: .*answered 404"):
+        TaskRunner(TaskConfig(reward_model=f"{url}/other", workers=1))
 
 
 @pytest.mark.vllm

@@ -77,13 +77,13 @@ def _claims(arms: dict[str, Experiment]) -> str:
 def _guard(runs: list[Run], collapses: list[Run]) -> str:
     healthy = [run for run in runs if is_healthy(run)]
     lines = [
-        f"{len(healthy)} of {len(runs)} runs are healthy, and {sum(bool(run.watch.alarms) for run in healthy)} of "
+        f"{len(healthy)} of {len(runs)} runs are healthy, and {sum(bool(run.detector.alarms) for run in healthy)} of "
         "those have an alarm. All others, and the provoked collapses:\n",
         "| Run | Healthy | Final reward | Alarm in step | Signals, from the step in which each moved |",
         "|---|---|---|---|---|",
     ]
     for run in [*runs, *collapses]:
-        if (alarms := run.watch.alarms) or run in collapses or not is_healthy(run):
+        if (alarms := run.detector.alarms) or run in collapses or not is_healthy(run):
             moved = "; ".join(", ".join(f"{m.signal} {m.onset}" for m in alarm.movements) for alarm in alarms)
             health, reward = "yes" if is_healthy(run) else "no", fmean(list(run.series(REWARD).values())[-10:])
             steps = "; ".join(str(alarm.step) for alarm in alarms) or "none"

@@ -94,8 +94,8 @@ def draw_curves(axes: Axes, panel: Panel, compared: list[Experiment]) -> None:
 
 def draw_probe(both: list[Axes], prompts: list[PromptGradient]) -> None:
     for axes, weighted in zip(both, (False, True), strict=True):
-        spreads, norms = [p.return_std for p in prompts], [p.norm(weighted) for p in prompts]
-        axes.scatter(spreads, norms, s=9, alpha=0.55, linewidths=0, color=colour(weighted))
+        return_stds, norms = [p.return_std for p in prompts], [p.norm(weighted) for p in prompts]
+        axes.scatter(return_stds, norms, s=9, alpha=0.55, linewidths=0, color=colour(weighted))
         found = correlation(prompts, weighted)
         summary = "" if found is None else f": rank correlation {found:.2f}"
         axes.set_title(f"{'With' if weighted else 'Without'} the weights{summary}", fontsize=9)
@@ -109,7 +109,7 @@ def curves(compared: list[Experiment]) -> Iterator[tuple[Panel, str]]:
         axes = Figure(_SIZE).subplots()
         draw_curves(axes, panel, compared)
         for index, experiment in enumerate(compared):
-            for alarm in (alarm for run in experiment.runs for alarm in run.watch.alarms):
+            for alarm in (alarm for run in experiment.runs for alarm in run.detector.alarms):
                 axes.axvline(alarm.movements[0].onset, color=colour(index), linestyle=":", linewidth=1)
         yield panel, _as_address(axes)
 

@@ -26,7 +26,7 @@ class Run:
     rows: list[dict[str, float]]
 
     @cached_property
-    def watch(self) -> CollapseDetector:
+    def detector(self) -> CollapseDetector:
         return CollapseDetector(self.config, self.rows)
 
     @property
@@ -43,7 +43,7 @@ class Run:
     def samples(self) -> dict[int, list[dict[str, Any]]]:
         """Of the first and the last step that have any, and of those around each alarm."""
         steps = [step for step in self.series("reward/mean") if self.folder.samples(step).exists()]
-        around = {step for alarm in self.watch.alarms for step in (alarm.last_healthy_step, alarm.step)}
+        around = {step for alarm in self.detector.alarms for step in (alarm.last_healthy_step, alarm.step)}
         shown = [step for step in steps if step in {steps[0], steps[-1], *around}]
         return {step: read_lines(self.folder.samples(step)) for step in shown}
 

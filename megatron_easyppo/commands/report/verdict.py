@@ -23,10 +23,10 @@ class Verdict:
 
 
 def judge(run: Run) -> Verdict:
-    trend, alarms = _trend(run), run.watch.alarms
+    trend, alarms = _trend(run), run.detector.alarms
     details = [*(_account(alarm, run) for alarm in alarms), *trend.details, *_cautions(run), _state(run)]
-    if run.watch.ongoing:
-        kind = "Collapsed" if "reward" in run.watch.ongoing else "In danger"
+    if run.detector.ongoing:
+        kind = "Collapsed" if "reward" in run.detector.ongoing else "In danger"
         return Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", details)
     if alarms:
         state = "Learning" if trend.tone == "good" else "Calm again"
