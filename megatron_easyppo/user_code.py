@@ -50,9 +50,7 @@ def load_function(path: str) -> Callable[..., Any]:
 
 def imported_sources() -> dict[str, int]:
     """A checksum of each user's file that this process has run, and of the modules imported from their folders."""
-    folders = {Path(str(module.__file__)).parent for name, module in sys.modules.items() if name.startswith(_PREFIX)}
-    files = (
-        Path(file) for module in list(sys.modules.values()) if (file := getattr(module, "__dict__", {}).get("__file__"))
-    )
-    own = [file for file in files if not folders.isdisjoint(file.parents) and "site-packages" not in file.parts]
+    files = {name: getattr(module, "__dict__", {}).get("__file__") or "" for name, module in list(sys.modules.items())}
+    folders = tuple(f"{Path(file).parent}/" for name, file in files.items() if name.startswith(_PREFIX))
+    own = [Path(file) for file in files.values() if file.startswith(folders) and "/site-packages/" not in file]
     return {str(file): zlib.crc32(file.read_bytes()) for file in own if file.is_file()}

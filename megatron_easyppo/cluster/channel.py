@@ -54,8 +54,7 @@ class Channel:
 
     def _send(self, kind: str, number: int, content: Any) -> None:
         if not self._writer.is_closing():
-            message = pickle.dumps((kind, number, content), pickle.HIGHEST_PROTOCOL)
-            self._writer.write(len(message).to_bytes(_LENGTH_BYTES) + message)
+            self._writer.write(_framed(kind, number, content))
 
     async def _receive(self) -> None:
         try:
@@ -85,15 +84,29 @@ class Channel:
     async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
         try:
             self._send("result", number, await getattr(self._handler, method)(*arguments))
-        except RunError as error:
-            self._send("error", number, error)
-        except Exception as error:  # which may not survive being pickled
-            traceback.print_exc()
-            self._send("error", number, RuntimeError(f"{method} raised {type(error).__name__}: {error}"))
+        except Exception as error:
+            self._send("error", number, _fit_to_send(error))
 
 
-async def start_child(module: str, settings: object, handler: object = None) -> tuple[Process, Channel]:
-    """Run `module`, which calls `parent_connection`. Its standard input stays open until we close it, or end."""
+def answer_next_call(connection: socket.socket, handler: object) -> bool:
+    """The other end of a Channel, for a handler with plain methods. Returns False once the channel has closed."""
+    try:
+        length = int.from_bytes(_receive_exactly(connection, _LENGTH_BYTES))
+        kind, number, content = pickle.loads(_receive_exactly(connection, length))
+        if kind == "call":  # a cancellation can only come too late
+            method, arguments = content
+            try:
+                reply = _framed("result", number, getattr(handler, method)(*arguments))
+            except Exception as error:
+                reply = _framed("error", number, _fit_to_send(error))
+            connection.sendall(reply)
+    except ConnectionError:
+        return False
+    return True
+
+
+async def start_child(module: str, settings: object) -> tuple[Process, socket.socket]:
+    """Run `module`, which calls `parent_connection`. Returns it with our end of the connection."""
     ours, theirs = socket.socketpair()
     with theirs:
         # -P: a file in the user's folder must not shadow a library. -u: nothing that it prints is lost if it is killed.
@@ -104,7 +117,8 @@ async def start_child(module: str, settings: object, handler: object = None) -> 
         )
     assert process.stdin
     process.stdin.write(pickle.dumps(sys.path) + pickle.dumps(settings))
-    return process, await Channel.open(ours, handler)
+    process.stdin.close()
+    return process, ours
 
 
 def parent_connection() -> tuple[socket.socket, Any]:
@@ -113,3 +127,25 @@ def parent_connection() -> tuple[socket.socket, Any]:
     connection.set_inheritable(False)
     sys.path[:] = pickle.load(sys.stdin.buffer)
     return connection, pickle.load(sys.stdin.buffer)
+
+
+def _framed(kind: str, number: int, content: Any) -> bytes:
+    message = pickle.dumps((kind, number, content), pickle.HIGHEST_PROTOCOL)
+    return len(message).to_bytes(_LENGTH_BYTES) + message
+
+
+def _fit_to_send(error: Exception) -> Exception:
+    """Any error but our own may not survive being pickled, so its traceback goes to the log."""
+    if isinstance(error, RunError):
+        return error
+    traceback.print_exception(error)
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _receive_exactly(connection: socket.socket, size: int) -> bytearray:
+    received = bytearray()
+    while len(received) < size:
+        if not (piece := connection.recv(min(size - len(received), 2**20))):
+            raise ConnectionResetError
+        received += piece
+    return received

@@ -1,69 +1,100 @@
-"""Ending every process that a user's code has started, even one that has left its parent and its session."""
+"""The processes that a user's code has started: whether they are at work, and ending all of them."""
 
 import ctypes
 import os
-import select
 import signal
-import socket
-import sys
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-
-import psutil
+from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
-_GRACE_SECONDS, _PATIENCE_SECONDS, _POLL_SECONDS = 1, 10, 0.1
+_GRACE_SECONDS = 1
+_PATIENCE_SECONDS = 10
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends then becomes our child, so it can still be found."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 @contextmanager
 def ending_descendants() -> Iterator[None]:
-    """The processes that are started meanwhile end with the block. Orphans become our children, so none is missed."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    earlier = psutil.Process().children()
+    """The processes that are started meanwhile end with the block. Even those that have left their sessions do."""
+    adopt_orphans()
+    earlier = _children_by_parent()[os.getpid()]
     try:
         yield
     finally:
         _end_descendants(but=earlier)
 
 
-def continue_under_a_guardian(connection: socket.socket) -> None:
-    """Fork, and return in the child alone, which keeps the connection.
+def kill_tree(leader: int) -> None:
+    """A process that leads its own group, with its descendants. If it has died, the group still holds most of them."""
+    for pid in (*_live_descendants(leader), -leader):
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
 
-    The parent runs none of the user's code, so it cannot hang. When the child ends, or standard input closes, it ends
-    the child and all of its descendants, and exits with the child's status as a shell would give it.
+
+def more_are_at_work(pids: list[int], than: int) -> bool:
+    """Whether more than so many of the processes are at work, themselves or through a descendant.
+
+    That is to compute, to wait for a core or to read from a disk. Their CPU time would show only the first.
     """
-    status = 0
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    if (child := os.fork()) == 0:
-        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-        return
-    connection.close()
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # some schedulers signal every process of a job
-        signal.signal(number, signal.SIG_IGN)
-    while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
-        ended, wait_status = os.waitpid(-1, os.WNOHANG)
-        if ended == child:
-            status = os.waitstatus_to_exitcode(wait_status)
-            break
-    _end_descendants(but=[])
-    os._exit(status if status >= 0 else 128 - status)
+    at_work: set[int] = set()
+    for pid in pids:  # first, as it is much cheaper than finding their descendants
+        if _has_a_running_thread(pid):
+            at_work.add(pid)
+            if len(at_work) > than:
+                return True
+    children = _children_by_parent()
+    at_work |= {pid for pid in pids if any(map(_has_a_running_thread, _descendants(pid, children)))}
+    return len(at_work) > than
 
 
-def _end_descendants(but: list[psutil.Process]) -> None:
+def _end_descendants(but: list[int]) -> None:
     started = time.monotonic()
-    while (left := _live_descendants(but)) and time.monotonic() - started < _PATIENCE_SECONDS:
+    while (left := _live_descendants(os.getpid(), but)) and time.monotonic() - started < _PATIENCE_SECONDS:
         ending = signal.SIGTERM if time.monotonic() - started < _GRACE_SECONDS else signal.SIGKILL
-        for process in left:
-            with suppress(psutil.Error):
-                process.send_signal(ending)
+        for pid in left:
+            with suppress(OSError):
+                os.kill(pid, ending)
         time.sleep(0.02)
 
 
-def _live_descendants(but: list[psutil.Process]) -> list[psutil.Process]:
-    found = []
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if child not in but and child.status() != psutil.STATUS_ZOMBIE:
-                found += [child, *child.children(recursive=True)]
+def _live_descendants(ancestor: int, but: Collection[int] = ()) -> list[int]:
+    children = _children_by_parent()
+    children[ancestor] = [child for child in children[ancestor] if child not in but]
+    return _descendants(ancestor, children)
+
+
+def _descendants(ancestor: int, children: dict[int, list[int]]) -> list[int]:
+    found = list(children[ancestor])
+    for pid in found:
+        found += children[pid]
     return found
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    """Of all processes on the node that have not ended."""
+    children = defaultdict(list)
+    for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208 (there may be thousands)
+        with suppress(OSError, ValueError):
+            state, parent, _ = _status(f"/proc/{pid}")
+            if state != b"Z":
+                children[int(parent)].append(int(pid))
+    return children
+
+
+def _has_a_running_thread(pid: int) -> bool:
+    try:
+        return any(_status(thread)[0] in (b"R", b"D") for thread in Path(f"/proc/{pid}/task").iterdir())
+    except OSError:  # it, or one of its threads, has just ended
+        return True
+
+
+def _status(folder: str | Path) -> list[bytes]:
+    """A process's or a thread's state, its parent's id, and the rest. They follow its name, which may hold anything."""
+    with open(f"{folder}/stat", "rb", buffering=0) as file:  # noqa: PTH123
+        return file.read().rpartition(b") ")[2].split(maxsplit=2)

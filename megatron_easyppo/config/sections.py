@@ -237,8 +237,8 @@ class TaskConfig(Section):
     """The text that asks the model for a summary under `task.compaction=summary`. It follows the observation that fills
     the context."""
     workers: Annotated[int, Field(gt=0, le=1024)] | None = None
-    """The number of episode workers, and also the most processes for each kind of call (rewards, tools). Null means one
-    for each core, up to 16."""
+    """The number of episode workers, and also of the calls to a reward or a tool that may compute at once. Null means
+    one for each core, up to 16."""
     concurrency: SmallCount = 128
     """The most calls to rewards and tools that may be under way at once, however few the workers are."""
     timeout_seconds: Seconds = 30.0
@@ -337,8 +337,8 @@ class RolloutConfig(Section):
     max_refills: CountOrZero = 9
     """The most additional batches that dynamic sampling may sample in one step."""
     max_staleness_steps: Annotated[int, Field(ge=0, le=1024)] = 0
-    """The most steps by which [asynchronous rollouts](episodes.md#asynchronous-rollouts) may run ahead of training. With 0,
-    each batch is sampled from the latest weights."""
+    """The most steps by which [asynchronous rollouts](episodes.md#asynchronous-rollouts) may run ahead of training.
+    With 0, each batch is sampled from the latest weights."""
     max_logprob_gap: PositiveFloat | None = None
     """The largest mean difference between the sampler's and the trainer's log-probs (`rollout/logprob_gap`). A larger
     one stops the run. Null means 0.001 in `float32`, 0.1 in `bfloat16`, and 0.3 with FP8 or a quantized sampler."""

@@ -1,13 +1,16 @@
 """How the ranks wait while rank 0 has episodes played. Meanwhile they run the job's reward model for it."""
 
 import asyncio
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from megatron_easyppo.cluster.world import World
+from megatron_easyppo.config.secrets import without_secrets
 from megatron_easyppo.episodes.sampler import Conversation
-from megatron_easyppo.errors import RunError, attempt, unwrap
+from megatron_easyppo.errors import RunError, unwrap
 from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
 from megatron_easyppo.trainer.reward_model import RewardModel
@@ -30,7 +33,7 @@ class Leader:
         self._gpus.hand_over()
         self._world.barrier()
         if self._world.is_leader:
-            return unwrap(self._world.broadcast(attempt(compute)))
+            return unwrap(self._world.broadcast(_outcome(compute)))
         while isinstance(message := self._world.broadcast(None), _ScoreRequest):
             with suppress(RunError):  # rank 0 has the same error, and makes it the outcome
                 self._score(message)
@@ -46,3 +49,14 @@ class Leader:
         scores = self._reward_model.score(request.conversations)
         self._gpus.hand_over()  # more sampling may follow at once
         return scores
+
+
+def _outcome[T](compute: Callable[[], T]) -> T | RunError:
+    """Whatever goes wrong here leaves the trainer's models unharmed, so all ranks must hear of it, and save them."""
+    try:
+        return compute()
+    except RunError as error:
+        return error
+    except Exception as error:
+        print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
+        return RunError(f"sampling failed with {type(error).__name__}: {error}\nThe traceback is in the log of rank 0")

@@ -50,11 +50,11 @@ class EpisodeSampler:
     ) -> list[Episode]:
         """`samples` consecutive episodes for each prompt. Their seeds follow from the run's and the `occasion`."""
         prompts = list(prompts)
-        review = _Review(self._config.task, len(prompts) * samples)
+        limits = _BatchLimits(self._config.task, len(prompts) * samples)
 
         def deliver(episode: Episode | PlayedEpisode) -> None:
             if isinstance(episode, Episode):
-                review.add(episode)
+                limits.add(episode)
                 on_finish(episode)
 
         async with self._engine.sampling() as open_stream:
@@ -69,7 +69,7 @@ class EpisodeSampler:
             episodes = await self._score_by_the_reward_model(episodes, prompts)
             for episode in episodes:
                 deliver(episode)
-        review.warn_of_failures()
+        limits.warn_of_failures()
         return episodes
 
     def _assign(
@@ -102,7 +102,7 @@ class EpisodeSampler:
         return [each.scored(scores.get(index), config) for index, each in enumerate(played)]
 
 
-class _Review:
+class _BatchLimits:
     """It sees a batch's episodes as they finish, so that a broken reward ends the batch at once."""
 
     def __init__(self, config: TaskConfig, total: int) -> None:

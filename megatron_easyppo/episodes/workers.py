@@ -71,7 +71,8 @@ class _Slot:
                 log.warning("an episode worker has died, so another plays its unfinished episodes again")
                 await self.close()
             if not self._running:
-                process, channel = await start_child("megatron_easyppo.episodes.worker", self._settings, self._services)
+                process, connection = await start_child("megatron_easyppo.episodes.worker", self._settings)
+                channel = await Channel.open(connection, self._services)
                 self._running = process, channel, asyncio.create_task(self._close_when_frozen(channel))
             return self._running[1]
 
@@ -114,7 +115,7 @@ class EpisodeWorkers:
     ) -> list[Any]:
         """The group's episodes, in order. They are PlayedEpisodes if the job's own reward model is to score them.
 
-        An episode's seed decides what it samples, so a worker's death changes no result.
+        If the worker dies, another plays the unfinished episodes again, from the same seeds.
         """
         number, slot = next(self._numbers), min(self._slots, key=lambda slot: slot.groups)
         group = self._groups[number] = _Group(streams, on_delivery)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_easyppo.cluster.hardware import free_host_bytes
+from megatron_easyppo.cluster.host_memory import free_host_bytes
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import RunError, UserError

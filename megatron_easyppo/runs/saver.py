@@ -64,14 +64,14 @@ class Saver:
                 log.exception("step %d could not be saved", progress.step)
                 raise error from None
             if isinstance(error, RunError):
-                raise type(error)(f"{error}\n{self._way_on(progress.step)}") from None
-            log.info(self._way_on(progress.step))
+                raise type(error)(f"{error}\n{self._how_to_go_on(progress.step)}") from None
+            log.info(self._how_to_go_on(progress.step))
             raise
 
     def _counters(self) -> list[dict[str, int]]:
         return [part.counters for part in self._parts.values()]
 
-    def _way_on(self, step: int) -> str:
+    def _how_to_go_on(self, step: int) -> str:
         if step == self._config.steps:
             return "The last step is saved, and `megatron-easyppo eval` can score it"
         return f"Step {step} is saved, and the same command goes on from there"

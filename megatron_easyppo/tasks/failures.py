@@ -14,6 +14,8 @@ _OUTAGES = {
     "TransportError",
     "ClientConnectionError",
     "ClientPayloadError",
+    "ChunkedEncodingError",
+    "IncompleteRead",
     "Timeout",
     "URLError",
 }
@@ -23,7 +25,9 @@ _LONGEST_REQUESTED_DELAY_SECONDS = 300
 @dataclass(frozen=True)
 class Failure:
     reason: str
-    may_pass: bool = False  # an outage, a rate limit or a crash. Anything else would happen again to the same input.
+    is_transient: bool = (
+        False  # an outage, a rate limit or a crash. Anything else would happen again to the same input.
+    )
     requested_delay: float = 0.0  # in seconds, from the server's Retry-After header
 
     @classmethod
@@ -32,13 +36,13 @@ class Failure:
         reason = without_secrets(f"{type(error).__name__}: {error}")
         for cause in _causes(error):
             if status := _http_status(cause):
-                return cls(reason, is_passing_status(status), _requested_delay(cause))
+                return cls(reason, is_transient_status(status), _requested_delay(cause))
             if _is_outage(cause):
-                return cls(reason, may_pass=True)
+                return cls(reason, is_transient=True)
         return cls(reason)
 
 
-def is_passing_status(status: int) -> bool:
+def is_transient_status(status: int) -> bool:
     """A timeout, a rate limit or a server's own error."""
     return status in (408, 429) or status >= 500
 

@@ -16,6 +16,7 @@ from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.processes.methods import MethodName
 from megatron_easyppo.tasks.processes.pool import ProcessPool
+from megatron_easyppo.tasks.processes.starter import ProcessStarter
 from megatron_easyppo.tasks.scores import Score
 
 _USUAL_WORKERS = 16
@@ -40,6 +41,7 @@ class TaskRunner:
             for task in self._tasks.by_name.values()
             if isinstance(task, BuiltInTask) and config.retriever_url
         }
+        self._starter = ProcessStarter(config)
         self._pools: dict[MethodName, ProcessPool] = {}
         try:
             self.findings = event_loop.run(self._start())  # what each task says of itself
@@ -66,7 +68,12 @@ class TaskRunner:
     def close(self) -> None:
         for batcher in self._batchers.values():
             batcher.close()
-        event_loop.run(event_loop.gather(*(pool.close() for pool in self._pools.values())))
+        event_loop.run(self._close())
+
+    async def _close(self) -> None:
+        for pool in self._pools.values():
+            await pool.close()
+        await self._starter.close()
 
     async def _start(self) -> dict[str, str | None]:
         methods = [MethodName("observe", name) for name, task in self._tasks.by_name.items() if takes_turns(task)]
@@ -74,7 +81,7 @@ class TaskRunner:
             methods += map(self._reward_of, self._tasks.by_name)
         size = min(worker_count(self._config), self._config.concurrency)
         for method in dict.fromkeys(methods):
-            self._pools[method] = ProcessPool(method, self._config, size)
+            self._pools[method] = ProcessPool(method, self._config, size, self._starter)
         by_pool = await event_loop.gather(*(pool.wait_until_started() for pool in self._pools.values()))
         return dict.fromkeys(self._tasks.by_name) | {name: said for own in by_pool for name, said in own.items()}
 
@@ -86,7 +93,7 @@ class TaskRunner:
     async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
         result = await call()
         for retry in range(self._config.retries):
-            if not (isinstance(result, Failure) and result.may_pass):
+            if not (isinstance(result, Failure) and result.is_transient):
                 break
             delay = max(_FIRST_DELAY_SECONDS * 4**retry, result.requested_delay)
             await asyncio.sleep(delay * random.uniform(1, 1.25))  # so that calls that failed together come back apart

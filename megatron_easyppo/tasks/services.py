@@ -16,7 +16,7 @@ import aiohttp
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.failures import is_passing_status
+from megatron_easyppo.tasks.failures import is_transient_status
 
 
 def with_route(url: str, route: str) -> str:
@@ -43,7 +43,7 @@ async def fetch_json(url: str, body: Any = None, *, timeout: float) -> Any:
     except (aiohttp.ClientError, TimeoutError) as error:
         raise ConnectionError(f"{url} did not answer: {str(error) or 'timed out'}") from None
     if not response.ok:
-        kind = ConnectionError if is_passing_status(response.status) else UserError
+        kind = ConnectionError if is_transient_status(response.status) else UserError
         raise kind(f"{url} answered {response.status}: {reply[:300].decode(errors='replace')}")
     try:
         return json.loads(reply)

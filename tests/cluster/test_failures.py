@@ -130,7 +130,7 @@ def test_a_job_keeps_to_its_cores_and_its_folder_and_dies_with_its_launcher(sett
         (rank,) = psutil.Process(launcher.pid).children()
         assert rank.environ()["OMP_NUM_THREADS"] == "1"
         modules = sorted(child.cmdline()[-2].removeprefix("megatron_easyppo.") for child in rank.children())
-        assert modules == ["episodes.worker", "tasks.processes.child"]
+        assert modules == ["episodes.worker", "tasks.processes.starter"]
 
         error = cli("train", *overrides(settings), env=cpu_environment, status=2).stderr
         assert f"another job is running in {run} (process {launcher.pid} on {HOST})" in error

@@ -8,7 +8,7 @@ from support.ranks import config_from, layout
 
 from megatron_easyppo.cluster.placement import Device, place
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.sampling.vllm.engine import deal
+from megatron_easyppo.sampling.vllm.engine import balance
 
 VLLM = {"rollout.engine": "vllm"}
 SEPARATE = VLLM | {"rollout.placement": "separate"}
@@ -84,5 +84,5 @@ def test_what_does_not_fit_is_refused(gpus, settings, message):
 
 
 def test_servers_get_groups_in_proportion_to_their_gpus():
-    assert Counter(islice(deal([1, 4, 2]), 14)) == {0: 2, 1: 8, 2: 4}
-    assert list(islice(deal([2, 2]), 5)) == [0, 1, 0, 1, 0]
+    assert Counter(islice(balance([1, 4, 2]), 14)) == {0: 2, 1: 8, 2: 4}
+    assert list(islice(balance([2, 2]), 5)) == [0, 1, 0, 1, 0]

@@ -121,7 +121,7 @@ def kill_the_workers_as_step_2_is_sampled(job):
             completion = await self.stream.generate(request)
             if job.critic.optimizer.updates == 1 and not killed:
                 killed.extend(psutil.Process().children(recursive=True))
-                assert len(killed) == 6  # two episode workers, and two reward processes with their guardians
+                assert len(killed) >= 5  # two episode workers, and two reward processes with their starter
                 for process in killed:
                     os.kill(process.pid, signal.SIGKILL)
             return completion
@@ -173,3 +173,15 @@ def test_an_unforeseen_error_on_all_ranks_saves_the_step_before_it(settings, unb
     assert saved_steps(settings["run.dir"]) == ["step_000002"]
     assert len(train(settings)) == 1 + STEPS
     assert_same_run(settings["run.dir"], unbroken, tolerance=1e-4)
+
+
+def break_the_sampler_in_an_evaluation(job):
+    if job.world.is_leader:
+        episodes = job.sampling.evaluation.episodes
+        job.sampling.evaluation.episodes = lambda step, *others: 1 / (step - 2) and episodes(step, *others)
+
+
+def test_an_unforeseen_error_in_sampling_on_rank_0_alone_loses_no_step(settings):
+    with pytest.raises(RankFailed, match=r"sampling failed with ZeroDivisionError.*\n.*\nStep 2 is saved"):
+        train(settings | layout(pipeline=2) | {"run.save_every": 0}, break_the_sampler_in_an_evaluation)
+    assert saved_steps(settings["run.dir"]) == ["step_000002"]

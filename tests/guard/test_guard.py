@@ -13,10 +13,9 @@ from support.runs import saved_steps, without_times
 from support.tiny import overrides, read_jsonl
 from transformers import AutoTokenizer
 
-from megatron_easyppo.cluster.deadline import Pace
 from megatron_easyppo.episodes import archive
 from megatron_easyppo.episodes.episode import Episode, Segment
-from megatron_easyppo.errors import Collapsed, RunError, Stopped
+from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.guard.alarms import CollapseDetector
 from megatron_easyppo.runs.folder import RunFolder
 
@@ -84,14 +83,6 @@ def test_a_critic_that_a_fork_has_dropped_is_not_blamed():
     assert [move.signal for move in alarms(rows)[-1].movements] == ["reward"]
 
 
-def test_a_stop_by_the_guard_overrules_one_that_would_requeue():
-    pace = Pace(None, lambda: True)
-    for reason in (Stopped(), Collapsed()):
-        pace.halt(reason)
-    with pytest.raises(Collapsed):
-        pace.check_before_step(evaluates=False)
-
-
 def test_the_settings_make_it_less_eager():
     rows = climbing(**FALL)
     assert not alarms(rows, tolerance=4.0) and not alarms(rows, signals=["entropy"])
@@ -138,6 +129,22 @@ def test_a_collapse_stops_the_run_and_can_be_replayed_from_the_pinned_checkpoint
     shutil.rmtree(run / "alarms")
     train(doomed | {"run.steps": 17})
     assert saved_steps(run) == ["step_000016", "step_000017"]
+
+
+def request_a_shutdown_in_step_13(job):
+    push = job.sampling.weight_sync.push
+
+    def push_or_stop(weights, step):
+        if step == 13:
+            raise Stopped("stopped on request")
+        push(weights, step)
+
+    job.sampling.weight_sync.push = push_or_stop
+
+
+def test_a_stop_by_the_guard_overrules_one_that_would_requeue(doomed):
+    with pytest.raises(RankFailed, match="Collapsed: stopped by the guard in step 13"):
+        train(doomed | {"guard.action": "stop", "actor.filter_truncated": False}, request_a_shutdown_in_step_13)
 
 
 def crash_in(step, job):

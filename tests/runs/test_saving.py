@@ -16,7 +16,7 @@ from support.ranks import RankFailed, cli, layout, train, wait_for
 from support.runs import SCHEDULE, assert_same_run, saved_steps
 from support.tiny import overrides
 
-from megatron_easyppo.cluster.hardware import free_host_bytes
+from megatron_easyppo.cluster.host_memory import free_host_bytes
 from megatron_easyppo.runs import checkpoints
 from megatron_easyppo.runs.folder import RunFolder
 

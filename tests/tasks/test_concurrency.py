@@ -1,4 +1,4 @@
-"""Many calls under way in few processes: what waits shares a process, and what hangs or crashes harms no other.
+"""Many calls under way: calls that wait overlap, and one that hangs or crashes harms no other.
 
 No test times anything. Calls that must overlap wait for each other, and would run into their time limit otherwise.
 """
@@ -71,12 +71,13 @@ class Judge:
 
 
 @both_kinds
-def test_exactly_as_many_calls_as_the_concurrency_wait_at_once_in_two_processes(tmp_path, source):
+def test_exactly_as_many_calls_as_the_concurrency_wait_at_once_with_two_workers(tmp_path, source):
     with http_server(judge := Judge(48)) as url, scoring(tmp_path, source, workers=2, concurrency=48) as score:
         results = score([str(number) for number in range(120)], url)
     assert [result.reward for result in results] == list(range(120))
     assert judge.most_under_way == 48 and judge.requests == 120
-    assert len({result.extras["pid"] for result in results}) <= 2
+    processes = len({result.extras["pid"] for result in results})
+    assert processes < 8 if source == ASYNC_JUDGE else processes >= 48
 
 
 @both_kinds
@@ -96,57 +97,94 @@ def test_a_call_that_hangs_or_crashes_among_others_fails_alone(tmp_path, source,
     assert [result.reward for result in results] == [1] * 7
 
 
-NOT_THREAD_SAFE = """
-import subprocess, time
+FAILS_IN_COMPANY = """
+import asyncio, os, subprocess, sys
 
-running = 0
+SPIN = "import time\\nend = time.process_time() + 0.1\\nwhile time.process_time() < end: pass"
 
-def compute_score(solution_str):
-    global running
-    running += 1
-    if solution_str == "computes":
-        end = time.thread_time() + 0.1
-        while time.thread_time() < end:
-            pass
-    else:
-        subprocess.run(["sleep", "0.1"])
-    running -= 1
-    return running
+def computes(solution_str, ground_truth):
+    os.mkdir(f"{ground_truth}/mine")  # which fails if another call is under way
+    exec(SPIN) if solution_str == "itself" else subprocess.run([sys.executable, "-Sc", SPIN])
+    return os.rmdir(f"{ground_truth}/mine") or 1
+
+async def awaits_a_program(solution_str, ground_truth):
+    os.mkdir(f"{ground_truth}/mine")
+    await (await asyncio.create_subprocess_exec(sys.executable, "-Sc", SPIN)).wait()
+    return os.rmdir(f"{ground_truth}/mine") or 1
 """
 
 
-def test_a_function_that_computes_or_runs_a_program_is_never_entered_twice(tmp_path):
-    with scoring(tmp_path, NOT_THREAD_SAFE, workers=1) as score:
-        assert score(["computes"] * 8 + ["runs a program"] * 8) == [Score(0)] * 16
+@pytest.mark.parametrize("function", ["computes", "awaits_a_program"])
+def test_no_more_calls_compute_at_once_than_there_are_workers(tmp_path, function):
+    (tmp_path / "calls").mkdir()
+    with scoring(tmp_path, f"{FAILS_IN_COMPANY}\ncompute_score = {function}", workers=1) as score:
+        assert score(["itself"] * 6 + ["in a program"] * 6, str(tmp_path / "calls")) == [Score(1)] * 12
 
 
-SWALLOWS_ITS_ALARMS_ERROR = """
-import time
-from signal import SIGALRM, signal
-
-def compute_score(solution_str):
-    time.sleep(0.3)
-    try:
-        signal(SIGALRM, print)
-        return 1
-    except:
-        return 0
-"""
-KEEPS_A_CONNECTION = """
-import sqlite3, time
+# Each works only if it has its process's main thread to itself, and like many graders, it hides its errors.
+ASSUMES_IT_IS_ALONE = """
+import asyncio, contextlib, io, os, pathlib, signal, sqlite3, tempfile, time
 
 database = sqlite3.connect(":memory:")
+loop = asyncio.new_event_loop()
+folder = pathlib.Path(tempfile.mkdtemp(dir=os.path.dirname(__file__)))
 
-def compute_score(solution_str):
-    time.sleep(0.3)
-    return database.execute("select 1").fetchone()[0]
+def grade(text):
+    (folder / "solution").write_text(text)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        loop.run_until_complete(asyncio.sleep(0.5))
+        print(text, end="")
+    signal.signal(signal.SIGALRM, print)
+    return printed.getvalue() == (folder / "solution").read_text() == database.execute("select ?", [text]).fetchone()[0]
+
+def plain(solution_str):
+    try:
+        return {"score": grade(solution_str), "pid": os.getpid()}
+    except:
+        return 0
+
+async def hidden(solution_str):
+    await asyncio.sleep(0.5)
+    try:
+        signal.signal(signal.SIGALRM, print)
+        return {"score": 1, "pid": os.getpid()}
+    except:
+        return 0
+
+def decorated(solution_str):
+    return hidden(solution_str)
 """
 
 
-@pytest.mark.parametrize("source", [SWALLOWS_ITS_ALARMS_ERROR, KEEPS_A_CONNECTION], ids=["alarm", "sqlite"])
-def test_a_function_that_needs_the_main_thread_gets_it(tmp_path, source):
+@pytest.mark.parametrize("function", ["plain", "decorated"])
+def test_a_plain_function_that_waits_overlaps_with_others_and_has_its_process_to_itself(tmp_path, function):
+    with scoring(tmp_path, f"{ASSUMES_IT_IS_ALONE}\ncompute_score = {function}", workers=1) as score:
+        results = score(list("abcdefghijklmnop"))
+    assert [result.reward for result in results] == [1] * 16
+    assert len({result.extras["pid"] for result in results}) > 1
+
+
+LIMITS_ITSELF = """
+import asyncio
+
+one_at_a_time = asyncio.Semaphore(1)
+
+async def compute_score(solution_str):
+    async with one_at_a_time:
+        return await asyncio.sleep(0.25, 1)
+"""
+
+
+def test_the_wait_behind_earlier_calls_does_not_count_against_the_time_limit(tmp_path):
+    with scoring(tmp_path, LIMITS_ITSELF, workers=1, timeout_seconds=3.0) as score:
+        assert score([""] * 24) == [Score(1)] * 24
+
+
+def test_a_file_that_is_edited_during_a_job_only_ends_the_growth_of_its_pool(tmp_path):
+    source = "import time\ndef compute_score(solution_str): return time.sleep(0.3) or 1"
     with scoring(tmp_path, source, workers=1) as score:
-        assert score([""] * 5) == [Score(1)] * 5
+        (tmp_path / "my reward.py").write_text(f"{source} / 2")
+        assert score([""] * 6) == [Score(1)] * 6
 
 
 @both_kinds
@@ -167,10 +205,10 @@ def test_the_errors_of_the_openai_client_are_told_apart(vllm_environment):
             openai.OpenAI(base_url=url, api_key="none", max_retries=0).models.list()
         return Failure.of(raised.value)
 
-    for status, may_pass in [(429, True), (500, True), (401, False)]:
+    for status, is_transient in [(429, True), (500, True), (401, False)]:
         with http_server(lambda *_, status=status: (status, {}), {"Retry-After": "7"}) as url:
-            assert (failure_of(url).may_pass, failure_of(url).requested_delay) == (may_pass, 7)
-    assert failure_of(url).may_pass  # the server has gone
+            assert (failure_of(url).is_transient, failure_of(url).requested_delay) == (is_transient, 7)
+    assert failure_of(url).is_transient  # the server has gone
 
 
 GRADES_IN_A_CHILD = """

@@ -67,4 +67,4 @@ def test_its_verdicts_are_the_judging_models_and_an_outage_is_no_verdict(tmp_pat
         (after,) = scores(runner, cases[0])
 
     assert [getattr(verdict, "reward", verdict) for verdict in verdicts] == expected
-    assert after.may_pass and "APIConnectionError" in after.reason
+    assert after.is_transient and "APIConnectionError" in after.reason

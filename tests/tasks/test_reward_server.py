@@ -98,7 +98,7 @@ def test_it_replaces_the_tasks_reward_and_a_refused_conversation_is_a_failure(ur
         assert str(classifier) in runner.findings["reward"]
         fits, too_long = scores(runner, (Problem("Why?"), "Because."), (Problem("?"), "a" * 600))
     assert [fits.reward] == pytest.approx(plain_scores(classifier, [exchange("Why?", "Because.")]), abs=1e-4)
-    assert "answered 400" in too_long.reason and not too_long.may_pass
+    assert "answered 400" in too_long.reason and not too_long.is_transient
     with pytest.raises(UserError, match=r"task\.reward_model: .*answered 404"):
         TaskRunner(TaskConfig(reward_model=f"{url}/other", workers=1))
 

@@ -1,6 +1,6 @@
 """The host memory that a job takes on each of its nodes."""
 
-from megatron_easyppo.cluster.hardware import host_memory_limit
+from megatron_easyppo.cluster.host_memory import host_memory_limit
 from megatron_easyppo.cluster.placement import Placement
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError

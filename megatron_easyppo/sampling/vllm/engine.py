@@ -9,13 +9,17 @@ from threading import Lock
 from typing import Any
 
 from megatron_easyppo import event_loop
-from megatron_easyppo.errors import RunError, ServerFailed
+from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.engine import NO_WEIGHTS, OpenStream, Weights, checked
 from megatron_easyppo.sampling.requests import Completion, Request, StopRule
 from megatron_easyppo.sampling.vllm.client import VllmClient
 from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.sampling.vllm.transports import Transport
 from megatron_easyppo.weights.folder import ModelFolder
+
+# Level 1 keeps the weights, in host memory. A step need not end with a load, and level 2 discards them.
+_SLEEP = "/sleep?level=1"
+_LAST_SLEEP_SECONDS = 60
 
 
 class VllmEngine:
@@ -57,12 +61,10 @@ class VllmEngine:
         try:
             await asyncio.shield(waking)  # vLLM falls asleep only from fully awake
             yield lambda group: self._streams[server_of_group[group]]
-        except ServerFailed:
-            raise  # without waiting for that server once more
         except BaseException:
             with suppress(RunError):
                 await waking
-                await self._sleep()  # the critic may still need the memory
+            await self._sleep_where_possible()
             raise
         await self._sleep()
 
@@ -90,8 +92,15 @@ class VllmEngine:
 
     async def _sleep(self) -> None:
         if self._colocated:
-            # Level 1 keeps the weights, in host memory. A step need not end with a load, and level 2 discards them.
-            await self._tell_all("/sleep?level=1")
+            await self._tell_all(_SLEEP)
+            self._asleep = {"weights", "kv_cache"}
+
+    async def _sleep_where_possible(self) -> None:
+        """After a failure, the critic may still need the memory to finish its step. A lost server cannot give it."""
+        if self._colocated:
+            seconds = min(self._servers[0].timeout, _LAST_SLEEP_SECONDS)
+            calls = (server.exchange("POST", _SLEEP, None, seconds) for server in self._servers)
+            await asyncio.gather(*calls, return_exceptions=True)
             self._asleep = {"weights", "kv_cache"}
 
     async def _wake(self, *parts: str) -> None:

@@ -1,5 +1,6 @@
 """Judging a C++ program on Frontier-CS's own judge server."""
 
+import math
 import time
 from functools import cached_property
 from statistics import fmean
@@ -9,7 +10,8 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.services import request_json, server_lock, with_route
 
 _REQUEST_SECONDS = 20
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 300  # for a verdict, for every so many submissions that may be queued at the judge
+_SUBMISSIONS = 16
 _LOCK_WAIT_SECONDS = 300  # allowed for the submissions of other workers, each of which takes milliseconds
 _LONGEST_POLL_SECONDS = 2
 # Where a program fails, the server takes its score from the first "Ratio: " on the program's own stderr.
@@ -23,8 +25,9 @@ __attribute__((used, section(".preinit_array"))) static void (*easyppo_first)() 
 
 
 class HttpJudge:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, concurrency: int) -> None:
         self._url = url
+        self._patience = _PATIENCE_SECONDS * math.ceil(concurrency / _SUBMISSIONS)
 
     @cached_property
     def _names(self) -> set[str]:
@@ -44,7 +47,7 @@ class HttpJudge:
             raise ValueError(f"the judge at {self._url} has no problem {name!r}")
 
     def longest_seconds(self, name: str) -> float:
-        return _LOCK_WAIT_SECONDS + _PATIENCE_SECONDS + 2 * _REQUEST_SECONDS
+        return _LOCK_WAIT_SECONDS + self._patience + 2 * _REQUEST_SECONDS
 
     def judge(self, name: str, code: str) -> dict[str, float]:
         result = self._result(self._submit(name, code))
@@ -61,7 +64,7 @@ class HttpJudge:
 
     def _result(self, submission: int) -> dict[str, Any]:
         """The first final answer is the only one: the server then forgets it."""
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.1
+        deadline, pause = time.monotonic() + self._patience, 0.1
         while time.monotonic() < deadline:
             time.sleep(pause)
             try:
@@ -70,7 +73,7 @@ class HttpJudge:
             except UserError as error:  # a server that was restarted
                 raise ConnectionError(f"the judge lost a submission: {error}") from None
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
-        raise TimeoutError(f"the judge at {self._url} gave no verdict within {_PATIENCE_SECONDS} s")
+        raise TimeoutError(f"the judge at {self._url} gave no verdict within {self._patience} s")
 
     def _ask(self, route: str, body: Any = None) -> Any:
         return request_json(with_route(self._url, route), body, timeout=_REQUEST_SECONDS)

@@ -1,98 +1,81 @@
 """A task process as its pool sees it."""
 
 import asyncio
-from asyncio.subprocess import Process
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import math
+import resource
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from megatron_easyppo.cluster.channel import Channel, ChannelClosed, start_child
-from megatron_easyppo.config.sections import TaskConfig
+import psutil
+
+from megatron_easyppo.cluster.channel import Channel, ChannelClosed
+from megatron_easyppo.cluster.descendants import kill_tree
+from megatron_easyppo.cluster.host_memory import free_host_bytes
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.tasks.processes.child import Greeting
 from megatron_easyppo.tasks.processes.methods import MethodName
-from megatron_easyppo.tasks.processes.protocol import Greeting
+from megatron_easyppo.tasks.processes.starter import ProcessStarter
 
-_PULSE_SECONDS = 0.25
+_SHARE_OF_FREE_MEMORY = 0.25  # that one method's processes may take
 
 
+@dataclass(eq=False)
+class Call:
+    arguments: tuple[Any, ...]
+    seconds: float  # its time limit
+    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+    most_in_its_process: float = math.inf
+
+    def finish(self, result: Any) -> None:
+        if not self.result.done():  # or its caller has been cancelled
+            (self.result.set_exception if isinstance(result, UserError) else self.result.set_result)(result)
+
+
+@dataclass(eq=False)
 class TaskProcess:
-    def __init__(self, guardian: Process, channel: Channel, greeting: Greeting) -> None:
-        self._guardian = guardian
-        self._channel = channel
-        self.greeting = greeting
-        self.has_frozen = False
-        self._time_limits: list[float] = []  # of the calls under way
+    channel: Channel
+    pid: int
+    greeting: Greeting
+    calls: set[Call] = field(default_factory=set)  # under way, or lost with the process
+    has_frozen: bool = False
 
-    @property
-    def is_alive(self) -> bool:
-        return not self._channel.receiving.done()
-
-    async def call(self, arguments: tuple[Any, ...], seconds: float) -> Any:
-        """Raises ChannelClosed if the process crashes or freezes meanwhile."""
-        self._time_limits.append(seconds)
+    @classmethod
+    async def start(cls, name: MethodName, starter: ProcessStarter, libraries: list[str]) -> Self:
+        """Waits, with no time limit, until the user's code is imported and the task has started."""
+        channel = await Channel.open(await starter.start_process(libraries), None)
         try:
-            return await self._channel.call("call", *arguments, seconds)
-        finally:
-            self._time_limits.remove(seconds)
+            return cls(channel, await channel.call("pid"), await channel.call("start", name))
+        except BaseException as error:
+            channel.close()
+            if isinstance(error, ChannelClosed):
+                raise UserError("a task's process crashed or was killed as it started") from None
+            raise
 
-    async def is_only_waiting(self) -> bool:
-        """Whether its calls all sleep or wait for the network, so that more of them would cost the others nothing.
+    def has_room_for(self, call: Call) -> bool:
+        return all(len(self.calls) < each.most_in_its_process for each in (call, *self.calls))
 
-        A plain function's child process counts as work: most graders that start one assume that they run alone.
-        """
-        if _has_a_running_thread(self.greeting.pid):
+    async def answers_within(self, seconds: float) -> bool:
+        """Whether it has an event loop, and no call is blocking that."""
+        if not self.greeting.is_async:
             return False
         try:
-            has_children = await self._channel.call("has_children")  # a blocked event loop does not answer
-        except ChannelClosed:
+            await asyncio.wait_for(self.channel.call("ping"), seconds)
+        except (ChannelClosed, TimeoutError):
             return False
-        if has_children and not self.greeting.is_async:
-            return False
-        await asyncio.sleep(0.002)  # for the thread that has answered to fall asleep again
-        return not _has_a_running_thread(self.greeting.pid)
+        return True
 
-    async def watch(self) -> None:
-        """The process times its own calls, but cannot while one of them holds the interpreter or the event loop."""
-        with suppress(ChannelClosed):
-            while self._guardian.returncode is None:
-                await asyncio.sleep(_PULSE_SECONDS)
-                if self._time_limits:
-                    try:
-                        await asyncio.wait_for(self._channel.call("has_children"), max(self._time_limits))
-                    except TimeoutError:
-                        self.has_frozen = True
-                        break
-        self._channel.close()  # after a crash, a child that it has forked may still hold the other end
-
-
-@asynccontextmanager
-async def task_process(name: MethodName, config: TaskConfig) -> AsyncIterator[TaskProcess]:
-    """Waits, with no time limit, until the user's code is imported and the task has started."""
-    guardian, channel = await start_child("megatron_easyppo.tasks.processes.child", (name, config))
-    try:
+    def most_copies(self, present: int) -> int:
+        """How many processes like this one the node has room for, the `present` ones included."""
         try:
-            process = TaskProcess(guardian, channel, await channel.call("greet"))
-        except ChannelClosed:
-            raise UserError(f"a task's process ended as it started, with status {await guardian.wait()}") from None
-        watching = asyncio.create_task(process.watch())
-        try:
-            yield process
-        finally:
-            watching.cancel()
-    finally:
-        channel.close()
-        assert guardian.stdin
-        guardian.stdin.close()
-        await guardian.wait()
+            if any(str(link.readlink()).startswith("/dev/nvidia") for link in Path(f"/proc/{self.pid}/fd").iterdir()):
+                return present
+            own_bytes = max(psutil.Process(self.pid).memory_full_info().uss, 1)
+        except (OSError, psutil.Error):
+            return present
+        sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4
+        return min(sockets, int(_SHARE_OF_FREE_MEMORY * (present + free_host_bytes() / own_bytes)))
 
-
-def _has_a_running_thread(pid: int) -> bool:
-    """One that computes, waits for a core or reads from a disk. CPU time would miss those that wait."""
-    with suppress(OSError):
-        for thread in Path(f"/proc/{pid}/task").iterdir():
-            with suppress(FileNotFoundError, ProcessLookupError):
-                if (thread / "stat").read_bytes().rpartition(b") ")[2][:1] != b"S":
-                    return True
-        return False
-    return True
+    async def kill(self) -> None:
+        await asyncio.to_thread(kill_tree, self.pid)
+        self.channel.close()

@@ -1,189 +1,242 @@
 """The processes that run one of a task's methods, and which of them takes a call.
 
-An idle process takes one call. While all of its calls only wait, as for a judge's reply, it takes as many again. So a
-function that computes runs alone and in the main thread, and one that waits is limited only by task.concurrency.
+Up to `size` calls begin at once, each in a process of its own. While those under way only wait, as for a judge's reply,
+as many again may begin: beside others on an event loop if the function is `async`, and otherwise in further processes.
 """
 
 import asyncio
 import logging
-import math
+import time
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
 from typing import Any
 
 from megatron_easyppo.cluster.channel import ChannelClosed
+from megatron_easyppo.cluster.descendants import more_are_at_work
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.failures import Failure
-from megatron_easyppo.tasks.processes.handle import TaskProcess, task_process
+from megatron_easyppo.tasks.processes.child import Greeting
+from megatron_easyppo.tasks.processes.handle import Call, TaskProcess
 from megatron_easyppo.tasks.processes.methods import MethodName
-from megatron_easyppo.tasks.processes.protocol import Unfinished
+from megatron_easyppo.tasks.processes.starter import ProcessStarter
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
+_IDLE_POLL_SECONDS = 0.1
+_PING_SECONDS = 0.1
+_FROZEN_SECONDS = 2  # for which an event loop may be blocked when one of its calls has run out of time
 # When a process is lost with several calls, they are made again in sets this many times smaller, until one is alone.
 _NARROWING = 8
-
-
-@dataclass(eq=False)
-class _Call:
-    arguments: tuple[Any, ...]
-    seconds: float
-    result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
-    most_in_its_process: float = math.inf
-
-    def finish(self, result: Any) -> None:
-        if not self.result.done():  # or its caller has been cancelled
-            (self.result.set_exception if isinstance(result, UserError) else self.result.set_result)(result)
 
 
 class ProcessPool:
     """It is built and used on one event loop."""
 
-    def __init__(self, name: MethodName, config: TaskConfig, size: int) -> None:
+    def __init__(self, name: MethodName, config: TaskConfig, size: int, starter: ProcessStarter) -> None:
         self._name = name
         self._config = config
-        self._shares_processes = config.concurrency > size
-        self._queue: deque[_Call] = deque()
+        self._size = size
+        self._starter = starter
+        self._queue: deque[Call] = deque()
         self._has_calls = asyncio.Event()
-        self._sources: dict[str, int] = {}  # as the first process imported them
-        self._started: asyncio.Future[dict[str, str | None]] = asyncio.Future()
-        self._lives: set[asyncio.Task[None]] = set()
-        for _ in range(size):
-            self._add_process()
+        self._processes: list[TaskProcess] = []  # those that take calls
+        self._starting = 0
+        self._may_grow = True
+        self._start_errors: deque[Failure | UserError] = deque()  # each takes a process's place, until a call gets it
+        self._first: asyncio.Future[Greeting] = asyncio.Future()
+        self._under_way: dict[Call, float | None] = {}  # oldest first, with the last time that an earlier one succeeded
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dispatch()
+        self._spawn(self._admit_more_while_all_wait())
 
     async def wait_until_started(self) -> dict[str, str | None]:
         """For the first process. Returns what its tasks say of themselves, or raises what is wrong with their code."""
-        return await self._started
+        return (await self._first).findings
 
     async def call(self, arguments: tuple[Any, ...], seconds: float) -> Any:
         """The method's checked result, or a Failure."""
-        self._queue.append(call := _Call(arguments, seconds))
-        self._has_calls.set()
+        self._queue.append(call := Call(arguments, seconds))
+        self._dispatch()
         return await call.result
 
     async def close(self) -> None:
-        for life in self._lives:
-            life.cancel()
-        await asyncio.gather(*self._lives, return_exceptions=True)
+        """The starter ends the processes."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for process in self._processes:
+            process.channel.close()
 
-    def _add_process(self) -> None:
-        life = asyncio.create_task(self._live())
-        self._lives.add(life)
-        life.add_done_callback(self._lives.discard)
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
-    async def _live(self) -> None:
-        """One process, from its start to its end. It adds its successor."""
-        try:
-            async with task_process(self._name, self._config) as process:
-                if not self._started.done():
-                    self._started.set_result(process.greeting.findings)
-                if edited := self._edited_file(process):
-                    message = f"{edited} was edited while the job ran, so a restarted worker would give other rewards"
-                    await self._fail_next_call(UserError(message))
-                else:
-                    await self._serve(process)
-        except Exception as error:
-            if self._started.done():
-                await self._fail_next_call(Failure(Failure.of(error).reason, may_pass=True))
-            else:
-                self._started.set_exception(error)
+    def _dispatch(self) -> None:
+        """After every change: begin the calls that need no permission, and replace the processes that are gone."""
+        while self._queue and self._start_errors:
+            self._queue.popleft().finish(self._start_errors.popleft())
+        if self._queue and (room := self._size - sum(bool(process.calls) for process in self._processes)) > 0:
+            self._begin_in_idle_processes(room)
+        for _ in range(self._size - len(self._processes) - self._starting - len(self._start_errors)):
+            self._starting += 1
+            self._spawn(self._replace_process())
+        (self._has_calls.set if self._queue else self._has_calls.clear)()
 
-    def _edited_file(self, process: TaskProcess) -> str | None:
-        sources = process.greeting.sources.items()
-        return next((file for file, checksum in sources if self._sources.setdefault(file, checksum) != checksum), None)
+    def _begin_in_idle_processes(self, most: int) -> int:
+        """Returns how many calls began."""
+        idle = [process for process in self._processes if not process.calls][: min(most, len(self._queue))]
+        for process in idle:
+            self._begin(process)
+        return len(idle)
 
-    async def _fail_next_call(self, outcome: Failure | UserError) -> None:
-        while not self._queue:
-            await self._has_calls.wait()
-        self._take().finish(outcome)
-        self._add_process()
-
-    async def _serve(self, process: TaskProcess) -> None:
-        running: dict[_Call, asyncio.Task[None]] = {}
-        is_spoilt = asyncio.Event()  # a call that has timed out may still be running there
-        async with asyncio.TaskGroup() as calls:
-            while process.is_alive and not is_spoilt.is_set():
-                if not self._queue:
-                    await _first_of(self._has_calls, is_spoilt)
-                    continue
-                room = await self._room_in(process, running)
-                while room and process.is_alive and not is_spoilt.is_set() and self._next_may_join(running):
-                    call = self._take()
-                    running[call] = calls.create_task(self._make(call, process, running, is_spoilt))
-                    room -= 1
-            self._add_process()
-
-    async def _room_in(self, process: TaskProcess, running: dict[_Call, asyncio.Task[None]]) -> int:
-        if running:
-            await asyncio.wait(running.values(), timeout=_POLL_SECONDS)
-        if running and not (self._shares_processes and await process.is_only_waiting()):
-            return 0
-        return max(1, len(running))
-
-    def _next_may_join(self, running: dict[_Call, asyncio.Task[None]]) -> bool:
-        return bool(self._queue) and all(len(running) < c.most_in_its_process for c in (self._queue[0], *running))
-
-    def _take(self) -> _Call:
+    def _begin(self, process: TaskProcess) -> None:
         call = self._queue.popleft()
-        if not self._queue:
-            self._has_calls.clear()
-        return call
+        process.calls.add(call)
+        self._under_way[call] = time.monotonic() if len(self._under_way) >= self._size else None
+        self._spawn(self._make(call, process))
 
-    async def _make(
-        self, call: _Call, process: TaskProcess, running: dict[_Call, asyncio.Task[None]], is_spoilt: asyncio.Event
-    ) -> None:
-        try:
-            result = None if call.result.done() else await process.call(call.arguments, call.seconds)
-        except ChannelClosed:
-            is_spoilt.set()
-            self._after_a_loss(call, process, len(running))  # it stays in `running`, which every lost call counts
+    async def _admit_more_while_all_wait(self) -> None:
+        while True:
+            await self._has_calls.wait()
+            before = len(self._under_way)
+            # Twice, as a program that computes may also pause for a moment.
+            if await self._all_are_waiting() and await self._all_are_waiting():
+                room = min(len(self._under_way), len(self._queue))
+                room -= self._begin_in_idle_processes(room)
+                await self._begin_beside_others_or_grow(room)
+                self._dispatch()
+            if len(self._under_way) <= before:
+                await asyncio.sleep(_IDLE_POLL_SECONDS)  # to look at a full node's processes takes a while
+
+    async def _all_are_waiting(self) -> bool:
+        """But for a few, in a large pool, so that one call that hangs does not hold the others up."""
+        await asyncio.sleep(_POLL_SECONDS)
+        busy = [process.pid for process in self._processes if process.calls]
+        return bool(busy and self._queue) and not await asyncio.to_thread(more_are_at_work, busy, self._size // 8)
+
+    async def _begin_beside_others_or_grow(self, room: int) -> None:
+        if not room:
             return
-        except Exception as error:  # a result that cannot be pickled, say
-            result = Failure.of(error)
-        del running[call]
-        if result is Unfinished.TIMED_OUT:
-            is_spoilt.set()
-            call.finish(self._timeout)
-        elif result is Unfinished.NEEDS_THE_MAIN_THREAD:
-            self._stop_sharing()
-            self._repeat(call, most_in_its_process=1)
-        else:
-            call.finish(result)
+        processes = [process for process in self._processes if process.greeting.is_async]
+        answers = await asyncio.gather(*(process.answers_within(_PING_SECONDS) for process in processes))
+        responsive = [process for process, answer in zip(processes, answers, strict=True) if answer]
+        if not responsive:
+            await self._grow(room)
+            return
+        for _ in range(min(room, len(self._queue))):
+            willing = [each for each in responsive if each in self._processes and each.has_room_for(self._queue[0])]
+            if willing:
+                self._begin(min(willing, key=lambda process: len(process.calls)))
 
-    def _after_a_loss(self, call: _Call, process: TaskProcess, lost_calls: int) -> None:
+    async def _grow(self, count: int) -> None:
+        async def add_processes(count: int) -> None:
+            for _ in range(count):
+                if not (self._may_grow and self._queue):
+                    return
+                try:
+                    self._add(await self._start_process())
+                    self._begin_in_idle_processes(1)
+                except Exception as error:  # the calls can wait for the processes that exist
+                    self._may_grow = False
+                    log.warning("the task's calls keep to %d processes, as another failed: %s", present, error)
+
+        if present := len(self._processes):
+            count = min(count, self._processes[0].most_copies(present) - present)
+            lanes = self._size + 2  # so few start at once that the calls under way still get the cores
+            await asyncio.gather(*(add_processes(len(range(lane, count, lanes))) for lane in range(lanes)))
+
+    async def _replace_process(self) -> None:
+        try:
+            self._add(await self._start_process())
+        except Exception as error:
+            if not self._first.done():
+                self._first.set_exception(error)
+            is_fatal = isinstance(error, _SourceEdited)
+            self._start_errors.append(UserError(str(error)) if is_fatal else Failure(Failure.of(error).reason, True))
+        self._starting -= 1
+        self._dispatch()
+
+    async def _start_process(self) -> TaskProcess:
+        first = self._first.result() if self._first.done() and not self._first.exception() else None
+        process = await TaskProcess.start(self._name, self._starter, first.client_libraries if first else [])
+        if not self._first.done():
+            self._first.set_result(process.greeting)
+        original = self._first.result().sources
+        for file, checksum in process.greeting.sources.items():
+            if original.get(file, checksum) != checksum:
+                await process.kill()
+                raise _SourceEdited(f"{file} was edited while the job ran, so a new process would give other rewards")
+        return process
+
+    def _add(self, process: TaskProcess) -> None:
+        self._processes.append(process)
+        self._spawn(self._tidy_up_after(process))
+
+    async def _tidy_up_after(self, process: TaskProcess) -> None:
+        await asyncio.wait([process.channel.receiving])
+        self._retire(process)
+        self._dispatch()
+        await process.kill()
+
+    def _retire(self, process: TaskProcess) -> None:
+        if process in self._processes:
+            self._processes.remove(process)
+
+    async def _make(self, call: Call, process: TaskProcess) -> None:
+        try:
+            call.finish(None if call.result.done() else await self._result(call, process))
+            process.calls.remove(call)
+            if process not in self._processes and not process.calls:
+                process.channel.close()
+        except ChannelClosed:
+            self._retire(process)
+            self._after_a_loss(call, process)
+        del self._under_way[call]
+        self._dispatch()
+
+    async def _result(self, call: Call, process: TaskProcess) -> Any:
+        began = time.monotonic()
+        reply = asyncio.create_task(process.channel.call("call", *call.arguments))
+        try:
+            while not reply.done() and (left := (self._under_way[call] or began) + call.seconds - time.monotonic()) > 0:
+                await asyncio.wait([reply], timeout=left)
+            if not reply.done():
+                self._retire(process)  # the call may go on running there
+                if len(process.calls) > 1 and not await process.answers_within(_FROZEN_SECONDS):
+                    process.has_frozen = True
+                    process.channel.close()
+                    raise ChannelClosed
+                return self._timeout
+            if not isinstance(result := reply.result(), Failure):
+                self._restart_the_clocks_behind(call)
+            return result
+        except RuntimeError as error:  # a result that cannot be pickled, say
+            return Failure.of(error)
+        finally:
+            reply.cancel()
+
+    def _restart_the_clocks_behind(self, finished: Call) -> None:
+        """The calls beyond the pool's size may have been queued behind this one, at a server or at the user's lock."""
+        now = time.monotonic()
+        for call in reversed(self._under_way):
+            if call is finished:
+                return
+            self._under_way[call] = self._under_way[call] and now
+
+    def _after_a_loss(self, call: Call, process: TaskProcess) -> None:
         """Only a call that was alone in the process can be blamed for its crash or its freeze."""
-        if lost_calls > 1:
-            self._repeat(call, most_in_its_process=max(1, lost_calls // _NARROWING))
-        elif process.has_frozen:
-            call.finish(self._timeout)
+        if len(process.calls) > 1:
+            call.most_in_its_process = max(1, len(process.calls) // _NARROWING)
+            self._queue.appendleft(call)
         else:
-            call.finish(Failure("its process crashed or was killed", may_pass=True))
-
-    def _repeat(self, call: _Call, most_in_its_process: int) -> None:
-        call.most_in_its_process = most_in_its_process
-        self._queue.appendleft(call)
-        self._has_calls.set()
-
-    def _stop_sharing(self) -> None:
-        if self._shares_processes:
-            self._shares_processes = False
-            log.warning(
-                "the task's %s works only in a main thread, so task.workers, and not task.concurrency, limits how many "
-                "of its calls are under way",
-                "tool" if self._name.method == "observe" else "reward",
-            )
+            call.finish(self._timeout if process.has_frozen else Failure("its process crashed or was killed", True))
 
     @property
     def _timeout(self) -> Failure:
         return Failure(f"no result within task.timeout_seconds ({self._config.timeout_seconds:g})")
 
 
-async def _first_of(*events: asyncio.Event) -> None:
-    waits = [asyncio.create_task(event.wait()) for event in events]
-    try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for wait in waits:
-            wait.cancel()
+class _SourceEdited(Exception):
+    pass
