@@ -22,7 +22,7 @@ from megatron_easyppo.cluster import hardware
 from megatron_easyppo.commands import starting_models
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.sampling.vllm import transports
-from megatron_easyppo.sampling.vllm.command import server_command
+from megatron_easyppo.sampling.vllm.command import server_command, server_environment
 from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.trainer import fp8
 from megatron_easyppo.trainer.packing import MicroBatches, Split
@@ -209,10 +209,10 @@ class TestAgainstVllmsOwnTypes:
         handles = [[{gpu: (gpu, name)} for name in BUCKET] for gpu in ("first", "second")]
         body = json.loads(json.dumps(transports.ipc_update(BUCKET, handles)))
         key = "VLLM_ALLOW_INSECURE_SERIALIZATION"
-        monkeypatch.setenv(key, Server.environment([], "nccl")[key])
+        monkeypatch.setenv(key, server_environment([], "nccl")[key])
         with pytest.raises(ValueError, match="Refusing to deserialize"):
             IPCWeightTransferUpdateInfo(**body)
-        monkeypatch.setenv(key, Server.environment([], "ipc")[key])
+        monkeypatch.setenv(key, server_environment([], "ipc")[key])
         expected = [{"first": ("first", name), "second": ("second", name)} for name in BUCKET]
         assert IPCWeightTransferUpdateInfo(**body).ipc_handles == expected and not IPCWeightTransferInitInfo().packed
 

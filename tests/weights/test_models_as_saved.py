@@ -21,6 +21,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from megatron_easyppo.commands.starting_models import open_critic
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.sampling.transformers_engine import TransformersEngine
 from megatron_easyppo.weights.convert import convert
 from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
@@ -338,7 +339,7 @@ def test_code_in_a_models_folder_is_never_run(tmp_path, copy, gpt2, monkeypatch)
         plant_code(folder, marker)
         opened = AnyModelFolder(folder)
         assert tiny.EOS in opened.stop_tokens
-        TransformersEngine(opened, torch.float32, torch.device("cpu"))
+        TransformersEngine(opened, torch.float32, torch.device("cpu"), WaitingThread())
     on_ranks(1, convert_and_verify, copy, tmp_path / "converted")
     edit_json(gpt2 / "config.json", model_type="novel")
     with pytest.raises(UserError, match="needs code from its own folder"):
@@ -359,5 +360,5 @@ def test_a_pickle_in_a_models_weights_is_never_run(tmp_path, copy, gpt2):
     with pytest.raises(UserError, match="objects other than tensors"):
         _ = ModelFolder(copy).weights
     with pytest.raises(UserError, match="transformers cannot load"):
-        TransformersEngine(AnyModelFolder(gpt2), torch.float32, torch.device("cpu"))
+        TransformersEngine(AnyModelFolder(gpt2), torch.float32, torch.device("cpu"), WaitingThread())
     assert not (tmp_path / "marker").exists()
