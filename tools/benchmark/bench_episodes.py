@@ -1,4 +1,4 @@
-"""The episode side alone: many slow judgements in few processes, and one worker's reading of vLLM's replies."""
+"""The episode side alone: many slow judgements with few workers, and one worker's reading of vLLM's replies."""
 
 import argparse
 import json
@@ -30,7 +30,7 @@ def main(options: argparse.Namespace) -> None:
     figures = {}
     for kind, source in _JUDGES.items():
         (path := options.output / f"{kind}_judge.py").write_text(source)
-        name = f"{_JUDGEMENTS} {kind} judgements of {_WAIT_SECONDS} s in {_WORKERS} processes, s"
+        name = f"{_JUDGEMENTS} {kind} judgements of {_WAIT_SECONDS} s with {_WORKERS} workers, s"
         figures[name] = [_judging_seconds(path.resolve()) for _ in range(options.repeats)]
     reply = _vllm_reply()
     rates = [_tokens_decoded_in_a_second(reply) / 1e6 for _ in range(1 + options.repeats)]
