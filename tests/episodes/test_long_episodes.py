@@ -129,7 +129,7 @@ def test_nothing_is_summarised_while_the_rest_of_the_episode_fits(long_settings)
 )
 def test_what_cannot_work_is_refused_at_the_start(long_settings, changes, message):
     with pytest.raises(UserError, match=message):
-        Prompts(config_from(long_settings | changes), tiny.make_tokenizer(), tiny.TOKENS, 512)
+        Prompts(config_from(long_settings | changes), tiny.make_tokenizer(), tiny.TOKENS, 512, with_eval=False)
 
 
 def prompts_of(run, steps):
