@@ -92,7 +92,7 @@ def test_reward_errors_are_counted_and_stop_the_run_when_they_are_the_rule(setti
         "def compute_score(ground_truth, **_): return {'score': 1, 'odd': 1 / ground_truth}"
     )
     row = train(settings | {"run.steps": 1, "rollout.prompts_per_step": 5, "eval.every": 0})[-1]
-    assert (row["reward/errors"], row["reward/mean"]) == (4, 0.8)
+    assert (row["reward/errors"], row["reward/mean"]) == (4, 1)  # the failures are not in the mean
     assert row["reward/extra/odd"] == pytest.approx(fmean([1, 1 / 2, 1 / 3, 1 / 4]))
 
     (tmp_path / "reward.py").write_text("def compute_score(**_): return 1 / 0")
