@@ -47,6 +47,15 @@ def raise_resource_limits(uses_infiniband: bool) -> None:
         )
 
 
+def users_variables() -> dict[str, str]:
+    """This process's environment, without the default cache folder that importing torch's compiler adds to it."""
+    variables = dict(os.environ)
+    cache = Path(variables.get("TORCHINDUCTOR_CACHE_DIR", ""))
+    if cache.parent == Path(tempfile.gettempdir()) and cache.name.startswith("torchinductor_"):
+        del variables["TORCHINDUCTOR_CACHE_DIR"]
+    return variables
+
+
 def with_expandable_segments(variables: Mapping[str, str]) -> dict[str, str]:
     """Turn on expandable segments for a trainer rank, unless the user has set that option.
 

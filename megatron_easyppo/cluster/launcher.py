@@ -14,6 +14,7 @@ from megatron_easyppo.cluster.environment import (
     HOST_ALLOCATOR_VARIABLES,
     compile_caches,
     raise_resource_limits,
+    users_variables,
     with_expandable_segments,
     without_expandable_segments,
 )
@@ -148,4 +149,4 @@ class Launcher:
             "GLOO_SOCKET_IFNAME": interface,
             "NCCL_SOCKET_IFNAME": f"={interface}",
         }
-        return {**defaults, **os.environ, SECRET_VARIABLE: secret}
+        return {**defaults, **users_variables(), SECRET_VARIABLE: secret}

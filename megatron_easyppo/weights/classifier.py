@@ -10,13 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    AutoConfig,
-    AutoModelForSequenceClassification,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from megatron_easyppo.data.chat_template import for_template
 from megatron_easyppo.errors import UserError
@@ -49,10 +43,12 @@ class ClassifierFolder:
             raise UserError(f"task.reward_model ({root}) is not a model folder: it has no config.json")
         self.root = root
         self.hf = _read_config(root)
+        # Imported on first use, since transformers' model code would add seconds to the start of every command.
+        self._auto_class = transformers.AutoModelForSequenceClassification
         try:
             with torch.device("meta"):
                 # It has the model's modules and shapes, and takes no memory.
-                self.outline = AutoModelForSequenceClassification.from_config(self.hf, trust_remote_code=False)
+                self.outline = self._auto_class.from_config(self.hf, trust_remote_code=False)
         except Exception as error:
             raise UserError(f"transformers cannot build the reward model of {root / 'config.json'}: {error}") from None
 
@@ -158,12 +154,12 @@ class ClassifierFolder:
                 "message, so its scores would not depend on it"
             )
 
-    def load(self, dtype: str) -> PreTrainedModel:
+    def load(self, dtype: str) -> "transformers.PreTrainedModel":
         """The model on the CPU. With the dtype "auto", transformers maps the files and reads little of them."""
         weight_files(self.root)  # raises the clearer error if there are none
         try:
             with _quiet_transformers():
-                model, report = AutoModelForSequenceClassification.from_pretrained(
+                model, report = self._auto_class.from_pretrained(
                     self.root,
                     dtype=dtype,
                     trust_remote_code=False,

@@ -42,6 +42,17 @@ def test_a_cache_folder_that_others_can_write_to_is_refused(tmp_path, monkeypatc
         environment.compile_caches("gpu-0")
 
 
+@pytest.mark.parametrize("own", [{}, {"TORCHINDUCTOR_CACHE_DIR": "own"}])
+def test_torchs_default_cache_folder_is_not_taken_for_the_users_choice(tmp_path, own):
+    script = (
+        "import torch._dynamo; from megatron_easyppo.cluster.environment import users_variables\n"
+        "print(users_variables().get('TORCHINDUCTOR_CACHE_DIR'))"
+    )
+    given = {name: value for name, value in os.environ.items() if "CACHE" not in name} | {"TMPDIR": str(tmp_path)}
+    found = subprocess.check_output([sys.executable, "-c", script], env=given | own, cwd=tmp_path, text=True)
+    assert found.strip() == str(tmp_path / "own" if own else None)
+
+
 def test_the_soft_limit_on_locked_memory_is_raised():
     script = (
         "import resource as r; from megatron_easyppo.cluster.environment import raise_resource_limits\n"
