@@ -152,10 +152,10 @@ def fill_the_disk_for_step_3s_metrics(job):
         job.metrics.write = write
 
 
-def test_metrics_that_cannot_be_written_end_the_job_with_its_save_complete(settings):
+def test_metrics_that_cannot_be_written_end_the_job_with_its_step_saved(settings):
     with pytest.raises(RankFailed, match=r"RunError: cannot write the metrics .* quota full\?.*No space left"):
         train(settings | layout(pipeline=2) | {"run.save_every": 2}, fill_the_disk_for_step_3s_metrics)
-    assert saved_steps(settings["run.dir"]) == ["step_000002"]
+    assert saved_steps(settings["run.dir"]) == ["step_000002", "step_000003"]
 
 
 @pytest.fixture

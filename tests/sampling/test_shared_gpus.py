@@ -35,7 +35,8 @@ def hoard_from_step(step, job):
 
 @pytest.mark.parametrize("step", [3, STEPS])
 def test_the_step_is_finished_and_saved_and_the_figures_are_given(settings, unbroken, step):
-    settings |= SCHEDULE | layout(pipeline=2) | {"run.save_every": 0}
+    # Only an evaluation needs the last step's weights in the sampler.
+    settings |= SCHEDULE | layout(pipeline=2) | {"run.save_every": 0, "eval.every": STEPS}
     figures = "trainer rank 1 on here has 25.0 GiB reserved, of which 0.5 GiB hold tensors, but vLLM leaves only 12.0"
     with pytest.raises(RankFailed, match=f"{figures} of the GPU's 80.0 GiB.*\n.* is saved"):
         train(settings, partial(hoard_from_step, step))
