@@ -172,7 +172,8 @@ def test_verify_passes_its_cpu_rows(slurm, folder, vllm_environment):
 @pytest.mark.slow
 def test_a_job_outlives_its_time_limit(slurm, folder, model, cpu_environment):
     settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.steps": 8, "eval.every": 0}
-    (folder / "reward.py").write_text("import time\ndef compute_score(solution_str, **_): time.sleep(5); return 1")
+    # A step's rewards wait at the same time, so eight steps take 200 s at least.
+    (folder / "reward.py").write_text("import time\ndef compute_score(solution_str, **_): time.sleep(25); return 1")
     flags = ["--nodes=2", "--time=3", "--signal=B:USR1@1"]  # so that only the job's own timing can save it
     job = slurm.submit(
         flags, "train.sbatch", *overrides(settings), cwd=folder, env=without_the_command(cpu_environment)
