@@ -32,7 +32,7 @@ class SamplerCheck:
             self._fresh_samples.prefetch(progress)
 
     def on_fresh_samples(self, progress: Progress) -> dict[str, float]:
-        """Only where the batch itself cannot serve."""
+        """Compare fresh samples with the actor, if the batch may come from older weights. Otherwise do nothing."""
         return {"rollout/fresh_logprob_gap": self.sample_and_compare(progress)} if self._batches_are_stale else {}
 
     def sample_and_compare(self, progress: Progress) -> float:

@@ -12,7 +12,7 @@ _SHUTDOWN_SECONDS = 30
 
 
 class Deadline:
-    """Rank 0's decides for all."""
+    """Only rank 0 consults its deadline, and the other ranks follow its decision."""
 
     def __init__(self, moment: float | None, stop_is_requested: Callable[[], bool]) -> None:
         self._moment = moment
@@ -36,7 +36,7 @@ class Deadline:
         self._require(self._sampling + self._updating + (self._evaluating if evaluates else 0))
 
     def require_time_for_the_updates(self) -> None:
-        """The check while episodes are being sampled."""
+        """Called while episodes are being sampled, when only the step's updates and a save are still to come."""
         self._require(self._updating)
 
     def _require(self, seconds: float) -> None:

@@ -26,7 +26,7 @@ Temperature = Annotated[float, Field(ge=0.01, le=2)]
 
 
 def one_of(*names: str, own: str = "FUNCTION") -> AfterValidator:
-    """Or the import path of a user's function or class."""
+    """Accept one of the names, or the import path of a user's function or class."""
 
     def check(name: str) -> str:
         if name in names or ((":" in name or "." in name) and not name.endswith((".py", ":", "."))):

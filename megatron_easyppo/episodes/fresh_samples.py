@@ -50,7 +50,7 @@ class FreshSamples:
             self._under_way[progress] = event_loop.submit(event_loop.interruptible(self._sample(progress), self._check))
 
     def collect(self, progress: Progress) -> Batch:
-        """No two servers share a group."""
+        """Wait for the samples. Each group comes from one server, so that a faulty server shows in its mean."""
 
         def wait() -> Batch:
             self.prefetch(progress)

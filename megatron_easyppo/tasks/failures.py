@@ -25,9 +25,8 @@ _LONGEST_REQUESTED_DELAY_SECONDS = 300
 @dataclass(frozen=True)
 class Failure:
     reason: str
-    is_transient: bool = (
-        False  # an outage, a rate limit or a crash. Anything else would happen again to the same input.
-    )
+    # True for an outage, a rate limit or a crash. Anything else would happen again to the same input.
+    is_transient: bool = False
     requested_delay: float = 0.0  # in seconds, from the server's Retry-After header
 
     @classmethod

@@ -94,9 +94,8 @@ class _Rehearsal:
     def phase(self, name: str) -> Iterator[dict[str, float]]:
         """Yields a place for the phase's findings. Rank 0 writes them down for the launcher."""
         job, phase = self._job, Phase(name)
-        job.world.from_leader(
-            job.deadline.require_time_for_the_updates
-        )  # so that a shutdown request ends the rehearsal
+        # This check lets a shutdown request end the rehearsal.
+        job.world.from_leader(job.deadline.require_time_for_the_updates)
         log.info("rehearsing: %s", name)
         started = time.perf_counter()
         job.memory.reset_peak()

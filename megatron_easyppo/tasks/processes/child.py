@@ -78,7 +78,7 @@ class _ManyAtOnce:
 
 
 def serve(connection: socket.socket, config: TaskConfig) -> None:
-    """Until the pool closes the connection."""
+    """Answer the pool's calls until it closes the connection."""
     # If a child that the user's code forks kept the connection open, this process's crash would go unnoticed.
     os.register_at_fork(after_in_child=connection.close)
     handler = _OneAtATime(config)

@@ -52,7 +52,7 @@ class ProcessPool:
         self._spawn(self._admit_more_while_all_wait())
 
     async def wait_until_started(self) -> dict[str, str | None]:
-        """For the first process. Returns what its tasks say of themselves, or raises what is wrong with their code."""
+        """Wait for the first process. Returns its tasks' descriptions, or raises what is wrong with their code."""
         return (await self._first).findings
 
     async def call(self, arguments: tuple[Any, ...], seconds: float) -> Any:
@@ -111,7 +111,7 @@ class ProcessPool:
                 await asyncio.sleep(_IDLE_POLL_SECONDS)  # to look at a full node's processes takes a while
 
     async def _all_are_waiting(self) -> bool:
-        """But for a few, in a large pool, so that one call that hangs does not hold the others up."""
+        """Whether the busy processes only wait. A large pool excuses a few, so that one hang holds up no others."""
         await asyncio.sleep(_POLL_SECONDS)
         busy = [process.pid for process in self._processes if process.calls]
         return bool(busy and self._queue) and not await asyncio.to_thread(more_are_at_work, busy, self._size // 8)
