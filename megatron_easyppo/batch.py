@@ -1,13 +1,28 @@
 """A step's scored episodes as flat tensors, the form in which every rank holds them."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """When the turns of an episode with several trajectories were taken. They are listed as its actions are."""
+
+    turn_lengths: np.ndarray  # [turns] in actions
+    turn_numbers: np.ndarray  # [turns] from 0, in the order in which they ended
+    ends_trajectory: np.ndarray  # [turns] true for the last turn of each trajectory
+
+    @cached_property
+    def last_actions(self) -> np.ndarray:
+        """[turns] Where each one's last action is among the episode's actions."""
+        return self.turn_lengths.cumsum() - 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +44,8 @@ class Batch:
     groups: Tensor  # [episodes] which of the step's prompts each episode answers, ascending
     truncated: Tensor  # [episodes]
     observation_tokens: Tensor | int = 0  # [episodes] what counts towards the length limit beside the actions
+    # By episode. One without a timeline is a single trajectory, whose actions are listed in the order of time.
+    timelines: Mapping[int, Timeline] = field(default_factory=dict)
 
     @cached_property
     def segment_tokens(self) -> list[np.ndarray]:
@@ -56,6 +73,14 @@ class Batch:
     @cached_property
     def episode_action_counts(self) -> Tensor:
         return torch.zeros_like(self.groups).index_add(0, self.segment_episodes, self.segment_action_counts)
+
+    @cached_property
+    def final_actions(self) -> Tensor:
+        """[episodes] Where the action that each one took last is in a per-action tensor."""
+        places = self.episode_action_counts.cumsum(0) - 1
+        for episode, timeline in self.timelines.items():
+            places[episode] -= int(timeline.last_actions[-1] - timeline.last_actions[timeline.turn_numbers.argmax()])
+        return places
 
     @cached_property
     def group_sizes(self) -> Tensor:

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 1
 _PATIENCE_SECONDS = 10
@@ -28,6 +30,15 @@ def ending_descendants() -> Iterator[None]:
         yield
     finally:
         _end_descendants(but=earlier)
+
+
+def own_children() -> set[int]:
+    """Of this process, including those that have ended but have not been waited for."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # much cheaper than a look at every process
+    except ChildProcessError:
+        return set()
+    return {child.pid for child in psutil.Process().children()}
 
 
 def kill_tree(leader: int) -> None:

@@ -159,7 +159,7 @@ def _evaluate(options: argparse.Namespace) -> None:
 
 def _check(options: argparse.Namespace) -> None:
     config = load_config(options.settings, "check")
-    from megatron_easyppo.commands.check import check
+    from megatron_easyppo.commands.check.command import check
 
     check(config, options.rows)
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from megatron_easyppo.config.schema import Config
+from megatron_easyppo.config.values import names_mcp_servers
 from megatron_easyppo.errors import UserError
 
 
@@ -28,6 +29,7 @@ def with_absolute_paths(config: Config) -> Config:
             "data.eval": [_data_entry(entry) for entry in data.eval],
             "task.name": _function_path(task.name),
             "task.by_source": {source: _function_path(name) for source, name in task.by_source.items()},
+            "task.tools": [_tool_entry(entry) for entry in task.tools],
             "task.reward": task.reward and _reward_path(task.reward),
             "task.reward_model": task.reward_model and _absolute_if_present(task.reward_model),
             "task.corpus": [_data_entry(entry) for entry in task.corpus],
@@ -61,6 +63,12 @@ def _function_path(name: str) -> str:
     module, _, function = name.rpartition(":" if ":" in name else ".")
     file = module if module.endswith(".py") else f"{module}.py"
     return f"{_absolute(file)}:{function}" if module and user_path(file).is_file() else name
+
+
+def _tool_entry(entry: str) -> str:
+    if not names_mcp_servers(entry):
+        return _function_path(entry)
+    return entry if entry.startswith(("http://", "https://", "mcp:")) else _absolute(entry)
 
 
 def _reward_path(name: str) -> str:

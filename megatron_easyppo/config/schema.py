@@ -91,12 +91,6 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def require_turns_of_known_size(self) -> Self:
-        if self.task.max_context_tokens and not self.task.max_turn_tokens:
-            raise ValueError("task.max_context_tokens needs task.max_turn_tokens, to tell when a turn may not fit")
-        return self
-
-    @model_validator(mode="after")
     def require_a_size_for_each_replica(self) -> Self:
         sizes, replicas = self.rollout.tensor_parallel, self.rollout.replicas
         if isinstance(sizes, list) and replicas not in (None, len(sizes)):

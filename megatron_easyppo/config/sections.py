@@ -17,13 +17,14 @@ from megatron_easyppo.config.values import (
     Temperature,
     Text,
     Texts,
+    ToolEntries,
     UnitInterval,
     Url,
     one_of,
 )
 
 _ONE_TURN_TASKS = ("math", "frontiercs", "humaneval")
-TaskName = Annotated[str, one_of(*_ONE_TURN_TASKS, "math_python", "search", own="CLASS")]
+TaskName = Annotated[str, one_of(*_ONE_TURN_TASKS, "math_python", "search", "tools", own="CLASS")]
 Dtype = Literal["bfloat16", "float32"]
 EngineName = Literal["vllm", "transformers"]
 SignalName = Literal["reward", "truncation", "critic_gradient", "entropy", "sampler_gap"]
@@ -193,12 +194,15 @@ class TaskConfig(Section):
 
     name: TaskName = "math"
     """The task that presents the problems and scores the episodes: `math`, `math_python`, `frontiercs`, `humaneval`,
-    `search`, or your own as `FILE.py:CLASS`."""
+    `search`, `tools`, or your own as `FILE.py:CLASS`."""
     by_source: dict[Text, TaskName] = {}
     """The tasks that replace `task.name` for particular data sources, as in `{nq: search}`."""
     args: dict[Text, JsonValue] = {}
     """A mapping of your own settings, which your task reads as `self.args`. Entries named like an API key or a password
     are [never saved](#keys-and-passwords)."""
+    tools: ToolEntries = []
+    """The [tools](tools.md) that the `tools` task offers the model: `python`, `search`, your own functions as
+    `FILE.py:FUNCTION`, and MCP servers as a URL, as `mcp:COMMAND` or in a JSON file."""
     reward: Text | None = None
     """Your own reward function, as `FILE.py:FUNCTION`. It replaces the tasks' own rewards."""
     reward_model: Text | None = None
@@ -221,7 +225,14 @@ class TaskConfig(Section):
     """The fixed reward of an episode whose reward or tool failed. It must be a reward that `task.reward_range` allows.
     With null, failed episodes are left out of training."""
     max_turns: Count = 5
-    """The most turns that the model may take in one episode."""
+    """The most turns that the model may take in one episode. An agent's own calls are limited by `task.max_calls`
+    instead."""
+    max_calls: Count = 200
+    """The most requests that [an agent](agents.md#limits) may make of the model in one episode, those of its sub-agents
+    included. An episode that makes more is truncated."""
+    max_episode_seconds: Seconds = 3600.0
+    """The time limit of [an agent's](agents.md#limits) episode, in seconds, without the time in which it waits for the
+    model. An episode that takes longer is truncated."""
     max_turn_tokens: Count | None = None
     """The most tokens that the model may generate in one turn of a multi-turn task. With null, only
     `rollout.max_response_tokens` limits a turn."""
@@ -229,7 +240,8 @@ class TaskConfig(Section):
     """The most tokens that one observation, such as a tool's output, may have. A longer one is shortened."""
     max_context_tokens: Count | None = None
     """The most tokens that an episode's context may hold before it is [compacted](episodes.md#longer-than-the-context).
-    It needs `task.max_turn_tokens`. With null, the context is never compacted."""
+    That needs `task.max_turn_tokens`. With null, the context is never compacted. An agent is told that its context is
+    full instead."""
     compaction: Literal["drop_turns", "summary"] = "drop_turns"
     """The way a full context is compacted. `drop_turns` drops the oldest turns, and `summary` replaces the turns with a
     summary that the model writes."""
@@ -240,7 +252,8 @@ class TaskConfig(Section):
     """The number of episode workers, and also of the calls to a reward or a tool that may compute at once. Null means
     one for each core, up to 16."""
     concurrency: SmallCount = 128
-    """The most calls to rewards and tools that may be under way at once, however few the workers are."""
+    """The most calls to rewards and tools that may be under way at once, however few the workers are. It is also
+    the most episodes of [agents](agents.md#processes) that are open at once."""
     timeout_seconds: Seconds = 30.0
     """The time limit for one call to a reward or a tool, in seconds."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
@@ -272,6 +285,14 @@ class TaskConfig(Section):
     def require_one_source_of_rewards(self) -> Self:
         if self.reward and self.reward_model:
             raise ValueError("task.reward and task.reward_model both replace the tasks' rewards: set one to null")
+        return self
+
+    @model_validator(mode="after")
+    def require_tools_with_their_task(self) -> Self:
+        if "tools" in self.names and not self.tools:
+            raise ValueError("the tools task needs task.tools, as in task.tools=[python]")
+        if self.tools and "tools" not in self.names:
+            raise ValueError("task.tools would have no effect, as only the tools task offers them: set task.name=tools")
         return self
 
     @model_validator(mode="after")

@@ -12,8 +12,13 @@ from pydantic import (
     Field,
 )
 
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Count = Annotated[int, Field(gt=0, le=10**9)]
 CountOrZero = Annotated[int, Field(ge=0, le=10**9)]
 # These limits are on what sizes a list in memory or starts processes, where a slip of the finger would fill a node.
@@ -37,6 +42,21 @@ def one_of(*names: str, own: str = "FUNCTION") -> AfterValidator:
     return AfterValidator(check)
 
 
+def names_mcp_servers(tool: str) -> bool:
+    """Whether an entry of task.tools is a server's URL, a server's command, or a file that lists servers."""
+    return tool.startswith(("http://", "https://", "mcp:")) or tool.lower().endswith(".json")
+
+
+def _require_a_tool(entry: str) -> str:
+    is_a_function = (":" in entry or "." in entry) and not entry.endswith((".py", ":", "."))
+    if not (entry in ("python", "search") or names_mcp_servers(entry) or is_a_function):
+        raise ValueError(
+            "each must be python, search, FILE.py:FUNCTION, MODULE:FUNCTION, or for MCP servers a URL, mcp:COMMAND "
+            "or FILE.json"
+        )
+    return entry
+
+
 def _require_http(url: str) -> str:
     if not re.match(r"https?://[^/\s]+", url):
         raise ValueError("must begin with http:// or https://, and name a host")
@@ -49,6 +69,7 @@ def _require_increasing(bounds: list[float]) -> list[float]:
     return bounds
 
 
+ToolEntries = Annotated[list[Annotated[str, AfterValidator(_require_a_tool)]], BeforeValidator(_listed)]
 Url = Annotated[str, AfterValidator(_require_http)]
 Range = Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_require_increasing)]
 

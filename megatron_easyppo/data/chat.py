@@ -1,15 +1,17 @@
 """Prompts and observations as token ids. What the model wrote never passes through here, so it keeps its own ids."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from megatron_easyppo.data.chat_template import for_template, require_usable_arguments, template_sources
-from megatron_easyppo.data.conversation import Chat, Observation, as_messages
+from megatron_easyppo.data.conversation import Chat, Observation, ToolCall, ToolResults, as_messages
 
 _TURN, _REPLY = "what-the-model-wrote", "what-the-task-replied"
+_END_OF_A_CALL = "<|eom_id|>"  # Llama 3.1 may end a tool call with this, in place of its usual end of a turn
 _TAIL_TOKENS = 16  # of an observation that is cut: enough for a closing tag, or for the name of an exception
 _FRAMING_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _ELEMENT = re.compile(r"(?P<opening>\s*<(?P<name>\w+)>)(?P<content>.*)(?P<closing></(?P=name)>\s*)", re.DOTALL)
@@ -21,20 +23,40 @@ class ChatFormat:
     ) -> None:
         self.tokenizer = tokenizer
         self.has_template = apply_template and bool(tokenizer.chat_template)
-        self._template_args = dict(template_args or {})
-        require_usable_arguments(self._template_args, tokenizer, apply_template)
+        self.template_args = dict(template_args or {})
+        require_usable_arguments(self.template_args, tokenizer, apply_template)
 
         special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         framing = {tokenizer.special_tokens_map.get(name) for name in _FRAMING_TOKENS}
         self.hidden_tokens: list[str] = [token for token in special if token in framing]
         """The special tokens that `decode` leaves out. Others, such as <answer>, reach the task and the reward."""
         self._hidden_ids = {special[token] for token in self.hidden_tokens}
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special = _any_of(special)
+        self._control = _any_of([token for token in special if self._is_control_text(token)])
+        self._added_ids = set(tokenizer.added_tokens_decoder)
+        self._end_of_a_call = special.get(_END_OF_A_CALL)
+        self._shown_roles: set[str] = set()
+
+    @cached_property
+    def reply_opening(self) -> str:
+        """What the template writes of the model's message, which some begin with the tag that opens its reasoning."""
+        return "<think>" if self.render("?").rstrip().endswith("<think>") else ""
 
     def render(self, prompt: Chat, tools: Sequence[dict[str, Any]] = ()) -> str:
         if self.has_template:
             return self._template(as_messages(prompt), tools)
         return "\n\n".join(message["content"] for message in as_messages(prompt))
+
+    def render_tool_call(self, call: ToolCall) -> str:
+        """The text of a turn that makes this call, as the template writes it."""
+        question = as_messages("?")
+        function = {"name": call.name, "arguments": call.arguments}
+        turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+        schema = {"name": call.name, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+        if call.name not in self.render(question, [{"type": "function", "function": schema}]):
+            raise ValueError("the chat template does not show tools")
+        before, _, after = self._template([*question, {"role": "assistant", "content": _TURN}]).partition(_TURN)
+        return self._template([*question, turn]).removeprefix(before).removesuffix(after)
 
     def encode_prompts(self, rendered: list[str]) -> list[list[int]]:
         """A template writes its own BOS token, and so does a prompt that had one applied beforehand."""
@@ -57,25 +79,48 @@ class ChatFormat:
         self, observation: Observation, last_token: int, max_tokens: int, request: str = ""
     ) -> list[int]:
         """The tokens between a turn that ended in `last_token` and the next. `request` is added whole."""
-        # A tool's output enters here, and may hold half a character, on which a tokenizer fails.
-        text = observation.text.encode(errors="replace").decode()
-        tokens = self._shortened(self._encode(self._defused(text)), max_tokens)
+
+        def shortened(text: str) -> list[int]:
+            return self._shortened(self._encode(self._defused(_whole_characters(text))), max_tokens)
+
         request_tokens = self._encode(f"\n\n{request}\n") if request else []
         if observation.role is None:
-            return tokens + request_tokens
-        text = self._defused(self.tokenizer.decode(tokens)) + self.tokenizer.decode(request_tokens)
-        if not self.has_template:
-            return self._encode(f"\n\n{text}\n\n")
-        if _REPLY not in self._after_a_turn(observation.role, _REPLY):
-            raise ValueError(f"the chat template does not show a {observation.role} message after the model's")
-        tokens = self._encode(self._after_a_turn(observation.role, text))
-        ended_itself = tokens[0] == last_token and last_token in self.tokenizer.added_tokens_decoder
-        return tokens[1:] if ended_itself else tokens
+            return shortened(observation.text) + request_tokens
+        single = {"role": observation.role, "content": observation.text}
+        messages = [
+            message | {"content": self._defused(self.tokenizer.decode(shortened(message["content"])))}
+            for message in (observation.messages if isinstance(observation, ToolResults) else [single])
+        ]
+        messages[-1]["content"] += self.tokenizer.decode(request_tokens)
+        return self.encode_after_a_turn(self.render_after_a_turn(messages), last_token)
 
-    def _after_a_turn(self, role: str, text: str) -> str:
-        """Only this part is used: over a whole conversation, a template may rewrite earlier turns."""
-        messages = [("user", "?"), ("assistant", _TURN), (role, text)]
-        return self._template([{"role": role, "content": content} for role, content in messages]).partition(_TURN)[2]
+    def render_after_a_turn(self, messages: list[dict[str, Any]]) -> str:
+        """From the end of one turn's text to the beginning of the next one's, with `messages` in between.
+
+        It is rendered apart, because a template that is given a whole conversation may rewrite earlier turns.
+        """
+        if not self.has_template:
+            return "".join(f"\n\n{message['content']}" for message in messages) + "\n\n"
+        for message in messages:
+            if (role := message["role"]) not in self._shown_roles and role != "assistant":
+                if _REPLY not in self._after_a_turn([message | {"content": _REPLY}]):
+                    raise ValueError(f"the chat template does not show a {role} message after the model's")
+                self._shown_roles.add(role)
+        return self._after_a_turn(messages)
+
+    def encode_after_a_turn(self, rendered: str, last_token: int) -> list[int]:
+        """A model that has ended its own message with `last_token` is not shown a second end."""
+        tokens = self._encode(rendered)
+        has_an_end = self.has_template and bool(tokens) and tokens[0] in self._added_ids
+        return tokens[1:] if has_an_end and last_token in (tokens[0], self._end_of_a_call) else tokens
+
+    def as_plain_text(self, text: str) -> str:
+        """An agent's message may quote a tool's output, which must not be able to end that message or begin another."""
+        return self._control.sub(_broken_up, _whole_characters(text))
+
+    def _after_a_turn(self, messages: list[dict[str, Any]]) -> str:
+        exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN}]
+        return self._template(exchange + messages).partition(_TURN)[2]
 
     def _template(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]] = ()) -> str:
         return self.tokenizer.apply_chat_template(
@@ -83,7 +128,7 @@ class ChatFormat:
             tools=list(tools) or None,
             add_generation_prompt=True,
             tokenize=False,
-            **self._template_args,
+            **self.template_args,
         )
 
     def _encode(self, text: str) -> list[int]:
@@ -97,14 +142,29 @@ class ChatFormat:
         opening = closing = ""
         if (element := _ELEMENT.fullmatch(text)) and not self._is_control_tag(element["name"]):
             opening, text, closing = element.group("opening", "content", "closing")
-        return opening + self._special.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text) + closing
+        return opening + self._special.sub(_broken_up, text) + closing
 
     def _is_control_tag(self, name: str) -> bool:
-        texts = [*self.hidden_tokens, *template_sources(self.tokenizer)]
-        return any(tag in text for tag in (f"<{name}>", f"</{name}>") for text in texts)
+        return self._is_control_text(f"<{name}>") or self._is_control_text(f"</{name}>")
+
+    def _is_control_text(self, token: str) -> bool:
+        return any(token in text for text in (*self.hidden_tokens, *template_sources(self.tokenizer)))
 
     def _shortened(self, tokens: list[int], limit: int) -> list[int]:
         if len(tokens) <= limit:
             return tokens
         tail = self._encode(" ... ") + tokens[-_TAIL_TOKENS:] if limit >= 2 * _TAIL_TOKENS else []
         return tokens[: limit - len(tail)] + tail
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, texts)) or "(?!)")
+
+
+def _broken_up(token: re.Match[str]) -> str:
+    return f"{token[0][0]} {token[0][1:]}"
+
+
+def _whole_characters(text: str) -> str:
+    """A tool's output may hold half a character, on which a tokenizer fails."""
+    return text.encode(errors="replace").decode()

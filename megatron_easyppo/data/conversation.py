@@ -29,9 +29,24 @@ class Observation:
 
 
 @dataclass(frozen=True)
+class ToolResults(Observation):
+    """The reply to a turn's tool calls. Its text joins the results, but the model is shown a message for each."""
+
+    messages: tuple[dict[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    error: str | None = None  # why the call could not be read, in words for the model
+
+
+@dataclass(frozen=True)
 class Turn:
     text: str  # the model's own words, with tags such as <answer> but without the BOS, EOS and padding tokens
     observation: Observation | None = None  # the task's reply; None for the last turn
+    tool_calls: tuple[ToolCall, ...] = ()  # as read from the text, if the model was offered tools
 
 
 def mentions(prompt: Chat, text: str) -> bool:

@@ -11,14 +11,17 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from megatron_easyppo.config import Config
+from megatron_easyppo.episodes import tree
 from megatron_easyppo.episodes.array_pickles import RunLengthEncoded, read_pickle, write_pickle
 from megatron_easyppo.episodes.episode import Episode, Segment, scored_only
 from megatron_easyppo.errors import UserError, writing
 from megatron_easyppo.runs.folder import RunFolder, abridged, step_of, write_lines
 
 RECENT_STEPS = 30
+_SHOWN_PART_CHARACTERS = 500  # from each end of a turn or an observation in a sample's tree
 
 Line = dict[str, Any]
+_LISTS = ("prompt_tokens", "response_tokens", "action_mask", "logprobs", "rewards", "weight_versions")
 
 
 class Archive:
@@ -73,7 +76,14 @@ class Archive:
             first = episode.segments[0]
             prompt = str(self._tokenizer.decode(first.tokens[: first.action_mask.argmax()].tolist()))
             texts = {"prompt": abridged(prompt), "text": abridged(episode.text)}
-            yield {"prompt_id": episode.prompt_id, "reward": episode.reward, "truncated": episode.truncated} | texts
+            outcome = {"prompt_id": episode.prompt_id, "reward": episode.reward, "truncated": episode.truncated}
+            yield outcome | texts | ({"tree": self._tree(episode)} if episode.turns > 1 else {})
+
+    def _tree(self, episode: Episode) -> list[Line]:
+        def decode(tokens: list[int]) -> str:
+            return abridged(str(self._tokenizer.decode(tokens)), _SHOWN_PART_CHARACTERS)
+
+        return [vars(branch) for branch in tree.branches(episode.segments, decode)]
 
 
 def saved_batch(run: RunFolder, step: int) -> Path | None:
@@ -130,9 +140,13 @@ def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray
             "logprobs": segment.logprobs,
             "rewards": pack(segment.rewards),
             "weight_versions": pack(segment.weight_versions),
+            "turn_lengths": segment.turn_lengths,
+            "turn_numbers": segment.turn_numbers,
+            "is_continuation": segment.is_continuation,
+            "parent": segment.parent,
         }
 
-    first, *later = map(lists, episode.segments)
+    first, *later = list(map(lists, episode.segments)) or [dict.fromkeys(_LISTS, ())]
     reward = None if episode.is_left_out else episode.reward
     outcome = {"reward": reward, "truncated": episode.truncated, "text": episode.text, "later_segments": later}
     course = {"turns": episode.turns, "calls": episode.calls, "observation_tokens": episode.observation_tokens}
@@ -141,7 +155,7 @@ def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray
 
 
 def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
-    def segment(lists: Line) -> Segment:
+    def segment(index: int, lists: Line) -> Segment:
         tokens = np.concatenate([lists["prompt_tokens"], lists["response_tokens"]]).astype(np.int32)
         mask = np.concatenate([np.zeros(len(lists["prompt_tokens"])), lists["action_mask"]]).astype(bool)
         logprobs, rewards = np.array(lists["logprobs"], float), np.array(lists["rewards"], float)
@@ -149,16 +163,19 @@ def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
             raise ValueError("the lengths of its lists do not agree")
         if not 0 <= tokens.min() <= tokens.max() < vocab_size:
             raise ValueError(f"it has a token that is not among the model's {vocab_size}")
-        return Segment(tokens, mask, rewards, logprobs, np.array(lists["weight_versions"], np.int32))
+        # The first release recorded no turns, and all of its later segments came from compactions.
+        lengths, numbers = lists.get("turn_lengths", [len(rewards)]), lists.get("turn_numbers", [index])
+        place = tuple(lengths), tuple(numbers), lists.get("is_continuation", index > 0), lists.get("parent")
+        return Segment(tokens, mask, rewards, logprobs, np.array(lists["weight_versions"], np.int32), *place)
 
-    segments = [segment(line), *map(segment, line["later_segments"])]
-    # `reward` has the last word, so that it can be edited. Null leaves the episode out.
-    segments[-1].rewards[-1] += (line["reward"] or 0) - sum(segment.rewards.sum() for segment in segments)
-    if not all(np.isfinite(numbers).all() for segment in segments for numbers in (segment.rewards, segment.logprobs)):
+    has_no_turn = line["reward"] is None and not len(line["logprobs"])
+    segments = [] if has_no_turn else [segment(*entry) for entry in enumerate([line, *line["later_segments"]])]
+    numbers = [line["reward"] or 0, *(own for segment in segments for own in (segment.rewards, segment.logprobs))]
+    if not all(np.isfinite(own).all() for own in numbers):
         raise ValueError("a reward or a log-prob is not finite")
     # The first release did not count the observations' tokens, but its masks show those that the model saw.
     seen = sum(np.count_nonzero(~own.action_mask[own.action_mask.argmax() :]) for own in segments)
-    return Episode(
+    episode = Episode(
         prompt_id=line["prompt_id"],
         group=group,
         segments=segments,
@@ -171,3 +188,17 @@ def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
         error=line["error"],
         is_left_out=line["reward"] is None,
     )
+    _require_a_timeline(episode)
+    # `reward` has the last word, so that it can be edited. Null leaves the episode out.
+    return episode.with_final_reward((line["reward"] or 0) - episode.reward)
+
+
+def _require_a_timeline(episode: Episode) -> None:
+    """Credit across several trajectories follows from when each turn was taken."""
+    segments = episode.segments
+    numbers = sorted(number for segment in segments for number in segment.turn_numbers)
+    cover_the_actions = all(
+        len(own.turn_lengths) == len(own.turn_numbers) and sum(own.turn_lengths) == len(own.rewards) for own in segments
+    )
+    if episode.trajectory_count > 1 and not (cover_the_actions and numbers == list(range(len(numbers)))):
+        raise ValueError("its turn_lengths and turn_numbers do not describe its actions")

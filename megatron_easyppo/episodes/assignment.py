@@ -25,5 +25,7 @@ class Assignment:
     seeds: dict[int, int]  # of the episodes to play, by their places in the group
     params: SamplingParams
     rules: TurnRules
+    is_agent: bool  # its task has a `run` of its own
+    has_a_scorer: bool  # false for an agent whose only rewards are those of its `run`
     is_scored_together: bool
     server: Server | None  # None if rank 0 itself samples

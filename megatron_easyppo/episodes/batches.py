@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megatron_easyppo.batch import Batch
+from megatron_easyppo.batch import Batch, Timeline
 from megatron_easyppo.episodes.archive import Archive
 from megatron_easyppo.episodes.episode import Episode, scored_only
 from megatron_easyppo.episodes.source import EpisodeSource
@@ -79,4 +79,18 @@ def to_batch(episodes: list[Episode]) -> Batch:
         groups=torch.tensor([episode.group for episode in episodes]),
         truncated=torch.tensor([episode.truncated for episode in episodes]),
         observation_tokens=torch.tensor([episode.observation_tokens for episode in episodes]),
+        timelines={index: _timeline(episode) for index, episode in enumerate(episodes) if episode.trajectory_count > 1},
+    )
+
+
+def _timeline(episode: Episode) -> Timeline:
+    segments = episode.segments
+    first_turns = np.cumsum([0, *(len(segment.turn_numbers) for segment in segments)])
+    ends_trajectory = np.zeros(first_turns[-1], bool)
+    # The first trajectory's start, less one, marks the last turn of all.
+    ends_trajectory[first_turns[:-1][[not segment.is_continuation for segment in segments]] - 1] = True
+    return Timeline(
+        turn_lengths=np.concatenate([segment.turn_lengths for segment in segments]),
+        turn_numbers=np.concatenate([segment.turn_numbers for segment in segments]),
+        ends_trajectory=ends_trajectory,
     )

@@ -13,7 +13,7 @@ from megatron_easyppo.episodes.batches import to_batch
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.leader import Leader
 from megatron_easyppo.episodes.session import seed_from
-from megatron_easyppo.episodes.transcript import Transcript
+from megatron_easyppo.episodes.transcript import OpenSegment, Transcript
 from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.sampling.engine import Engine, Stream
 from megatron_easyppo.sampling.requests import Request, SamplingParams
@@ -74,8 +74,8 @@ class FreshSamples:
         episodes: list[Episode] = []
         while (spent := sum(episode.action_count for episode in episodes)) < _FEWEST_TOKENS_IN_A_STREAM:
             request = Request(prompt.tokens, params, seed_from("probe", step, group, number, spent))
-            transcript = Transcript(prompt.tokens)
-            transcript.add_turn(await stream.generate(request), "")
+            transcript = Transcript()
+            transcript.add_actions(OpenSegment(prompt.tokens), await stream.generate(request), "")
             episodes.append(Episode(prompt.id, group, transcript.segments(), truncated=True, text=""))
         stream.close()
         return episodes

@@ -17,7 +17,7 @@ from megatron_easyppo.episodes.workers import EpisodeWorkers
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.sampling.engine import Engine, Stream
 from megatron_easyppo.sampling.requests import SamplingParams
-from megatron_easyppo.tasks.catalog import Tasks, takes_turns
+from megatron_easyppo.tasks.catalog import Tasks, is_agent, takes_turns
 from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.reward_function import conversation_of
 from megatron_easyppo.tasks.scores import Score, describe_reward_out_of_range
@@ -60,7 +60,8 @@ class EpisodeSampler:
         async with self._engine.sampling() as open_stream:
             plays = []
             for index, prompt in enumerate(prompts):
-                streams = [open_stream(index) for _ in range(samples)]
+                task = self._tasks.of(prompt.problem.data_source)
+                streams = [open_stream(index, is_agent(task)) for _ in range(samples)]
                 plays.append(
                     self._workers.play(self._assign(index, prompt, streams, params, occasion), streams, deliver)
                 )
@@ -84,6 +85,8 @@ class EpisodeSampler:
             seeds={sample: seed_from(self._config.run.seed, occasion, index, sample) for sample in range(len(streams))},
             params=params,
             rules=TurnRules(*limits, tuple(task.stop)),
+            is_agent=is_agent(task),
+            has_a_scorer=self._tasks.has_a_scorer(name),
             is_scored_together=self._tasks.scores_groups(name),
             server=streams[0].server,
         )

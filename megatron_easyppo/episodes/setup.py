@@ -62,7 +62,8 @@ def open_sampling(launch: Launch, world: World, model: ModelFolder, prompts: Pro
 @contextmanager
 def open_workers(config: Config, model: ModelFolder, prompts: Prompts, servers: int) -> Iterator[EpisodeWorkers]:
     """With the processes in which their tools and rewards run."""
-    policy = PolicyFormat(prompts.format, StopRule(model.tokenizer, model.stop_tokens), model.vocab_size)
+    stop_rule, window = StopRule(model.tokenizer, model.stop_tokens), model.architecture.longest_sequence(config)
+    policy = PolicyFormat(prompts.format, stop_rule, model.vocab_size, window)
     settings = WorkerSettings(config.task, policy, servers, has_weight_versions=not model.architecture.is_foreign)
     size = min(worker_count(config.task), config.rollout.prompts_per_step)
     with closing(TaskRunner(config.task)) as tasks:

@@ -5,11 +5,15 @@ It runs none of the user's code, which could hang or crash and take hours of sam
 
 import asyncio
 import socket
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.channel import Channel, parent_connection
+from megatron_easyppo.episodes import tree
+from megatron_easyppo.episodes.agents.endpoint import Endpoint
+from megatron_easyppo.episodes.agents.play import AgentEpisode
 from megatron_easyppo.episodes.assignment import Assignment, WorkerSettings
+from megatron_easyppo.episodes.dialogue import Dialogue
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.scoring import PlayedEpisode
 from megatron_easyppo.episodes.session import Session
@@ -17,6 +21,8 @@ from megatron_easyppo.episodes.turn_loop import take_turns
 from megatron_easyppo.sampling.requests import Generate
 from megatron_easyppo.sampling.vllm.client import VllmClient
 from megatron_easyppo.sampling.vllm.server import Server
+from megatron_easyppo.tasks.failures import Failure, with_retries
+from megatron_easyppo.tasks.scores import Score
 
 
 class _Worker:
@@ -25,6 +31,7 @@ class _Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._client_of = cache(self._new_client)
+        self._topics_warned_of: set[str] = set()
         self._head: Channel
 
     async def serve(self, connection: socket.socket) -> None:
@@ -51,31 +58,58 @@ class _Worker:
         if group.server:
             generate = self._client_of(group.server).generate
         policy, config = self._settings.policy, self._settings.task
-        session = Session(generate, group.prompt.tokens, group.params, group.seeds[sample], policy, config)
-        failure = await take_turns(session, group.rules, partial(self._head.call, "observe", group.prompt.problem))
+        new_session = partial(Session, generate, group.params, group.seeds[sample], policy, config)
+        if group.is_agent:
+            # An episode cannot be resumed, so a retry begins it anew.
+            attempt = lambda: self._play_agent(group, new_session())  # noqa: E731
+            return await with_retries(attempt, config.retries, result_of=lambda played: played.outcome)
+        session = new_session()
+        failure = await self._take_turns(group, session, session.seed)
         if not group.server:
             await self._head.call("close_stream", number, sample)
-        transcript = session.transcript
+        return self._played(group, session, failure)
+
+    async def _take_turns(self, group: Assignment, session: Session, seed: int) -> Failure | None:
+        observe = partial(self._head.call, "observe", group.prompt.problem)
+        return await take_turns(Dialogue(session, group.prompt, seed), group.rules, observe)
+
+    async def _play_agent(self, group: Assignment, session: Session) -> PlayedEpisode:
+        episode = AgentEpisode(session, partial(self._take_turns, group, session), group.has_a_scorer, self._warn)
+        outcome = await episode.play(self._endpoint, partial(self._head.call, "run_agent", group.prompt.problem))
+        return self._played(group, session, outcome)
+
+    def _played(self, group: Assignment, session: Session, outcome: Score | Failure | None) -> PlayedEpisode:
+        transcript, segments = session.transcript, session.transcript.segments()
         episode = Episode(
             prompt_id=group.prompt.id,
             group=group.index,
-            segments=transcript.segments(),
+            segments=segments,
             truncated=transcript.truncated,
-            text=transcript.text,
+            text=tree.as_text(segments, session.policy.chat.tokenizer.decode) if group.is_agent else transcript.text,
             turns=len(transcript.turns),
-            calls=tuple(group.rules.call_in(turn.text) for turn in transcript.turns if turn.observation),
+            calls=tuple(group.rules.call_in(turn) for turn in transcript.turns if turn.observation),
             observation_tokens=transcript.observation_tokens,
         )
-        return PlayedEpisode(episode, transcript.turns, failure)
+        return PlayedEpisode(episode, transcript.turns, outcome)
 
     async def _score(self, group: Assignment, played: list[PlayedEpisode]) -> list[Episode]:
-        """A group's reward is also shown the episodes that get task.truncated_reward, but none whose tool failed."""
+        """A group's reward is also shown the episodes that have a reward already, but none that has failed."""
         config, scores = self._settings.task, {}
         if any(each.needs_a_score(config) for each in played):
-            shown = {index: each.turns for index, each in enumerate(played) if not each.tool_failure}
+            shown = {index: each.turns for index, each in enumerate(played) if not each.has_failed}
             results = await self._head.call("score", group.prompt.problem, list(shown.values()))
             scores = dict(zip(shown, results, strict=True))
         return [each.scored(scores.get(index), config) for index, each in enumerate(played)]
+
+    async def _warn(self, topic: str, warning: str) -> None:
+        if topic not in self._topics_warned_of:
+            self._topics_warned_of.add(topic)
+            await self._head.call("warn_once", topic, warning)
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        """A job without agents opens no port."""
+        return Endpoint(self._settings.policy.window)
 
     def _new_client(self, server: Server) -> VllmClient:
         settings = self._settings

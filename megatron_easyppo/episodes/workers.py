@@ -34,7 +34,14 @@ class _Services:
     def __init__(self, tasks: TaskRunner, groups: dict[int, _Group]) -> None:
         self.observe = tasks.observe
         self.score = tasks.score
+        self.run_agent = tasks.run_agent
         self._groups = groups
+        self._topics_warned_of: set[str] = set()
+
+    async def warn_once(self, topic: str, warning: str) -> None:
+        if topic not in self._topics_warned_of:
+            self._topics_warned_of.add(topic)
+            log.warning("%s", warning)
 
     async def generate(self, number: int, sample: int, request: Request) -> Completion:
         return await self._group(number).streams[sample].generate(request)
@@ -100,7 +107,8 @@ class EpisodeWorkers:
     def __init__(self, size: int, settings: WorkerSettings, tasks: TaskRunner, hang_timeout: float) -> None:
         self._groups: dict[int, _Group] = {}  # those that are being played
         self._numbers = count()
-        self._slots = [_Slot(settings, _Services(tasks, self._groups), hang_timeout) for _ in range(size)]
+        services = _Services(tasks, self._groups)
+        self._slots = [_Slot(settings, services, hang_timeout) for _ in range(size)]
 
     async def start(self) -> None:
         for slot in self._slots:

@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.losses.credit import as_trajectories
 from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic, vtrace
 from megatron_easyppo.losses.formula import Formula
 
@@ -32,7 +33,8 @@ class Targets:
 
 
 def estimator(config: Config) -> Formula:
-    inputs = ["scores", "groups", "lengths", "truncated", "rewards", *(["values"] if config.critic.loss else [])]
+    inputs = ["scores", "groups", "lengths", "truncated", "rewards", "trajectory_rewards", "trajectory_lengths"]
+    inputs += ["values"] if config.critic.loss else []
     return Formula("advantage.estimator", config.advantage.estimator, ESTIMATORS, inputs, vars(config.advantage))
 
 
@@ -46,13 +48,13 @@ def compute_targets(
 ) -> Targets:
     """Only V-trace needs `ratios`, and only `critic.spread=predicted` needs `predicted_stds`."""
     options = config.advantage
-    lengths = batch.episode_action_counts
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
-    rewards[lengths.cumsum(0) - 1] -= overlong_penalties(batch, config)
+    rewards[batch.final_actions] -= overlong_penalties(batch, config)
     scores = batch.sum_by_episode(rewards)  # the noise weights leave the KL penalty out
     if kl_penalties is not None:
         rewards -= kl_penalties
+    credited, lengths = as_trajectories(batch, rewards, options.gamma)
 
     raw = returns = weights = nothing = torch.empty(0)
     predicted_stds = nothing if predicted_stds is None else predicted_stds
@@ -60,21 +62,22 @@ def compute_targets(
         values = nothing
     elif options.estimator == "vtrace":
         assert ratios is not None
-        raw, returns = vtrace(rewards, values, lengths, ratios, options.gamma, options.lambda_, options.vtrace_caps)
+        raw, returns = vtrace(credited, values, lengths, ratios, options.gamma, options.lambda_, options.vtrace_caps)
     else:  # whatever the actor's estimator is, the critic's targets are GAE's
-        raw = gae(rewards, values, lengths, options.gamma, options.lambda_)
+        raw = gae(credited, values, lengths, options.gamma, options.lambda_)
         returns = raw + values
     if len(values):
         weights = _critic_weights(batch, scores, predicted_stds, config)
     if options.estimator not in ("gae", "vtrace"):
-        raw = _estimate(estimator(config), batch, rewards, values).to(batch.rewards.dtype)
+        trajectories = {"trajectory_rewards": credited, "trajectory_lengths": lengths}
+        raw = _estimate(estimator(config), batch, rewards, values, **trajectories).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.
     trained = batch.episode_mask(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
     advantages = whiten(raw, batch.for_each_action(trained)) if options.whiten else raw
     return Targets(advantages, raw, values, returns, weights, predicted_stds, scores)
 
 
-def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -> Tensor:
+def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor, **trajectories: Tensor) -> Tensor:
     advantages = formula(
         {"responses": len(batch.groups), "actions": len(rewards)},
         scores=batch.sum_by_episode(rewards),
@@ -83,6 +86,7 @@ def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor) -
         truncated=batch.truncated,
         rewards=rewards,
         values=values.double(),
+        **trajectories,
     )
     if not advantages.isfinite().all():  # or whitening would carry it to all, and a filter might hide it
         lone = ": in this batch some groups have a single episode" if (batch.group_sizes == 1).any() else ""

@@ -1,7 +1,7 @@
 """The advantage estimators. Each sees the whole batch, and gives a number for each action or for each episode.
 
 `rewards` and `values` are [actions], of episodes laid end to end. `scores`, `groups` and `lengths` are [episodes].
-Groups may differ in size, down to a single episode.
+Groups may differ in size, down to a single episode. GAE and V-trace are given trajectories in place of episodes.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,9 +25,12 @@ def gae(
     return torch.cat(advantages)
 
 
-def vapo(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, vapo_alpha: float) -> Tensor:
-    """GAE whose horizon is a fixed share of each episode."""
-    return gae(rewards, values, lengths, gamma, (1 - 1 / (vapo_alpha * lengths.double())).clamp(min=0))
+def vapo(
+    trajectory_rewards: Tensor, values: Tensor, trajectory_lengths: Tensor, gamma: float, vapo_alpha: float
+) -> Tensor:
+    """GAE whose horizon is a fixed share of each trajectory."""
+    lambdas = (1 - 1 / (vapo_alpha * trajectory_lengths.double())).clamp(min=0)
+    return gae(trajectory_rewards, values, trajectory_lengths, gamma, lambdas)
 
 
 def vtrace(

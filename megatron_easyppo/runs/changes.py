@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.config.secrets import settings_without_secrets
+from megatron_easyppo.config.values import names_mcp_servers
 from megatron_easyppo.runs.sources import CODE_KEYS, Sources, edited_files, read_sources, split_name
 
 _METHOD_KEYS = {
@@ -34,12 +35,14 @@ _REWARD_KEYS = {
 _TASK_KEYS = {
     *(f"task.{name}" for name in ("name", "by_source", "max_turns", "max_turn_tokens", "max_observation_tokens")),
     *(f"task.{name}" for name in ("max_context_tokens", "compaction", "summary_request", "top_k", "args")),
+    *(f"task.{name}" for name in ("tools", "max_calls")),
     *(f"data.{name}" for name in ("source_key", "apply_chat_template", "template_args")),
 }
 # What a run used, if its checkpoint is older than the key.
 _BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "task.math_rule": "equivalent",
     "task.args": {},
+    "task.tools": [],
     "task.reward_model": None,
     "data.prompt_template": None,
     "data.template_args": {},
@@ -95,6 +98,12 @@ def _is_same_code(key: str, old: Any, new: Any, saved: Sources, present: Sources
     """A file may move and be renamed. What counts is the function's name, and the content of its source files."""
     if isinstance(old, dict):  # whose first pattern to match wins, so the order counts
         return list(old) == list(new) and all(_is_same_code(key, old[name], new[name], saved, present) for name in old)
+    if isinstance(old, list):
+        return len(old) == len(new) and all(
+            _is_same_code(key, *pair, saved, present) for pair in zip(old, new, strict=True)
+        )
+    if key == "task.tools" and names_mcp_servers(old) and names_mcp_servers(new):
+        return True  # a server may move. The schemas of its tools are compared with the prompts.
     old_parts, new_parts = split_name(key, old), split_name(key, new)
     if not (old_parts and new_parts):
         return old == new

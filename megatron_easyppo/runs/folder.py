@@ -132,11 +132,12 @@ def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
     draft.replace(path)
 
 
-def abridged(text: str) -> str:
-    left_out = len(text) - 2 * _SHOWN_CHARACTERS
+def abridged(text: str, shown: int = _SHOWN_CHARACTERS) -> str:
+    """`shown` characters from each end."""
+    left_out = len(text) - 2 * shown
     if left_out < 100:
         return text
-    return f"{text[:_SHOWN_CHARACTERS]}\n[... {left_out:,} characters ...]\n{text[-_SHOWN_CHARACTERS:]}"
+    return f"{text[:shown]}\n[... {left_out:,} characters ...]\n{text[-shown:]}"
 
 
 def _read_record(path: Path) -> dict[str, Any]:

@@ -13,12 +13,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from megatron_easyppo.config.values import names_mcp_servers
 from megatron_easyppo.weights.checksums import file_checksum
 
 # For each key that names a user's code: by that name, the checksum of each of its files, the one that it names first.
 Sources = dict[str, dict[str, dict[str, str]]]
 
-CODE_KEYS = ("task.name", "task.by_source", "task.reward", "advantage.estimator", "actor.loss", "critic.loss")
+CODE_KEYS = (
+    *("task.name", "task.by_source", "task.tools", "task.reward"),
+    *("advantage.estimator", "actor.loss", "critic.loss"),
+)
 # Images often install the large libraries from checkouts, which would pass for the user's own code.
 _NEVER_FOLLOWED = {*sys.stdlib_module_names, "megatron_easyppo", "megatron", "torch", "transformers", "vllm"}
 _PARENTS_ON_THE_PATH = 4
@@ -29,7 +33,7 @@ def read_sources(settings: dict[str, Any]) -> Sources:
     sources: Sources = {}
     for key in CODE_KEYS:
         value = settings[key]
-        for name in value.values() if isinstance(value, dict) else [value]:
+        for name in value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]:
             if parts := split_name(key, name):
                 sources.setdefault(key, {})[name] = {str(path): file_checksum(path) for path in _files_of(parts[0])}
     return sources
@@ -43,7 +47,7 @@ def edited_files(key: str, then: Sources, now: Sources) -> list[str]:
 
 def split_name(key: str, name: str | None) -> tuple[str, str] | None:
     """The file or module, and the function or class in it. None if the name is that of something built in."""
-    if not name:
+    if not name or (key == "task.tools" and names_mcp_servers(name)):
         return None
     if key == "task.reward" and (":" not in name or name.endswith(".py")):
         return name, "compute_score"

@@ -1,6 +1,6 @@
 """What a sampling engine does: it takes the actor's weights, and answers requests for tokens."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -17,7 +17,7 @@ NO_WEIGHTS = "refusing to sample: the engine does not hold a complete set of the
 
 
 class Stream(Protocol):
-    """One episode's requests, one at a time."""
+    """One episode's requests. Only an agent's may overlap."""
 
     @property
     def server(self) -> Server | None:
@@ -29,7 +29,9 @@ class Stream(Protocol):
         """The episode will ask for no more."""
 
 
-type OpenStream = Callable[[int], Stream]  # for a group's number. The episodes of a group begin with the same tokens.
+class OpenStream(Protocol):
+    def __call__(self, group: int, is_agent: bool = False) -> Stream:
+        """The episodes of a group begin with the same tokens. An agent's stream need not be closed."""
 
 
 class Engine(Protocol):

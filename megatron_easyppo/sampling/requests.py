@@ -1,6 +1,6 @@
 """What is asked of an engine, and what it answers: tokens in, tokens out. Episode workers use it without torch."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ class Request:
     tokens: list[int]
     params: SamplingParams
     seed: int
+    tools: Sequence[Any] = ()  # the schemas that `tokens` show, which only the stand-in model of `check` reads
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Completion:
     tokens: list[int]
     logprobs: list[float]
     weight_versions: list[int]
+
+    def beginning(self, count: int) -> "Completion":
+        """What a limit of `count` tokens would have given."""
+        return Completion(self.tokens[:count], self.logprobs[:count], self.weight_versions[:count])
 
 
 type Generate = Callable[[Request], Awaitable[Completion]]

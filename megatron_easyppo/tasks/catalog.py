@@ -5,6 +5,7 @@ import logging
 import pkgutil
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.data.conversation import Problem
@@ -21,6 +22,7 @@ _BUILT_IN = {
     "frontiercs": "code.frontiercs:FrontierCS",
     "humaneval": "code.humaneval:HumanEval",
     "search": "search:Search",
+    "tools": "tools.task:Tools",
 }
 
 
@@ -28,6 +30,8 @@ class Tasks:
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
         self.by_name = {name: _create(name, config) for name in config.names}
+        if config.max_context_tokens and not config.max_turn_tokens and not all(map(is_agent, self.by_name.values())):
+            raise UserError("task.max_context_tokens needs task.max_turn_tokens, to tell when a turn may not fit")
 
     def name_for(self, data_source: str) -> str:
         pattern = self._pattern_for(str(data_source))
@@ -44,9 +48,13 @@ class Tasks:
         task = self.of(problem.data_source)
         found = task.warnings(problem) if isinstance(task, BuiltInTask) else []
         has_own_reward = self._config.reward is not None or not isinstance(task, BuiltInTask)
-        if has_own_reward and problem.answer is None and not self._config.reward_model:
+        if has_own_reward and problem.answer is None and not (self._config.reward_model or is_agent(task)):
             return [*found, "have no answer, so the reward is given None; if a column holds it, set data.answer_key"]
         return found
+
+    def has_a_scorer(self, name: str) -> bool:
+        """Only an agent can do without one."""
+        return _has_a_scorer(type(self.by_name[name]), self._config)
 
     def scores_groups(self, name: str) -> bool:
         has_the_method = type(self.by_name[name]).score_group is not Task.score_group
@@ -88,7 +96,27 @@ class Tasks:
 
 
 def takes_turns(task: Task) -> bool:
-    return type(task).observe is not Task.observe
+    """Whether the default loop has replies to the model's turns."""
+    return type(task).observe is not Task.observe or (isinstance(task, BuiltInTask) and task.answers_tool_calls)
+
+
+def is_agent(task: Task) -> bool:
+    return type(task).run is not Task.run
+
+
+def _has_a_scorer(kind: type[Task], config: TaskConfig) -> bool:
+    has_a_method = kind.score is not Task.score or kind.score_group is not Task.score_group
+    return has_a_method or config.replaces_the_tasks_rewards
+
+
+def _require_a_usable_run(run: Any) -> None:
+    try:
+        inspect.signature(run).bind("self", "problem", "session")
+        is_usable = inspect.iscoroutinefunction(inspect.unwrap(run)) or inspect.iscoroutinefunction(run)
+    except TypeError:
+        is_usable = False
+    if not is_usable:
+        raise UserError("its `run` must be `async def run(self, problem, session)`; rename it if it is a helper")
 
 
 def _create(name: str, config: TaskConfig) -> Task:
@@ -100,8 +128,9 @@ def _create(name: str, config: TaskConfig) -> Task:
             raise UserError("it must be a subclass of megatron_easyppo.Task; a reward function goes in task.reward")
         if kind.__init__ is not Task.__init__:
             raise UserError("it must not define __init__; set things up in `start`")
-        if kind.score is Task.score and kind.score_group is Task.score_group and not config.replaces_the_tasks_rewards:
-            raise UserError("it needs a score method, or task.reward, task.reward_model or a score_group method")
+        _require_a_usable_run(kind.run)
+        if kind.run is Task.run and not _has_a_scorer(kind, config):
+            raise UserError("it needs a score method, or task.reward, task.reward_model, score_group or run")
         if not (isinstance(kind.stop, list | tuple) and all(isinstance(stop, str) and stop for stop in kind.stop)):
             raise UserError("its `stop` must be a list of strings")
     except UserError as error:

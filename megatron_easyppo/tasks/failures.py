@@ -1,6 +1,8 @@
 """A call to a reward or a tool that gave no result, and whether it is worth making again."""
 
-from collections.abc import Iterator
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +21,7 @@ _OUTAGES = {
     "Timeout",
     "URLError",
 }
+_FIRST_DELAY_SECONDS = 1
 _LONGEST_REQUESTED_DELAY_SECONDS = 300
 
 
@@ -32,6 +35,8 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """The reason is saved with the episode, and a client's error often quotes its URL."""
+        while isinstance(error, BaseExceptionGroup):  # as a task group raises, whose own message names no cause
+            error = error.exceptions[0]
         reason = without_secrets(f"{type(error).__name__}: {error}")
         for cause in _causes(error):
             if status := _http_status(cause):
@@ -39,6 +44,23 @@ class Failure:
             if _is_outage(cause):
                 return cls(reason, is_transient=True)
         return cls(reason)
+
+
+CRASH = Failure("its process crashed or was killed", is_transient=True)
+
+
+async def with_retries[T](
+    call: Callable[[], Awaitable[T]], retries: int, result_of: Callable[[T], object] = lambda outcome: outcome
+) -> T:
+    """Call again while the result is a transient failure, each time after a longer delay."""
+    outcome = await call()
+    for retry in range(retries):
+        if not (isinstance(result := result_of(outcome), Failure) and result.is_transient):
+            break
+        delay = max(_FIRST_DELAY_SECONDS * 4**retry, result.requested_delay)
+        await asyncio.sleep(delay * random.uniform(1, 1.25))  # so that calls that failed together come back apart
+        outcome = await call()
+    return outcome
 
 
 def is_transient_status(status: int) -> bool:

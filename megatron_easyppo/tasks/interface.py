@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from megatron_easyppo.data.conversation import Chat, Observation, Problem, Turn
+from megatron_easyppo.tasks.agent_session import AgentSession
 
 if TYPE_CHECKING:
     from megatron_easyppo.config.sections import TaskConfig
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 class Task:
     """`observe`, `score` and `score_group` run in whichever process is free, so they rely on their arguments alone.
 
-    Each may be `async`.
+    Each may be `async`. A task with a `run` of its own is an agent, which has a process to itself for each episode.
     """
 
     stop: Sequence[str] = ()  # strings that end a turn, as the model's stop tokens do
@@ -29,6 +30,14 @@ class Task:
     def prompt(self, problem: Problem) -> Chat:
         """What the model is shown. Raising an error refuses the row."""
         return problem.prompt
+
+    async def run(self, problem: Problem, session: AgentSession) -> float | dict[str, float] | None:
+        """Play one episode. Returns its reward, or None to have it scored.
+
+        By default the model answers the prompt, and `observe` replies to each of its turns.
+        """
+        await session._run_default_loop()
+        return None
 
     def observe(self, problem: Problem, turns: list[Turn]) -> Observation | None:
         """The reply to the last turn, or None to end the episode."""
@@ -51,6 +60,7 @@ class BuiltInTask(Task):
     """What our own tasks add. None of it is public."""
 
     instruction = ""
+    answers_tool_calls = False  # in place of `observe`
     idle_response = ""  # well formed, and no solution
 
     @property
@@ -60,6 +70,10 @@ class BuiltInTask(Task):
     def program_seconds(self, problem: Problem) -> float:
         """How long a call may rightly wait for programs. Their own limits end them, as wrong answers."""
         return 0
+
+    def tool_schemas(self, problem: Problem) -> list[dict[str, Any]]:
+        """The tools that the chat template shows with the prompt."""
+        return problem.tools
 
     def warnings(self, problem: Problem) -> list[str]:
         """What the user should know about a row that `prompt` accepts. Each follows the words "3 of 10 rows"."""

@@ -20,12 +20,15 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.data.chat_review import ChatReview
 from megatron_easyppo.data.columns import ProblemReader, ReadRow
+from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.data.files import named_files
 from megatron_easyppo.data.formats import where
 from megatron_easyppo.data.prompts import Prompt, PromptFile
+from megatron_easyppo.data.replies import NO_TOOL_CALLS, ReplyParser
 from megatron_easyppo.data.unseen import unseen_text_columns
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.catalog import Tasks, is_agent
+from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.tool_protocols import review_tool_protocol
 
 log = logging.getLogger(__name__)
@@ -54,6 +57,8 @@ class Prompts:
         self.format = ChatFormat(tokenizer, config.data.apply_chat_template, config.data.template_args)
         self._chat_review = ChatReview(self.format)
         self._require_visible_stop_strings()
+        if config.task.tools and not ReplyParser(self.format).reads_tool_calls:
+            raise UserError(f"the tools task needs another model.path, as {NO_TOOL_CALLS}")
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (as long as the prompts last)
         read = cache(self._read_file)
         try:
@@ -100,6 +105,8 @@ class Prompts:
             return
         if window > positions:
             raise UserError(f"task.max_context_tokens exceeds the model's max_position_embeddings ({positions})")
+        if all(map(is_agent, self.tasks.by_name.values())):  # they manage their own contexts
+            return
         # After a compaction: what was kept, a turn, and what the next compaction needs.
         turns, observations, request = 2, 1, 0
         if task.compaction == "summary":
@@ -148,17 +155,17 @@ class Prompts:
         rows: list[tuple[int, str, bytes]] = []
         size = 0
         for row in ProblemReader(file.path, self._config.data, self.tasks.needs_answer):
-            number, problem = row.number, row.problem
+            number = row.number
             try:
-                text = self._render_and_review(row, file)
+                problem = self._render_and_review(row, file)
             except Exception as error:  # a chat template or a user's task can raise anything
                 reason = error if isinstance(error, ValueError | UserError) else f"{type(error).__name__}: {error}"
                 raise UserError(f"{where(file.path, number)}: {reason}") from None
             file.sources[str(problem.data_source)] += 1
-            if len(text) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
+            if len(text := problem.rendered_prompt) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
                 file.overlong += 1
                 continue
-            rows.append((number, text, pickle.dumps(replace(problem, rendered_prompt=text))))
+            rows.append((number, text, pickle.dumps(problem)))
             size += len(rows[-1][2])
             if len(rows) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
                 yield rows
@@ -166,11 +173,13 @@ class Prompts:
         if rows:
             yield rows
 
-    def _render_and_review(self, row: ReadRow, file: PromptFile) -> str:
-        """The text that the model is shown. What the user should know about the row is counted in `file`."""
+    def _render_and_review(self, row: ReadRow, file: PromptFile) -> Problem:
+        """The problem, with the text that the model is shown. The row's warnings are counted in `file`."""
         problem = row.problem
         task = self.tasks.of(problem.data_source)
         shown = task.prompt(problem)
+        if isinstance(task, BuiltInTask):
+            problem = replace(problem, tools=task.tool_schemas(problem))
         warnings = [
             *row.warnings,
             *self.tasks.warnings(problem),
@@ -182,7 +191,7 @@ class Prompts:
         if unseen := unseen_text_columns(row.unused_columns, problem.prompt, shown, problem.answer):
             file.unseen_columns |= dict.fromkeys(unseen)
             file.rows_with_unseen_text += 1
-        return self.format.render(shown, problem.tools)
+        return replace(problem, rendered_prompt=self.format.render(shown, problem.tools))
 
 
 def _unseen_text_warning(columns: list[str]) -> str:

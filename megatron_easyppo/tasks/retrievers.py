@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
 
+from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.data.files import find_files
 from megatron_easyppo.data.formats import RowReader, where
 from megatron_easyppo.data.lookup import has_column, value_of
@@ -28,6 +29,20 @@ _WORDS: dict[str, Any] = {
     "token_pattern": rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+",
     "show_progress": False,
 }
+
+
+def open_retriever(config: TaskConfig) -> "Index | RetrievalServer":
+    if not (config.corpus or config.retriever_url):
+        raise UserError("set task.corpus to the files to search, or task.retriever_url to a retrieval server")
+    return (
+        RetrievalServer(config.retriever_url, config.timeout_seconds) if config.retriever_url else Index(config.corpus)
+    )
+
+
+def listing(passages: list[str]) -> str:
+    """The passages as Search-R1 shows them, a line for each."""
+    titled = (passage.partition("\n") for passage in passages)
+    return "\n".join(f"Doc {rank}(Title: {title}) {text}" for rank, (title, _, text) in enumerate(titled, 1))
 
 
 class RetrievalServer:

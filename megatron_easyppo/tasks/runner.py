@@ -1,26 +1,29 @@
-"""Calls to a run's rewards and tools: how many are under way, how long each may take, and which are tried again."""
+"""Calls to a run's rewards, tools and agents: how many are under way, how long they take, and which are retried."""
 
 import asyncio
 import os
-import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.config.sections import TaskConfig
-from megatron_easyppo.data.conversation import Observation, Problem, Turn
+from megatron_easyppo.data.conversation import Observation, Problem, ToolResults, Turn
+from megatron_easyppo.tasks.agent_session import Address
 from megatron_easyppo.tasks.batching import Batcher
-from megatron_easyppo.tasks.catalog import Tasks, takes_turns
-from megatron_easyppo.tasks.failures import Failure
+from megatron_easyppo.tasks.catalog import Tasks, is_agent, takes_turns
+from megatron_easyppo.tasks.failures import Failure, with_retries
 from megatron_easyppo.tasks.interface import BuiltInTask
+from megatron_easyppo.tasks.processes.agent_pool import AgentPool
+from megatron_easyppo.tasks.processes.handle import ProcessSource
 from megatron_easyppo.tasks.processes.methods import MethodName
 from megatron_easyppo.tasks.processes.pool import ProcessPool
 from megatron_easyppo.tasks.processes.starter import ProcessStarter
 from megatron_easyppo.tasks.scores import Score
+from megatron_easyppo.tasks.tools.task import Tools
 
 _USUAL_WORKERS = 16
-_FIRST_DELAY_SECONDS = 1
 _MAX_QUERIES_PER_REQUEST = 256
 
 
@@ -34,6 +37,10 @@ class TaskRunner:
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
         self._tasks = Tasks(config)
+        # Here, where a slow MCP server blocks no event loop.
+        self.tool_names = [
+            name for task in self._tasks.by_name.values() if isinstance(task, Tools) for name in task.list_tools()
+        ]
         self._under_way = asyncio.Semaphore(config.concurrency)
         # Queries to a server wait here and not in a process, where waiting would count against the time limit.
         self._batchers = {
@@ -43,6 +50,7 @@ class TaskRunner:
         }
         self._starter = ProcessStarter(config)
         self._pools: dict[MethodName, ProcessPool] = {}
+        self._agents: dict[str, AgentPool] = {}  # by task
         try:
             self.findings = event_loop.run(self._start())  # what each task says of itself
         except BaseException:
@@ -52,9 +60,15 @@ class TaskRunner:
     async def observe(self, problem: Problem, turns: list[Turn]) -> Observation | Failure | None:
         name = self._tasks.name_for(problem.data_source)
         task = self._tasks.by_name[name]
+        if isinstance(task, Tools):
+            return await self._answer_tool_calls(name, task, problem, turns[-1])
         if isinstance(task, BuiltInTask) and (query := task.server_query(turns[-1])):
             return await self._with_retries(partial(self._call_in_batch, task, query))
         return await self._with_retries(partial(self._call_in_process, MethodName("observe", name), problem, turns))
+
+    async def run_agent(self, problem: Problem, address: Address) -> Score | Failure | None:
+        """What the task's `run` returns. It has no time limit here, and is ended by cancelling it."""
+        return await self._agents[self._tasks.name_for(problem.data_source)].play(problem, address)
 
     async def score(self, problem: Problem, episodes: list[list[Turn]]) -> list[Score | Failure]:
         """One result for each episode. A task's `score_group` is shown them together."""
@@ -71,19 +85,34 @@ class TaskRunner:
         event_loop.run(self._close())
 
     async def _close(self) -> None:
-        for pool in self._pools.values():
-            await pool.close()
+        await asyncio.gather(*(pool.close() for pool in self._all_pools()))
         await self._starter.close()
 
     async def _start(self) -> dict[str, str | None]:
-        methods = [MethodName("observe", name) for name, task in self._tasks.by_name.items() if takes_turns(task)]
-        if not self._config.local_reward_model:  # which the ranks run
-            methods += map(self._reward_of, self._tasks.by_name)
         size = min(worker_count(self._config), self._config.concurrency)
-        for method in dict.fromkeys(methods):
-            self._pools[method] = ProcessPool(method, self._config, size, self._starter)
-        by_pool = await event_loop.gather(*(pool.wait_until_started() for pool in self._pools.values()))
+        # Apart from the limit on calls, or open episodes could leave none for the tools that they wait for.
+        open_episodes = asyncio.Semaphore(self._config.concurrency)
+        for name, task in self._tasks.by_name.items():
+            if is_agent(task):
+                source = ProcessSource(MethodName("run", name), self._starter)
+                self._agents[name] = AgentPool(source, size, open_episodes)
+            for method in self._methods_of(name):
+                if method not in self._pools:
+                    self._pools[method] = ProcessPool(ProcessSource(method, self._starter), self._config, size)
+        by_pool = await event_loop.gather(*(pool.wait_until_started() for pool in self._all_pools()))
         return dict.fromkeys(self._tasks.by_name) | {name: said for own in by_pool for name, said in own.items()}
+
+    def _all_pools(self) -> list[ProcessPool | AgentPool]:
+        return [*self._pools.values(), *self._agents.values()]
+
+    def _methods_of(self, name: str) -> Iterator[MethodName]:
+        task = self._tasks.by_name[name]
+        if isinstance(task, Tools):
+            yield from (MethodName(method, name) for method in task.methods)
+        elif takes_turns(task):
+            yield MethodName("observe", name)
+        if self._tasks.has_a_scorer(name) and not self._config.local_reward_model:  # which the ranks run
+            yield self._reward_of(name)
 
     def _reward_of(self, task: str) -> MethodName:
         if self._config.replaces_the_tasks_rewards:
@@ -91,14 +120,28 @@ class TaskRunner:
         return MethodName("score_group" if self._tasks.scores_groups(task) else "score", task)
 
     async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        result = await call()
-        for retry in range(self._config.retries):
-            if not (isinstance(result, Failure) and result.is_transient):
-                break
-            delay = max(_FIRST_DELAY_SECONDS * 4**retry, result.requested_delay)
-            await asyncio.sleep(delay * random.uniform(1, 1.25))  # so that calls that failed together come back apart
-            result = await call()
-        return result
+        return await with_retries(call, self._config.retries)
+
+    async def _answer_tool_calls(
+        self, name: str, task: Tools, problem: Problem, turn: Turn
+    ) -> ToolResults | Failure | None:
+        """The calls are made one after another, each with a time limit and retries of its own."""
+        messages, reward = [], 0.0
+        result: Observation | Failure
+        for call in turn.tool_calls:
+            if isinstance(routed := task.route(problem, call), Observation):
+                result = routed
+            elif query := task.server_query(Turn("", None, (call,))):
+                result = await self._with_retries(partial(self._call_in_batch, task, query))
+            else:
+                method = MethodName(routed.method, name)
+                result = await self._with_retries(partial(self._call_in_process, method, problem, routed))
+            if isinstance(result, Failure):
+                return replace(result, reason=f"the tool {call.name} failed: {result.reason}")
+            messages.append({"role": "tool", "name": call.name, "content": result.text})
+            reward += result.reward
+        text = "\n".join(message["content"] for message in messages)
+        return ToolResults(text, "tool", reward, tuple(messages)) if messages else None
 
     async def _call_in_batch(self, task: BuiltInTask, query: str) -> Observation | Failure:
         try:
@@ -106,8 +149,8 @@ class TaskRunner:
         except Exception as error:
             return Failure.of(error)
 
-    async def _call_in_process(self, method: MethodName, problem: Problem, turns_or_episodes: list[Any]) -> Any:
+    async def _call_in_process(self, method: MethodName, problem: Problem, argument: Any) -> Any:
         task = self._tasks.of(problem.data_source)
         seconds = self._config.timeout_seconds + (task.program_seconds(problem) if isinstance(task, BuiltInTask) else 0)
         async with self._under_way:
-            return await self._pools[method].call((problem, turns_or_episodes), seconds)
+            return await self._pools[method].call((problem, argument), seconds)

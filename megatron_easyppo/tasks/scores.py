@@ -3,9 +3,10 @@
 import math
 import numbers
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from megatron_easyppo.config.sections import TaskConfig
+if TYPE_CHECKING:
+    from megatron_easyppo.config.sections import TaskConfig
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Score:
         return cls(finite.pop("score"), finite)
 
 
-def describe_reward_out_of_range(reward: float, prompt_id: str, config: TaskConfig) -> str:
+def describe_reward_out_of_range(reward: float, prompt_id: str, config: "TaskConfig") -> str:
     return (
         f"a reward of {reward:g}, for {prompt_id}, lies outside task.reward_range {config.reward_range}, so the "
         "critic's floor and bins and what counts as a success would be wrong: set task.reward_range to the lowest and "

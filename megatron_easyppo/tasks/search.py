@@ -8,9 +8,8 @@ from typing import Any
 
 from megatron_easyppo.data.conversation import Chat, Observation, Problem, Turn, with_instruction
 from megatron_easyppo.data.values import parsed
-from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import BuiltInTask
-from megatron_easyppo.tasks.retrievers import Index, RetrievalServer
+from megatron_easyppo.tasks.retrievers import Index, RetrievalServer, listing, open_retriever
 
 _ACTION = re.compile(r"<(search|answer)>((?:(?!<(?:search|answer)>).)*?)</\1>", re.DOTALL)
 _TAG = re.compile(r"<(/?(?:think|search|information|answer))>")
@@ -30,10 +29,7 @@ class Search(BuiltInTask):
 
     @cached_property
     def _retriever(self) -> Index | RetrievalServer:
-        corpus, url = self._config.corpus, self._config.retriever_url
-        if not (corpus or url):
-            raise UserError("set task.corpus to the files to search, or task.retriever_url to a retrieval server")
-        return RetrievalServer(url, self._config.timeout_seconds) if url else Index(corpus)
+        return open_retriever(self._config)
 
     def start(self) -> str:
         return self._retriever.describe()
@@ -74,10 +70,8 @@ class Search(BuiltInTask):
 
 
 def _information(passages: list[str]) -> Observation:
-    titled = (passage.partition("\n") for passage in passages)
-    lines = "\n".join(f"Doc {rank}(Title: {title}) {text}" for rank, (title, _, text) in enumerate(titled, 1))
     # No passage may close the element, or look to the model like a step of its own.
-    return Observation(f"\n\n<information>{_TAG.sub(r'[\1]', lines).strip()}</information>\n\n")
+    return Observation(f"\n\n<information>{_TAG.sub(r'[\1]', listing(passages)).strip()}</information>\n\n")
 
 
 def _gold_answers(answer: Any) -> list[str]:

@@ -3,15 +3,17 @@
 from megatron_easyppo.data.conversation import Chat, Problem, as_messages, mentions
 from megatron_easyppo.data.lookup import value_of
 from megatron_easyppo.data.values import is_empty
-from megatron_easyppo.tasks.catalog import takes_turns
+from megatron_easyppo.tasks.catalog import is_agent, takes_turns
 from megatron_easyppo.tasks.interface import BuiltInTask, Task
 
 _CALL_TAGS = ("<tool_call>", "<function_call>", "<function=", "<python>", "<search>")
-_OWN_TASK = "set task.name or task.by_source to a task of your own that answers those calls"
+_OWN_TASK = "set task.name or task.by_source to the tools task, or to a task of your own that answers those calls"
 
 
 def review_tool_protocol(task: Task, problem: Problem, shown: Chat) -> list[str]:
     """Refuses a prompt that would teach two protocols. A warning follows the words "3 of 10 rows"."""
+    if is_agent(task):
+        return []
     if not takes_turns(task):
         if _is_for_verls_tool_agent(problem):
             return [f"were written for verl's tool agent, but their task runs no tools; to run them, {_OWN_TASK}"]
@@ -25,7 +27,11 @@ def review_tool_protocol(task: Task, problem: Problem, shown: Chat) -> list[str]
 
 def _has_built_in_protocol(task: Task) -> bool:
     """A user's subclass that replies by itself may know the row's tools."""
-    return isinstance(task, BuiltInTask) and type(task).observe.__module__.startswith(f"{__package__}.")
+    return (
+        isinstance(task, BuiltInTask)
+        and bool(task.stop)
+        and type(task).observe.__module__.startswith(f"{__package__}.")
+    )
 
 
 def _other_protocol(problem: Problem, shown: Chat) -> str | None:

@@ -60,7 +60,7 @@ class VllmEngine:
         waking = asyncio.create_task(self._wake("weights", "kv_cache"))
         try:
             await asyncio.shield(waking)  # vLLM falls asleep only from fully awake
-            yield lambda group: self._streams[server_of_group[group]]
+            yield lambda group, is_agent=False: self._streams[server_of_group[group]]
         except BaseException:
             with suppress(RunError):
                 await waking

@@ -8,17 +8,23 @@ import inspect
 import os
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from megatron_easyppo.cluster.channel import Channel, answer_next_call
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.data.conversation import Problem
+from megatron_easyppo.tasks.agent_session import Address
 from megatron_easyppo.tasks.failures import Failure
+from megatron_easyppo.tasks.processes.agent_child import AgentRunner, Played
 from megatron_easyppo.tasks.processes.methods import Method, MethodName
 
 # Libraries that take long to import, and open nothing as they do, so that later processes can inherit them.
-_CLIENT_LIBRARIES = ("openai", "openai.resources", "anthropic", "httpx", "requests", "aiohttp", "urllib.request")
+_CLIENT_LIBRARIES = (
+    *("openai", "openai.resources", "anthropic", "httpx", "httpx2", "requests", "aiohttp", "urllib.request"),
+    *("agents", "litellm", "mcp"),
+)
 
 
 @dataclass(frozen=True)
@@ -30,28 +36,32 @@ class Greeting:
 
 
 class _OneAtATime:
-    """It starts the task, and makes the calls of a function that is not `async`."""
+    """It starts the task, and then plays an agent's episodes or makes the calls of a function that is not `async`."""
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
         self._loop = asyncio.Runner()  # for a decorator that hides an `async` function
         self.method: Method | None = None
+        self.play: Callable[[Problem, Address], Played]
 
     def pid(self) -> int:
         return os.getpid()
 
     def start(self, name: MethodName) -> Greeting:
         self.method = method = Method(name, self._config)
-        libraries = [library for library in _CLIENT_LIBRARIES if library.removesuffix(".resources") in sys.modules]
+        libraries = [library for library in _CLIENT_LIBRARIES if _is_in_use(library.removesuffix(".resources"))]
+        if name.method == "run":
+            self.play = AgentRunner(method.function).play
+            libraries.append("aiohttp")  # for `session.chat`
         return Greeting(method.is_async, method.sources, method.findings, libraries)
 
-    def call(self, problem: Problem, turns_or_episodes: list[Any]) -> Any:
+    def call(self, problem: Problem, argument: Any) -> Any:
         assert self.method
         try:
-            result = self.method.function(problem, turns_or_episodes)
+            result = self.method.function(problem, argument)
             if inspect.iscoroutine(result):
                 result = self._loop.run(result)
-            return self.method.checked(result, turns_or_episodes)
+            return self.method.checked(result, argument)
         except BaseException as error:  # even sys.exit fails only this call
             return Failure.of(error)
 
@@ -70,11 +80,17 @@ class _ManyAtOnce:
     async def ping(self) -> None:
         """That it answers shows that no call is blocking the event loop."""
 
-    async def call(self, problem: Problem, turns_or_episodes: list[Any]) -> Any:
+    async def call(self, problem: Problem, argument: Any) -> Any:
         try:
-            return self._method.checked(await self._method.function(problem, turns_or_episodes), turns_or_episodes)
+            return self._method.checked(await self._method.function(problem, argument), argument)
         except BaseException as error:  # a cancellation too: ours comes only when nobody waits for the result
             return Failure.of(error)
+
+
+def _is_in_use(library: str) -> bool:
+    """A module of the user's own may have a library's name, as `agents` often does."""
+    file = getattr(sys.modules.get(library), "__file__", None) or ""
+    return "-packages/" in file or (bool(file) and library.partition(".")[0] in sys.stdlib_module_names)
 
 
 def serve(connection: socket.socket, config: TaskConfig) -> None:

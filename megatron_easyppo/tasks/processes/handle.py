@@ -79,3 +79,27 @@ class TaskProcess:
     async def kill(self) -> None:
         await asyncio.to_thread(kill_tree, self.pid)
         self.channel.close()
+
+
+class SourceEdited(Exception):
+    pass
+
+
+class ProcessSource:
+    """It starts the processes of one method, all of which must run the same code."""
+
+    def __init__(self, name: MethodName, starter: ProcessStarter) -> None:
+        self._name = name
+        self._starter = starter
+        self._first: Greeting | None = None
+
+    async def start(self) -> TaskProcess:
+        process = await TaskProcess.start(
+            self._name, self._starter, self._first.client_libraries if self._first else []
+        )
+        self._first = self._first or process.greeting
+        for file, checksum in process.greeting.sources.items():
+            if self._first.sources.get(file, checksum) != checksum:
+                await process.kill()
+                raise SourceEdited(f"{file} was edited while the job ran, so a new process would give other rewards")
+        return process

@@ -17,7 +17,7 @@ from megatron_easyppo.user_code import imported_sources
 
 @dataclass(frozen=True)
 class MethodName:
-    method: Literal["observe", "score", "score_group"]
+    method: Literal["run", "observe", "call_tool", "call_tool_async", "score", "score_group"]
     task: str | None  # None for the reward that replaces those of all tasks
 
 
@@ -26,12 +26,12 @@ class Method:
 
     def __init__(self, name: MethodName, config: TaskConfig) -> None:
         self._name = name
-        self.function: Callable[[Problem, Any], Any]  # of the problem, and an episode's turns or a group's episodes
+        self.function: Callable[[Problem, Any], Any]  # of the problem, and turns, episodes, a call or a session
         tasks = Tasks(config)
         findings: dict[str, str] = {}
         if name.task:
             self.function = getattr(tasks.by_name[name.task], name.method)
-            self.is_async = inspect.iscoroutinefunction(self.function)
+            self.is_async = inspect.iscoroutinefunction(self.function) and name.method != "run"  # one episode at a time
         elif config.reward:
             reward = RewardFunction(config.reward)
             self.function = lambda problem, turns: reward(tasks.of(problem.data_source), problem, turns)
@@ -42,13 +42,13 @@ class Method:
         self.sources = imported_sources()
         self.findings = tasks.start([name.task] if name.task else ()) | findings
 
-    def checked(self, result: Any, turns_or_episodes: list[Any]) -> Observation | Score | list[Score | Failure] | None:
+    def checked(self, result: Any, argument: Any) -> Observation | Score | list[Score | Failure] | None:
         """As plain values, since the user's own classes do not exist outside this process."""
-        if self._name.method == "observe":
+        if self._name.method in ("observe", "call_tool", "call_tool_async"):
             return _observation(result)
         if self._name.method == "score":
             return Score.of(result)
-        return _group_scores(result, len(turns_or_episodes))
+        return _group_scores(result, len(argument))
 
 
 def _reward_server(url: str, tasks: Tasks) -> tuple[Callable[[Problem, list[Turn]], Any], dict[str, str]]:

@@ -15,11 +15,9 @@ from megatron_easyppo.cluster.channel import ChannelClosed
 from megatron_easyppo.cluster.descendants import more_are_at_work
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.failures import Failure
+from megatron_easyppo.tasks.failures import CRASH, Failure
 from megatron_easyppo.tasks.processes.child import Greeting
-from megatron_easyppo.tasks.processes.handle import Call, TaskProcess
-from megatron_easyppo.tasks.processes.methods import MethodName
-from megatron_easyppo.tasks.processes.starter import ProcessStarter
+from megatron_easyppo.tasks.processes.handle import Call, ProcessSource, SourceEdited, TaskProcess
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +32,10 @@ _NARROWING = 8
 class ProcessPool:
     """It is built and used on one event loop."""
 
-    def __init__(self, name: MethodName, config: TaskConfig, size: int, starter: ProcessStarter) -> None:
-        self._name = name
+    def __init__(self, source: ProcessSource, config: TaskConfig, size: int) -> None:
+        self._source = source
         self._config = config
         self._size = size
-        self._starter = starter
         self._queue: deque[Call] = deque()
         self._has_calls = asyncio.Event()
         self._processes: list[TaskProcess] = []  # those that take calls
@@ -153,21 +150,15 @@ class ProcessPool:
         except Exception as error:
             if not self._first.done():
                 self._first.set_exception(error)
-            is_fatal = isinstance(error, _SourceEdited)
+            is_fatal = isinstance(error, SourceEdited)
             self._start_errors.append(UserError(str(error)) if is_fatal else Failure(Failure.of(error).reason, True))
         self._starting -= 1
         self._dispatch()
 
     async def _start_process(self) -> TaskProcess:
-        first = self._first.result() if self._first.done() and not self._first.exception() else None
-        process = await TaskProcess.start(self._name, self._starter, first.client_libraries if first else [])
+        process = await self._source.start()
         if not self._first.done():
             self._first.set_result(process.greeting)
-        original = self._first.result().sources
-        for file, checksum in process.greeting.sources.items():
-            if original.get(file, checksum) != checksum:
-                await process.kill()
-                raise _SourceEdited(f"{file} was edited while the job ran, so a new process would give other rewards")
         return process
 
     def _add(self, process: TaskProcess) -> None:
@@ -231,12 +222,8 @@ class ProcessPool:
             call.most_in_its_process = max(1, len(process.calls) // _NARROWING)
             self._queue.appendleft(call)
         else:
-            call.finish(self._timeout if process.has_frozen else Failure("its process crashed or was killed", True))
+            call.finish(self._timeout if process.has_frozen else CRASH)
 
     @property
     def _timeout(self) -> Failure:
         return Failure(f"no result within task.timeout_seconds ({self._config.timeout_seconds:g})")
-
-
-class _SourceEdited(Exception):
-    pass

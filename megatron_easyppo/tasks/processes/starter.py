@@ -22,7 +22,7 @@ from megatron_easyppo.config.secrets import keep_secrets_out_of_logs
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.tasks.processes.child import serve
 
-_REQUEST_BYTES = 128  # the names of the libraries to import first; the new process's connection comes with them
+_REQUEST_BYTES = 256  # the names of the libraries to import first; the new process's connection comes with them
 # Some schedulers signal every process of a job. With SIGCHLD ignored, no child that ends is left as a zombie.
 _IGNORED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD)
 

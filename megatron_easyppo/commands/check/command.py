@@ -1,14 +1,15 @@
-"""`check`: what a run would make of its data and its tasks, found with no GPU and no weights."""
+"""The review of each task, of each data file and of the rewards."""
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 
 import numpy as np
 
 from megatron_easyppo import event_loop
+from megatron_easyppo.commands.check.trial_episode import describe_trial, play_trial
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.secrets import without_secrets
 from megatron_easyppo.config.sections import TaskConfig
@@ -18,7 +19,7 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.progress import printable
 from megatron_easyppo.runs.checkpoints import model_in
 from megatron_easyppo.runs.folder import abridged
-from megatron_easyppo.tasks.catalog import Tasks
+from megatron_easyppo.tasks.catalog import Tasks, is_agent
 from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.interface import BuiltInTask
 from megatron_easyppo.tasks.prompts import Prompts
@@ -36,6 +37,8 @@ def check(config: Config, rows: int) -> None:
 def _check(config: Config, rows: int, runner: TaskRunner) -> None:
     for name, finding in runner.findings.items():
         _show(f"task {name}: {without_secrets(finding or 'ready')}")
+    if runner.tool_names:
+        _show(f"tools: {', '.join(runner.tool_names)}")
     if replacement := config.task.reward or config.task.reward_model:
         _show(f"responses are scored by {without_secrets(replacement)} instead")
     if config.task.local_reward_model:
@@ -59,25 +62,45 @@ def _check(config: Config, rows: int, runner: TaskRunner) -> None:
             _show_repeats(file, digests, trained, role)
             trained = np.concatenate([trained, digests]) if role == "training" else trained
             sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
-            if not config.task.local_reward_model:  # which would need its weights
+            sample = [each for each in sample if not is_agent(prompts.tasks.of(each.problem.data_source))]
+            if sample and not config.task.local_reward_model:  # which would need its weights
                 faults += _try_rewards(sample, prompts.tasks, runner, config.task)
     if is_for_eval:
         _show("\nno separate training files, so there is no overlap to look for")
+    faults += _play_trials(config, model, prompts)
     if faults:
         raise UserError("\n".join(faults))
     _show("\nno faults found")
 
 
-def _show_prompts(prompts: Prompts) -> None:
-    """The first of each task."""
+def _first_of_each_task(prompts: Prompts) -> Iterator[tuple[str, Prompt]]:
     shown: set[str] = set()
     for file in [*prompts.train.values(), *prompts.eval.values()]:
         for name in sorted(set(map(prompts.tasks.name_for, file.sources)) - shown):
             if prompt := next((p for p in file if prompts.tasks.name_for(p.problem.data_source) == name), None):
                 shown.add(name)
-                text = abridged(prompts.format.tokenizer.decode(prompt.tokens))
-                _show(f"\n--- {prompt.id} ({name}), as the model sees it ---\n{text}")
-                _show(f"--- its answer: {prompt.problem.answer!r:.200} ---")
+                yield name, prompt
+
+
+def _show_prompts(prompts: Prompts) -> None:
+    for name, prompt in _first_of_each_task(prompts):
+        if not is_agent(prompts.tasks.by_name[name]):  # which writes its own
+            text = abridged(prompts.format.tokenizer.decode(prompt.tokens))
+            _show(f"\n--- {prompt.id} ({name}), as the model sees it ---\n{text}")
+            _show(f"--- its answer: {prompt.problem.answer!r:.200} ---")
+
+
+def _play_trials(config: Config, model: ModelFolder, prompts: Prompts) -> list[str]:
+    """Play an episode of each agent and of the tools task, and return the faults."""
+    faults = []
+    for name, prompt in _first_of_each_task(prompts):
+        if name == "tools" or is_agent(prompts.tasks.by_name[name]):
+            _show(f"\n--- an episode of {prompt.id} ({name}) ---")
+            _show("The model's stand-in calls each tool once, with placeholder arguments, and then gives the answer.")
+            episode = play_trial(config, model, prompts, prompt)
+            _show("\n".join(describe_trial(episode, prompts)))
+            faults += [f"the episode of {prompt.id} failed: {episode.error}"] if episode.error else []
+    return faults
 
 
 def _show_rows(file: PromptFile, tasks: Tasks, config: Config) -> None:

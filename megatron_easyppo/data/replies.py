@@ -1,0 +1,121 @@
+"""The model's turn as a chat message, with its reasoning and its tool calls. transformers' response parser reads it."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from transformers.utils.chat_parsing import parse_response
+from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
+
+from megatron_easyppo.data.chat import ChatFormat
+from megatron_easyppo.data.conversation import ToolCall
+
+_TEXT_FIELDS: dict[str, Any] = {
+    # Only a message's beginning is reasoning. Later on, the model may just mention the tag.
+    "reasoning_content": {"open_pattern": r"\A\s*<think>", "close": "</think>"},
+    "content": {"repeats": True, "join": "", "content_args": {"strip": False}},
+}
+_JSON_IN_TAGS = {  # Qwen2.5, Qwen3 and Hermes
+    "open": "<tool_call>",
+    "close": "</tool_call>",
+    "content": "json",
+    "transform": {"function": {"name": "{content.name}", "arguments": "{content.arguments}"}},
+}
+_PARAMETERS_IN_TAGS = {  # Qwen3.5. Without the group `name` or `end`, the transform fails, as the call is malformed.
+    "open_pattern": r"<tool_call>(?:\s*<function=(?P<name>[^>\n]+)>)?",
+    "close_pattern": r"(?P<end></function>)(?:\s*</tool_call>)?",
+    "content": "xml-inline",
+    # Only the template's own line breaks go, since an argument may be indented code.
+    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|\Z)"},
+    "transform": {"function": {"name": "{name}", "arguments": "{content}"}, "end": "{end}"},
+}
+_BARE_JSON = {  # Llama 3.1, whose whole message is the call
+    "open_pattern": r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))',
+    "content": "json",
+    "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
+}
+_EXAMPLE = ToolCall("example_tool", {"text": "a b"})
+
+NO_TOOL_CALLS = (
+    "this model's chat template does not show tools, or writes their calls in a form that cannot be read; the forms "
+    "of Qwen2.5, Qwen3, Qwen3.5 and Llama 3.1 can, and so can any that the tokenizer's response_template describes"
+)
+
+
+@dataclass(frozen=True)
+class Reply:
+    content: str
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+
+
+class ReplyParser:
+    def __init__(self, chat: ChatFormat) -> None:
+        self._chat = chat
+
+    @property
+    def reads_tool_calls(self) -> bool:
+        return self._with_calls is not None
+
+    def parse(self, text: str, tools: Sequence[dict[str, Any]] = ()) -> Reply:
+        """Calls are looked for only if there are `tools`. If one is malformed, the reply has a single failed call."""
+        text = self._chat.reply_opening + text
+        if not (tools and self._with_calls):
+            return self._without_calls(text)
+        try:
+            return _read(text, self._with_calls, tools)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            reply = self._without_calls(text)
+            named = [name for tool in tools if (name := tool.get("function", tool).get("name", "")) in reply.content]
+            name = min(named, key=lambda name: (reply.content.index(name), -len(name)), default="")
+            return Reply(reply.content, reply.reasoning, (ToolCall(name, {}, _describe(error)),))
+
+    def _without_calls(self, text: str) -> Reply:
+        return _read(text, self._text_only, ()) if text.lstrip().startswith("<think>") else Reply(text)
+
+    @cached_property
+    def _text_only(self) -> ResponseTemplate:
+        return _template(_TEXT_FIELDS)
+
+    @cached_property
+    def _with_calls(self) -> ResponseTemplate | None:
+        """The first form that reads back a call that the chat template has written."""
+        forms = (_JSON_IN_TAGS, _PARAMETERS_IN_TAGS, _BARE_JSON)
+        templates = [_template(_TEXT_FIELDS | {"tool_calls": form | {"repeats": True}}) for form in forms]
+        for template in filter(None, [*templates, getattr(self._chat.tokenizer, "response_template", None)]):
+            with suppress(Exception):  # a chat template can raise anything
+                template = load_response_template(template)
+                if _read(self._chat.render_tool_call(_EXAMPLE), template, ()).tool_calls == (_EXAMPLE,):
+                    return template
+        return None
+
+
+def _template(fields: dict[str, Any]) -> ResponseTemplate:
+    # The parser is given the turn alone, so it has no use for the anchor that it requires.
+    return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})
+
+
+def _read(text: str, template: ResponseTemplate, tools: Sequence[dict[str, Any]]) -> Reply:
+    message = parse_response(text, template, prefix="", tools=list(tools))
+    calls = tuple(_tool_call(**call["function"]) for call in message.get("tool_calls", ()))
+    reasoning = message.get("reasoning_content") or message.get("thinking") or ""
+    return Reply(message.get("content", "").strip(), reasoning, calls)
+
+
+def _tool_call(name: Any, arguments: Any) -> ToolCall:
+    if isinstance(arguments, str):  # as the OpenAI API writes them
+        arguments = json.loads(arguments)
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise TypeError
+    return ToolCall(name, arguments)
+
+
+def _describe(error: Exception) -> str:
+    """For the model to read. The parser's own messages quote the whole call, and speak of its templates."""
+    cause = error.__cause__ or error
+    if isinstance(cause, json.JSONDecodeError):
+        return f"it is not valid JSON ({cause})"
+    return "it needs a tool's name and its arguments, complete and in the form that you were shown"

@@ -1,0 +1,212 @@
+"""OpenAI's chat completions API: what a request asks for, and the form of a reply and of an error."""
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_easyppo.tasks.agent_session import MODEL_NAME
+
+type Json = dict[str, Any]
+
+_MAX_STOP_STRINGS = 64
+_MAX_STOP_CHARACTERS = 256
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_HONOURED = {"model", "messages", "tools", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
+_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+# The run's own values replace these. Each is listed with the value that would change nothing.
+_OVERRIDDEN: Json = {"top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+_OVERRIDDEN |= {"logit_bias": {}, "min_tokens": 0, "seed": None, "reasoning_effort": None, "verbosity": None}
+_FORCES_A_FORMAT = "as a forced format would sample from another distribution than the policy's"
+# By parameter, the values that can be honoured, and the reason why no other can.
+_RESTRICTED: dict[str, tuple[list[Any], str]] = {
+    "tool_choice": (["auto", "none"], f'must be "auto" or "none", {_FORCES_A_FORMAT}'),
+    "response_format": ([{"type": "text"}], f"must be text, {_FORCES_A_FORMAT}"),
+    "parallel_tool_calls": ([True, False], "must be true or false"),
+    "n": ([1], "must be 1; for several samples, send the request several times"),
+    "logprobs": ([False], "is not served"),
+    "top_logprobs": ([0], "is not served"),
+    "modalities": ([["text"]], "must be text alone"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, message: str, code: str = "invalid_value", param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status
+        self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+
+
+def context_is_full(window: int, tokens: str) -> ApiError:
+    """Harnesses recognise this error by its code, or by the first words of its message."""
+    message = f"This model's maximum context length is {window} tokens. However, your messages have {tokens} tokens."
+    return ApiError(f"{message} Shorten them, so that a reply fits.", "context_length_exceeded", "messages")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[tuple[str, str, str], ...] = ()  # each one's id, its tool's name, and its arguments as JSON
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    messages: list[Message]
+    tools: list[Json]
+    most_tool_calls: int | None
+    max_tokens: int | None
+    stop: tuple[str, ...]
+    is_streamed: bool
+    streams_usage: bool
+    overridden: list[str]  # the names of the parameters that the run's own replace
+
+
+def read_request(data: bytes, sampling: Json, template_args: Json) -> ChatRequest:
+    """`sampling` has the run's temperature and top_p."""
+    try:
+        body = {name: value for name, value in json.loads(data).items() if value is not None}
+    except (ValueError, AttributeError, RecursionError):
+        raise ApiError("The request must be a JSON object.", "invalid_json") from None
+    if body.get("model") != MODEL_NAME:
+        message = f"The model {body.get('model')!r:.100} does not exist here. Use session.model, which is {MODEL_NAME}."
+        raise ApiError(message, "model_not_found", "model", status=404)
+    neutral = _OVERRIDDEN | sampling
+    for name in body.keys() - _HONOURED - _WITHOUT_EFFECT - neutral.keys():
+        _require_supported(name, body[name], template_args)
+    messages, options = body.get("messages"), body.get("stream_options")
+    if not (isinstance(messages, list) and messages):
+        raise ApiError("messages must be a list of one message or more.", param="messages")
+    single_call = None if body.get("parallel_tool_calls", True) else 1
+    return ChatRequest(
+        messages=[_read_message(message, index) for index, message in enumerate(messages)],
+        tools=_read_tools(body.get("tools", [])),
+        most_tool_calls=0 if body.get("tool_choice") == "none" else single_call,
+        max_tokens=_read_limit(body),
+        stop=_read_stop(body.get("stop", [])),
+        is_streamed=bool(body.get("stream")),
+        streams_usage=isinstance(options, dict) and bool(options.get("include_usage")),
+        overridden=[name for name, value in neutral.items() if body.get(name, value) != value],
+    )
+
+
+def completion(name: str, message: Message, finish_reason: str, prompt_tokens: int, reply_tokens: int) -> Json:
+    reply: Json = {"role": "assistant", "content": message.content or (None if message.tool_calls else "")}
+    if message.reasoning:
+        reply["reasoning_content"] = message.reasoning
+    if message.tool_calls:
+        reply["tool_calls"] = as_tool_calls(message)
+    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": reply_tokens}
+    return {
+        "id": name,
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": MODEL_NAME,
+        "choices": [{"index": 0, "message": reply, "finish_reason": finish_reason, "logprobs": None}],
+        "usage": usage | {"total_tokens": prompt_tokens + reply_tokens},
+    }
+
+
+def as_tool_calls(message: Message) -> list[Json]:
+    return [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        for call_id, name, arguments in message.tool_calls
+    ]
+
+
+def chunks(whole: Json, with_usage: bool) -> Iterator[Json]:
+    """A finished completion as the events of a stream."""
+    (choice,), head = whole["choices"], {name: whole[name] for name in ("id", "created", "model")}
+    head["object"], message = "chat.completion.chunk", choice["message"]
+    deltas: list[Json] = [{"role": "assistant", "content": ""}]
+    deltas += [{name: message[name]} for name in ("reasoning_content", "content") if message.get(name)]
+    deltas += [{"tool_calls": [call | {"index": index}]} for index, call in enumerate(message.get("tool_calls", []))]
+    for delta in deltas:
+        yield head | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield head | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]}
+    if with_usage:
+        yield head | {"choices": [], "usage": whole["usage"]}
+
+
+def _require_supported(name: str, value: Any, template_args: Json) -> None:
+    if name == "chat_template_kwargs":
+        if not (isinstance(value, dict) and value.items() <= template_args.items()):
+            reason = "must agree with the run's data.template_args: set the chat template's variables there"
+            raise ApiError(f"{name} {reason}.", "unsupported_value", name)
+    elif name not in _RESTRICTED:
+        raise ApiError(f"The parameter {name!r:.100} is not supported.", "unsupported_parameter", name[:100])
+    elif value not in _RESTRICTED[name][0]:
+        raise ApiError(f"{name} {_RESTRICTED[name][1]}.", "unsupported_value", name)
+
+
+def _read_message(message: Any, index: int) -> Message:
+    try:
+        role, content, calls = _ROLES[message["role"]], message.get("content"), message.get("tool_calls")
+        if message.get("audio") or message.get("function_call"):
+            raise ApiError(
+                f"messages[{index}] has audio or a function_call, which are not supported.", param="messages"
+            )
+        return Message(
+            role=role,
+            content=content if isinstance(content, str) else _text_of([] if content is None else content, index),
+            name=_text(message.get("name")),
+            tool_call_id=_text(message.get("tool_call_id")),
+            reasoning=_text(message.get("reasoning_content") or message.get("reasoning")),
+            tool_calls=tuple(map(_read_tool_call, calls)) if calls else (),
+        )
+    except (KeyError, TypeError, AttributeError):
+        form = f"one of the roles {', '.join(_ROLES)}, text as its content, and a function in each of its tool_calls"
+        raise ApiError(f"messages[{index}] must be an object with {form}.", param="messages") from None
+
+
+def _text(value: Any) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError
+    return value
+
+
+def _text_of(parts: list[Json], index: int) -> str:
+    for part in parts:
+        if part["type"] != "text":
+            message = f"messages[{index}] has a part of the type {part['type']!r:.100}, but the model reads only text."
+            raise ApiError(message, "unsupported_value", "messages")
+    return "\n".join(part["text"] for part in parts)
+
+
+def _read_tool_call(call: Json) -> tuple[str, str, str]:
+    name, arguments = _text(call["function"]["name"]), call["function"].get("arguments", "")
+    return _text(call.get("id")) or "", name or "", arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+def _read_tools(tools: Any) -> list[Json]:
+    def is_a_function(tool: Any) -> bool:
+        match tool:
+            case {"type": "function", "function": {"name": str(name)}}:
+                return bool(name)
+        return False
+
+    if not (isinstance(tools, list) and all(map(is_a_function, tools))):
+        raise ApiError('Each tool must be {"type": "function", "function": {"name": ...}}.', param="tools")
+    return tools
+
+
+def _read_limit(body: Json) -> int | None:
+    limit = body.get("max_completion_tokens", body.get("max_tokens"))
+    if limit is not None and not (type(limit) is int and limit > 0):
+        raise ApiError("The limit on a reply's tokens must be a whole number of at least 1.", param="max_tokens")
+    return limit
+
+
+def _read_stop(stop: Any) -> tuple[str, ...]:
+    strings = stop if isinstance(stop, list) else [stop]
+    are_texts = all(isinstance(each, str) and len(each) <= _MAX_STOP_CHARACTERS for each in strings)
+    if len(strings) > _MAX_STOP_STRINGS or not are_texts:
+        limits = f"at most {_MAX_STOP_STRINGS} strings of up to {_MAX_STOP_CHARACTERS} characters"
+        raise ApiError(f"stop must be {limits}.", param="stop")
+    return tuple(each.encode(errors="replace").decode() for each in strings if each)

@@ -1,0 +1,75 @@
+"""An agent's process. It plays one episode at a time, so its code may block, and may keep the key in a global."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import chdir
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_easyppo.cluster.descendants import adopt_orphans, own_children
+from megatron_easyppo.cluster.nodes import LOOPBACK
+from megatron_easyppo.data.conversation import Problem
+from megatron_easyppo.tasks.agent_session import Address, AgentSession
+from megatron_easyppo.tasks.failures import Failure
+from megatron_easyppo.tasks.scores import Score
+
+ENDING = signal.SIGINT  # it cancels the episode's `run`, whose `finally` blocks can then release what it holds
+
+type Run = Callable[[Problem, AgentSession], Coroutine[Any, Any, Any]]
+
+
+@dataclass(frozen=True)
+class Played:
+    result: Score | Failure | None
+    has_left_processes: bool
+
+
+class AgentRunner:
+    """It is built once the task has started, so the processes that `start` has launched may stay."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._loop = asyncio.Runner()  # it lasts, so a client that the task keeps works in every episode
+        self._task: asyncio.Task[Any] | None = None
+        self._lasting_children = own_children()
+        adopt_orphans()
+        signal.signal(ENDING, self._cancel)
+        # Clusters often set a proxy, to which clients would send the episode's requests and its key.
+        bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        if bypassed != "*":
+            os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, [bypassed, LOOPBACK]))
+
+    def play(self, problem: Problem, address: Address) -> Played:
+        """The next episode finds the working directory and the environment as this one did."""
+        variables = dict(os.environ)
+        result: Score | Failure | None
+        try:
+            with chdir("."):
+                returned = self._loop.run(self._play(problem, AgentSession(address)))
+            result = None if returned is None else Score.of(returned)
+        except BaseException as error:  # even sys.exit fails only this episode
+            result = Failure.of(error)
+        os.environ.clear()
+        os.environ.update(variables)
+        return Played(result, has_left_processes=not own_children() <= self._lasting_children)
+
+    async def _play(self, problem: Problem, session: AgentSession) -> Any:
+        self._task = asyncio.current_task()
+        try:
+            session._begin()
+            return await self._run(problem, session)
+        finally:
+            self._task = None
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.wait(others, timeout=1)
+
+    def _cancel(self, *_: Any) -> None:
+        if task := self._task:
+            loop = task.get_loop()
+            if asyncio.current_task(loop) is task:  # it may be blocking, and then would not see a cancellation
+                raise asyncio.CancelledError
+            loop.call_soon_threadsafe(task.cancel)
