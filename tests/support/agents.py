@@ -134,13 +134,21 @@ def scripted_sampler(settings, replies):
         yield lambda samples=1: event_loop.run(sampler.sample(file, samples, params, "test"))
 
 
+def make_model_with_tools(folder):
+    """Only </s> ends its turns, so a call may hold any character."""
+    tiny.make_model(folder, tied=False, max_position_embeddings=8192)
+    tiny.make_tokenizer(TEMPLATE).save_pretrained(folder)
+    transformers.GenerationConfig(eos_token_id=tiny.EOS).save_pretrained(folder)
+    return folder
+
+
 CALL = call("bash", command="echo hello", input="Help.")  # it suits mini-swe-agent's tool, and an agent as a tool
 
 
 def make_calling_model(folder):
-    """A random model with one token that spells a whole call. A fifth of its tokens are that, and a third end a turn."""
-    tiny.make_model(folder, tied=False, max_position_embeddings=8192)
+    """A random model. Many of its tokens end a turn, and many are one that spells a whole tool call."""
     tokenizer = tiny.make_tokenizer(TEMPLATE)
+    make_model_with_tools(folder)
     tokenizer.add_tokens([CALL])
     tokenizer.save_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -150,6 +158,5 @@ def make_calling_model(folder):
         model.model.norm.weight[0] = 1
         model.lm_head.weight[:, 0] = 0
         model.lm_head.weight[[tiny.EOS, tiny.TOKENS], 0] = torch.tensor([0.85, 0.78])
-    model.generation_config.eos_token_id = tiny.EOS
     model.save_pretrained(folder)
     return folder

@@ -29,8 +29,8 @@ def clip(value, lowest, highest):
     return min(max(value, lowest), highest)
 
 
-def gae(rewards, values, gamma, lambda_):
-    advantages, next_value, next_advantage = [], 0.0, 0.0
+def gae(rewards, values, gamma, lambda_, final_value=0.0):
+    advantages, next_value, next_advantage = [], final_value, 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
         next_advantage = reward + gamma * next_value - value + gamma * lambda_ * next_advantage
         next_value = value
@@ -50,20 +50,46 @@ def token_rewards(config, row):
     beta = config.actor.kl_coef if config.actor.kl_in_reward else 0
     rewards = [-beta * (old - reference) for old, reference in zip(row.old, row.reference, strict=True)]
     rewards = [penalty + own for penalty, own in zip(rewards, row.response.action_rewards, strict=True)]
-    return [*rewards[:-1], rewards[-1] + score(config, row.response) - row.response.reward]
+    rewards[row.response.final_action] += score(config, row.response) - row.response.reward
+    return rewards
+
+
+def trajectories(config, row):
+    """Each one's actions, what the episode is paid from each of them until the next, and what it is paid afterwards."""
+    timeline, paid = row.response.timeline, token_rewards(config, row)
+    for name in dict.fromkeys(name for _, name in timeline):
+        actions = [action for action, place in enumerate(timeline) if place[1] == name]
+        steps, elsewhere = [], 0.0
+        for action in sorted(range(len(paid)), key=timeline.__getitem__):
+            if timeline[action][1] != name:
+                elsewhere += paid[action]
+                continue
+            if steps:
+                steps[-1] += elsewhere
+            steps, elsewhere = [*steps, paid[action]], 0.0
+        yield actions, steps, elsewhere
+
+
+def row_gae(config, row, lambda_for_length):
+    advantages = []
+    for actions, rewards, afterwards in trajectories(config, row):
+        values = [row.values[action] for action in actions]
+        advantages += gae(rewards, values, config.advantage.gamma, lambda_for_length(len(actions)), afterwards)
+    return advantages
 
 
 def vtrace(config, row):
     """The advantages and the targets, by the IMPALA paper's recursion."""
-    options, rewards = config.advantage, token_rewards(config, row)
-    advantages, targets, next_value, next_target = [], [], 0.0, 0.0
-    for t in reversed(range(len(rewards))):
-        ratio, value = math.exp(row.old[t] - row.response.sampler_logprobs[t]), row.values[t]
-        rho, c = min(options.vtrace_caps[0], ratio), options.lambda_ * min(options.vtrace_caps[1], ratio)
-        advantages.insert(0, rho * (rewards[t] + options.gamma * next_target - value))
-        delta = rho * (rewards[t] + options.gamma * next_value - value)
-        next_target, next_value = value + delta + options.gamma * c * (next_target - next_value), value
-        targets.insert(0, next_target)
+    options, advantages, targets = config.advantage, [], []
+    for actions, rewards, afterwards in reversed(list(trajectories(config, row))):
+        next_value = next_target = afterwards
+        for t, reward in zip(reversed(actions), reversed(rewards), strict=True):
+            ratio, value = math.exp(row.old[t] - row.response.sampler_logprobs[t]), row.values[t]
+            rho, c = min(options.vtrace_caps[0], ratio), options.lambda_ * min(options.vtrace_caps[1], ratio)
+            advantages.insert(0, rho * (reward + options.gamma * next_target - value))
+            delta = rho * (reward + options.gamma * next_value - value)
+            next_target, next_value = value + delta + options.gamma * c * (next_target - next_value), value
+            targets.insert(0, next_target)
     return advantages, targets
 
 
@@ -71,9 +97,10 @@ def raw_advantages(config, row, rows):
     options, rewards = config.advantage, token_rewards(config, row)
     if options.estimator == "vtrace":
         return vtrace(config, row)[0]
-    if options.estimator in ("gae", "vapo"):
-        adaptive = max(0, 1 - 1 / (options.vapo_alpha * len(rewards)))
-        return gae(rewards, row.values, options.gamma, adaptive if options.estimator == "vapo" else options.lambda_)
+    if options.estimator == "gae":
+        return row_gae(config, row, lambda _: options.lambda_)
+    if options.estimator == "vapo":
+        return row_gae(config, row, lambda length: max(0, 1 - 1 / (options.vapo_alpha * length)))
     peers = [r for r in rows if options.estimator == "batch_centered" or r.response.group == row.response.group]
     totals = [sum(token_rewards(config, peer)) for peer in peers]
     if len(peers) == 1:
@@ -89,7 +116,7 @@ def fill_targets(config, rows):
         if options.estimator == "vtrace":
             row.returns = vtrace(config, row)[1]
         elif critic.loss:
-            errors = gae(token_rewards(config, row), row.values, options.gamma, options.lambda_)
+            errors = row_gae(config, row, lambda _: options.lambda_)
             row.returns = [error + value for error, value in zip(errors, row.values, strict=True)]
     if options.whiten:
         counted = kept(rows, actor.filter_truncated and critic.filter_truncated)

@@ -21,11 +21,22 @@ class Response:
     truncated: bool
     sampler_logprobs: list | None = None
     turn_rewards: dict = field(default_factory=dict)  # by action; `reward` includes them
+    places: list | None = None  # for an agent, each action's time in its episode and the name of its trajectory
+
+    @property
+    def timeline(self):
+        return self.places or [(action, 0) for action in range(self.actions)]
+
+    @property
+    def final_action(self):
+        return self.timeline.index(max(self.timeline))
 
     @property
     def action_rewards(self):
-        rewards = [self.turn_rewards.get(action, 0.0) for action in range(self.actions - 1)]
-        return [*rewards, self.reward - sum(rewards)]
+        rewards = [self.turn_rewards.get(action, 0.0) for action in range(self.actions)]
+        rewards[self.final_action] = 0.0
+        rewards[self.final_action] = self.reward - sum(rewards)
+        return rewards
 
     def sequence_of(self, action):
         """The actions of its segment."""
@@ -54,8 +65,17 @@ def saved_responses(lines, samples_per_prompt):
         ]
         logprobs, rewards = ([number for part in parts for number in part[key]] for key in ("logprobs", "rewards"))
         outcome = line["reward"], line["truncated"]
-        responses.append(Response(segments, group, *outcome, logprobs, dict(enumerate(rewards))))
+        responses.append(Response(segments, group, *outcome, logprobs, dict(enumerate(rewards)), _places(parts)))
     return responses
+
+
+def _places(parts):
+    places, trajectory = [], 0
+    for part in parts:
+        trajectory += not part["is_continuation"]
+        for number, length in zip(part["turn_numbers"], part["turn_lengths"], strict=True):
+            places += [((number, action), trajectory) for action in range(length)]
+    return places
 
 
 def load_policy(folder):

@@ -73,7 +73,7 @@ def http_server(answer, headers=None):
 
 
 def manual_example(folder, name):
-    """The file of that name that docs/tasks.md shows."""
-    manual = (Path(__file__).parents[2] / "docs/tasks.md").read_text()
+    """The file of that name that the manual shows."""
+    manual = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
     (folder / name).write_text(re.search(rf"```python\n(# {name},.*?)```", manual, re.DOTALL)[1])
     return folder / name

@@ -8,6 +8,7 @@ python tools/benchmark staleness
 python tools/benchmark logprobs
 python tools/benchmark overhead
 python tools/benchmark episodes
+python tools/benchmark agents
 """
 
 import argparse
@@ -51,6 +52,11 @@ def parser() -> argparse.ArgumentParser:
     overhead.add_argument("--responses", type=int, nargs="+", default=[104, 1024])
     overhead.add_argument("--tokens", type=int, default=32_768, help="of each response")
     command("episodes", "many slow judgements at once, and the decoding of vLLM's replies")
+    agents = command("agents", "the time that the endpoint adds to an agent's call")
+    agents.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer and template")
+    agents.add_argument("--episodes", type=int, default=1000, help="open at once, each in a process of its own")
+    agents.add_argument("--tokens", type=int, default=8000, help="of each episode's prompt")
+    agents.add_argument("--rate", type=float, default=100, help="calls a second, from all episodes together")
     return top
 
 
