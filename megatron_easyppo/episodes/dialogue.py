@@ -5,7 +5,7 @@ from dataclasses import replace
 from megatron_easyppo.data.conversation import Observation, Turn
 from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.episodes.session import CannotBeShown, Session, seed_from
-from megatron_easyppo.episodes.transcript import OpenSegment
+from megatron_easyppo.episodes.transcript import OpenSegment, Tokens
 from megatron_easyppo.sampling.requests import Completion
 
 
@@ -21,7 +21,7 @@ class Dialogue:
         self._index_of_last_turn = 0  # among the episode's, to which an agent's own calls may add
 
     @property
-    def context(self) -> list[int]:
+    def context(self) -> Tokens:
         """What the model is shown next."""
         return self._segment.tokens
 

@@ -9,7 +9,7 @@ from typing import Any
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.data.replies import ReplyParser
-from megatron_easyppo.episodes.transcript import Transcript
+from megatron_easyppo.episodes.transcript import Tokens, Transcript
 from megatron_easyppo.sampling.requests import Completion, Generate, Request, SamplingParams, StopRule
 
 
@@ -58,15 +58,15 @@ class Session:
         """The tokens that are left of the episode's limit."""
         return self.params.max_tokens - self.transcript.spent
 
-    def room_after(self, context: list[int]) -> int:
+    def room_after(self, context: Tokens) -> int:
         """The tokens that are left of both the episode's limit and the model's context."""
         return min(self.budget, self.policy.window - len(context))
 
     async def sample(
-        self, context: list[int], max_tokens: int, stop: tuple[str, ...], seed: int, tools: Sequence[Any] = ()
+        self, context: Tokens, max_tokens: int, stop: tuple[str, ...], seed: int, tools: Sequence[Any] = ()
     ) -> Completion:
         params = replace(self.params, max_tokens=max_tokens, stop=stop)
-        return await self._generate(Request(context, params, seed, tools))
+        return await self._generate(Request(context.tolist(), params, seed, tools))
 
     def has_stopped(self, completion: Completion, stop: tuple[str, ...]) -> bool:
         """Whether the model ended its turn, and was not cut off."""

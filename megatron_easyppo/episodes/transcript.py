@@ -1,7 +1,9 @@
 """An episode while it is played. Tokens are never made again from text, so what is trained on is what was sampled."""
 
+from array import array
 from bisect import bisect_left
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,27 +11,33 @@ from megatron_easyppo.data.conversation import Observation, Turn
 from megatron_easyppo.episodes.episode import Segment
 from megatron_easyppo.sampling.requests import Completion
 
+# Arrays, since the garbage collector would visit every number in a list, and a worker holds millions.
+type Tokens = array[int]
 
-@dataclass(eq=False)
+
 class OpenSegment:
     """It becomes part of the episode with its first action."""
 
-    tokens: list[int]  # replaced when it grows, and never changed, since a request may still hold the list
-    turns_before: int = 0  # how many of the episode's turns had ended when its first one was asked for
-    origin: "OpenSegment | None" = None  # the segment of the latest turn that its prompt repeats
-    is_continuation: bool = False  # of its origin, after a compaction
-    action_mask: list[bool] = field(init=False)
-    logprobs: list[float] = field(default_factory=list)
-    weight_versions: list[int] = field(default_factory=list)
-    rewards: dict[int, float] = field(default_factory=dict)  # by action
-    turn_lengths: list[int] = field(default_factory=list)
-    turn_numbers: list[int] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.action_mask = [False] * len(self.tokens)
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        turns_before: int = 0,
+        origin: "OpenSegment | None" = None,
+        is_continuation: bool = False,
+    ) -> None:
+        self.turns_before = turns_before  # how many of the episode's turns had ended when its first one was asked for
+        self.origin = origin  # the segment of the latest turn that its prompt repeats
+        self.is_continuation = is_continuation  # of its origin, after a compaction
+        self.tokens = array("i", prompt)
+        self.action_mask = bytearray(len(prompt))
+        self.logprobs = array("d")
+        self.weight_versions = array("i")
+        self.rewards: dict[int, float] = {}  # by action
+        self.turn_lengths: list[int] = []
+        self.turn_numbers: list[int] = []
 
     def end_at_the_last_action(self) -> None:
-        end = len(self.action_mask) - self.action_mask[::-1].index(True)
+        end = self.action_mask.rindex(True) + 1
         self.tokens, self.action_mask = self.tokens[:end], self.action_mask[:end]
 
     def closed(self, parent: int | None) -> Segment:
@@ -37,7 +45,7 @@ class OpenSegment:
         rewards[list(self.rewards)] = list(self.rewards.values())
         return Segment(
             tokens=np.array(self.tokens, np.int32),
-            action_mask=np.array(self.action_mask),
+            action_mask=np.array(self.action_mask, bool),
             rewards=rewards,
             logprobs=np.array(self.logprobs),
             weight_versions=np.array(self.weight_versions, np.int32),
@@ -71,8 +79,8 @@ class Transcript:
             follows = segment.origin if segment.is_continuation else None
             self._segments.insert(self._segments.index(follows) + 1 if follows else len(self._segments), segment)
         self._extend(segment, completion.tokens, text, are_actions=True)
-        segment.logprobs += completion.logprobs
-        segment.weight_versions += completion.weight_versions
+        segment.logprobs.extend(completion.logprobs)
+        segment.weight_versions.extend(completion.weight_versions)
         segment.turn_lengths.append(len(completion.tokens))
         segment.turn_numbers.append(self.turns_ended)
         self.turns_ended += 1
@@ -80,11 +88,11 @@ class Transcript:
             segment.rewards[0] = self._early_reward
         self._latest = segment
 
-    def add_observation(self, segment: OpenSegment, tokens: list[int], text: str) -> None:
+    def add_observation(self, segment: OpenSegment, tokens: Sequence[int], text: str) -> None:
         self._extend(segment, tokens, text, are_actions=False)
         self.observation_tokens += len(tokens)
 
-    def leave_out_observation(self, tokens: list[int]) -> None:
+    def leave_out_observation(self, tokens: Sequence[int]) -> None:
         """It is not shown, as it would reach the length limit, which thereby ends the episode."""
         self.observation_tokens += len(tokens)
 
@@ -104,9 +112,9 @@ class Transcript:
         may_wait = [segment for segment in self._segments if len(segment.turn_numbers) > 1]
         return [segment.closed(places.get(_parent(segment, may_wait))) for segment in self._segments]
 
-    def _extend(self, segment: OpenSegment, tokens: list[int], text: str, are_actions: bool) -> None:
-        segment.tokens = segment.tokens + tokens
-        segment.action_mask += [are_actions] * len(tokens)
+    def _extend(self, segment: OpenSegment, tokens: Sequence[int], text: str, are_actions: bool) -> None:
+        segment.tokens.extend(tokens)
+        segment.action_mask.extend([are_actions] * len(tokens))
         self.text += text
         self.spent += len(tokens)
 

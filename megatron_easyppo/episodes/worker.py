@@ -4,6 +4,7 @@ It runs none of the user's code, which could hang or crash and take hours of sam
 """
 
 import asyncio
+import gc
 import socket
 from functools import cache, cached_property, partial
 
@@ -118,6 +119,7 @@ class _Worker:
 
 def main() -> None:
     connection, settings = parent_connection()
+    gc.freeze()  # or each full collection would hold up all episodes, to go through the libraries' objects
     asyncio.run(_Worker(settings).serve(connection))
 
 

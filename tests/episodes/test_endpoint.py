@@ -270,10 +270,10 @@ REFUSED = [
     ({"logprobs": True}, 400, "not served"),
     ({"max_tokens": 0}, 400, "at least 1"),
     ({"stop": ["a"] * 65}, 400, "at most 64"),
-    ({"messages": []}, 400, "one message or more"),
-    ({"messages": [user("Hi"), {"role": "narrator", "content": "?"}]}, 400, r"messages\[1\] must"),
-    ({"messages": [{"role": "user", "content": 5}]}, 400, r"messages\[0\] must"),
-    ({"messages": ["Hi"]}, 400, r"messages\[0\] must"),
+    ({"messages": []}, 400, "length >= 1"),
+    ({"messages": [user("Hi"), {"role": "narrator", "content": "?"}]}, 400, r"narrator.*\[1\]\.role"),
+    ({"messages": [{"role": "user", "content": 5}]}, 400, r"\[0\]\.content"),
+    ({"messages": ["Hi"]}, 400, "Expected `object`"),
     ({"tools": [{"type": "web_search"}]}, 400, "Each tool must"),
     ({"model": "a-judge"}, 404, "session.model"),
     ({"messages": [user("x" * 2**24)]}, 413, "at most 16 MiB"),
@@ -289,7 +289,7 @@ def test_what_cannot_be_honoured_is_refused_in_the_apis_own_form():
             assert (refusal.value.status_code, refusal.value.type) == (status, "invalid_request_error")
         with pytest.raises(openai.NotFoundError, match="use the chat completions API"):
             await client.responses.create(model=session.model, input="Hi")
-        for body in (b"[" * 100_000, b"\xff", b"[]"):
+        for body in (b'{"tools":' + b"[" * 100_000, b"\xff", b"[]"):
             headers = {"Authorization": f"Bearer {session.api_key}"}
             async with aiohttp.request("POST", f"{session.base_url}/chat/completions", data=body, headers=headers) as r:
                 assert (r.status, (await r.json())["error"]["code"]) == (400, "invalid_json")

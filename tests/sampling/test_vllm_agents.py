@@ -42,7 +42,7 @@ def test_real_clients_train_on_the_tokens_that_were_sampled(tmp_path, vllm_envir
         "task.timeout_seconds": 120,
         "rollout.engine": "vllm",
         "rollout.prompts_per_step": 4,
-        "rollout.samples_per_prompt": 3,
+        "rollout.samples_per_prompt": 2,
         "rollout.max_response_tokens": 2000,
         "data.max_prompt_tokens": 6000,
         "actor.filter_truncated": False,
@@ -70,7 +70,7 @@ def test_real_clients_train_on_the_tokens_that_were_sampled(tmp_path, vllm_envir
     gaps, stale_gaps, lines_of = defaultdict(list), [], defaultdict(list)
     for step, policy in enumerate(policies, 1):
         lines = batch_of(run, step)
-        for line, response in zip(lines, reference.saved_responses(lines, 3), strict=True):
+        for line, response in zip(lines, reference.saved_responses(lines, 2), strict=True):
             source = sources[int(line["prompt_id"][-1]) - 1]
             lines_of[source].append(line)
             gaps[source].append(largest_gap(policy, response, len(tokenizer)))

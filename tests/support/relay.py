@@ -31,7 +31,9 @@ async def agent(client, model, tool, use_tool):
         message = reply.choices[0].message
         if not (may_call and message.tool_calls and message.tool_calls[0].function.name == tool):
             return message.content or ""
-        messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": await use_tool()}]
+        # A call's id follows from the run's seed, so the run repeats.
+        result = await use_tool(random.Random(message.tool_calls[0].id))
+        messages += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": result}]
 
 
 class Relay(Task):
@@ -41,21 +43,21 @@ class Relay(Task):
     async def run(self, problem, session):
         client = self.client.with_options(base_url=session.base_url, api_key=session.api_key)
 
-        async def look():
-            return self.cue_for(problem)
+        async def look(rng):
+            return self.cue_for(problem, rng)
 
-        async def delegate():
+        async def delegate(rng):
             answer = await agent(client, session.model, "look", look)
-            return answer.upper() if answer in ANSWERS else random.choice(CUES)
+            return answer.upper() if answer in ANSWERS else rng.choice(CUES)
 
         return float(await agent(client, session.model, "delegate", delegate) == problem.answer)
 
-    def cue_for(self, problem):
+    def cue_for(self, problem, rng):
         return problem.answer.upper()
 
 
 class BlindRelay(Relay):
     """The control. Its tool's cue says nothing about the secret."""
 
-    def cue_for(self, problem):
-        return random.choice(CUES)
+    def cue_for(self, problem, rng):
+        return rng.choice(CUES)

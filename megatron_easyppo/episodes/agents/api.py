@@ -1,10 +1,11 @@
 """OpenAI's chat completions API: what a request asks for, and the form of a reply and of an error."""
 
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from megatron_easyppo.tasks.agent_session import MODEL_NAME
 
@@ -12,8 +13,7 @@ type Json = dict[str, Any]
 
 _MAX_STOP_STRINGS = 64
 _MAX_STOP_CHARACTERS = 256
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_HONOURED = {"model", "messages", "tools", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
+_HONOURED = {"model", "tools", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options"}
 _WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
 _WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 # The run's own values replace these. Each is listed with the value that would change nothing.
@@ -46,14 +46,46 @@ def context_is_full(window: int, tokens: str) -> ApiError:
     return ApiError(f"{message} Shorten them, so that a reply fits.", "context_length_exceeded", "messages")
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
-    role: str
-    content: str
+# Every request repeats its whole conversation, so its messages are decoded and hashed without any Python code.
+class Part(msgspec.Struct, frozen=True, gc=False):
+    type: str
+    text: str = ""
+
+
+class Function(msgspec.Struct, frozen=True, gc=False):
+    name: str
+    arguments: str = ""  # as JSON
+
+
+class FunctionCall(msgspec.Struct, frozen=True, gc=False):
+    function: Function
+    id: str | None = None
+    type: Literal["function"] = "function"
+
+
+class Message(msgspec.Struct, frozen=True, gc=False):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | tuple[Part, ...] | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    reasoning: str | None = None
-    tool_calls: tuple[tuple[str, str, str], ...] = ()  # each one's id, its tool's name, and its arguments as JSON
+    tool_calls: tuple[FunctionCall, ...] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for the same
+    audio: None = None  # these two are named only so that a value is refused
+    function_call: None = None
+
+    @property
+    def text(self) -> str:
+        if not isinstance(self.content, tuple):
+            return self.content or ""
+        if other := next((part.type for part in self.content if part.type != "text"), None):
+            message = f"A message has a part of the type {other!r:.100}, but the model reads only text."
+            raise ApiError(message, "unsupported_value", "messages")
+        return "\n".join(part.text for part in self.content)
+
+
+_PARAMETERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_MESSAGES = msgspec.json.Decoder(Annotated[list[Message], msgspec.Meta(min_length=1)])
 
 
 @dataclass(frozen=True)
@@ -71,21 +103,25 @@ class ChatRequest:
 def read_request(data: bytes, sampling: Json, template_args: Json) -> ChatRequest:
     """`sampling` has the run's temperature and top_p."""
     try:
-        body = {name: value for name, value in json.loads(data).items() if value is not None}
-    except (ValueError, AttributeError, RecursionError):
-        raise ApiError("The request must be a JSON object.", "invalid_json") from None
+        encoded = _PARAMETERS.decode(data)
+        body = {name: msgspec.json.decode(value) for name, value in encoded.items() if name != "messages"}
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"The request must be a JSON object: {error}", "invalid_json") from None
+    try:
+        messages = _MESSAGES.decode(encoded.get("messages", b"[]"))
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"The messages are not valid: {error!s:.300}", param="messages") from None
+    body = {name: value for name, value in body.items() if value is not None}
     if body.get("model") != MODEL_NAME:
         message = f"The model {body.get('model')!r:.100} does not exist here. Use session.model, which is {MODEL_NAME}."
         raise ApiError(message, "model_not_found", "model", status=404)
     neutral = _OVERRIDDEN | sampling
     for name in body.keys() - _HONOURED - _WITHOUT_EFFECT - neutral.keys():
         _require_supported(name, body[name], template_args)
-    messages, options = body.get("messages"), body.get("stream_options")
-    if not (isinstance(messages, list) and messages):
-        raise ApiError("messages must be a list of one message or more.", param="messages")
+    options = body.get("stream_options")
     single_call = None if body.get("parallel_tool_calls", True) else 1
     return ChatRequest(
-        messages=[_read_message(message, index) for index, message in enumerate(messages)],
+        messages=messages,
         tools=_read_tools(body.get("tools", [])),
         most_tool_calls=0 if body.get("tool_choice") == "none" else single_call,
         max_tokens=_read_limit(body),
@@ -98,10 +134,10 @@ def read_request(data: bytes, sampling: Json, template_args: Json) -> ChatReques
 
 def completion(name: str, message: Message, finish_reason: str, prompt_tokens: int, reply_tokens: int) -> Json:
     reply: Json = {"role": "assistant", "content": message.content or (None if message.tool_calls else "")}
-    if message.reasoning:
-        reply["reasoning_content"] = message.reasoning
+    if message.reasoning_content:
+        reply["reasoning_content"] = message.reasoning_content
     if message.tool_calls:
-        reply["tool_calls"] = as_tool_calls(message)
+        reply["tool_calls"] = msgspec.to_builtins(message.tool_calls)
     usage = {"prompt_tokens": prompt_tokens, "completion_tokens": reply_tokens}
     return {
         "id": name,
@@ -111,13 +147,6 @@ def completion(name: str, message: Message, finish_reason: str, prompt_tokens: i
         "choices": [{"index": 0, "message": reply, "finish_reason": finish_reason, "logprobs": None}],
         "usage": usage | {"total_tokens": prompt_tokens + reply_tokens},
     }
-
-
-def as_tool_calls(message: Message) -> list[Json]:
-    return [
-        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        for call_id, name, arguments in message.tool_calls
-    ]
 
 
 def chunks(whole: Json, with_usage: bool) -> Iterator[Json]:
@@ -145,45 +174,6 @@ def _require_supported(name: str, value: Any, template_args: Json) -> None:
         raise ApiError(f"{name} {_RESTRICTED[name][1]}.", "unsupported_value", name)
 
 
-def _read_message(message: Any, index: int) -> Message:
-    try:
-        role, content, calls = _ROLES[message["role"]], message.get("content"), message.get("tool_calls")
-        if message.get("audio") or message.get("function_call"):
-            raise ApiError(
-                f"messages[{index}] has audio or a function_call, which are not supported.", param="messages"
-            )
-        return Message(
-            role=role,
-            content=content if isinstance(content, str) else _text_of([] if content is None else content, index),
-            name=_text(message.get("name")),
-            tool_call_id=_text(message.get("tool_call_id")),
-            reasoning=_text(message.get("reasoning_content") or message.get("reasoning")),
-            tool_calls=tuple(map(_read_tool_call, calls)) if calls else (),
-        )
-    except (KeyError, TypeError, AttributeError):
-        form = f"one of the roles {', '.join(_ROLES)}, text as its content, and a function in each of its tool_calls"
-        raise ApiError(f"messages[{index}] must be an object with {form}.", param="messages") from None
-
-
-def _text(value: Any) -> str | None:
-    if not isinstance(value, str | None):
-        raise TypeError
-    return value
-
-
-def _text_of(parts: list[Json], index: int) -> str:
-    for part in parts:
-        if part["type"] != "text":
-            message = f"messages[{index}] has a part of the type {part['type']!r:.100}, but the model reads only text."
-            raise ApiError(message, "unsupported_value", "messages")
-    return "\n".join(part["text"] for part in parts)
-
-
-def _read_tool_call(call: Json) -> tuple[str, str, str]:
-    name, arguments = _text(call["function"]["name"]), call["function"].get("arguments", "")
-    return _text(call.get("id")) or "", name or "", arguments if isinstance(arguments, str) else json.dumps(arguments)
-
-
 def _read_tools(tools: Any) -> list[Json]:
     def is_a_function(tool: Any) -> bool:
         match tool:
@@ -209,4 +199,4 @@ def _read_stop(stop: Any) -> tuple[str, ...]:
     if len(strings) > _MAX_STOP_STRINGS or not are_texts:
         limits = f"at most {_MAX_STOP_STRINGS} strings of up to {_MAX_STOP_CHARACTERS} characters"
         raise ApiError(f"stop must be {limits}.", param="stop")
-    return tuple(each.encode(errors="replace").decode() for each in strings if each)
+    return tuple(filter(None, strings))

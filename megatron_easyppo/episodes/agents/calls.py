@@ -4,13 +4,23 @@ import asyncio
 import json
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import xxhash
+from msgspec.structs import replace
 
 from megatron_easyppo.data.conversation import ToolCall, Turn
 from megatron_easyppo.data.replies import NO_TOOL_CALLS, Reply
-from megatron_easyppo.episodes.agents.api import ApiError, ChatRequest, Json, Message, completion, read_request
+from megatron_easyppo.episodes.agents.api import (
+    ApiError,
+    ChatRequest,
+    Function,
+    FunctionCall,
+    Json,
+    Message,
+    completion,
+    read_request,
+)
 from megatron_easyppo.episodes.agents.countdown import Countdown
 from megatron_easyppo.episodes.agents.history import Context, History, SampledTurn
 from megatron_easyppo.episodes.session import Session, seed_from
@@ -112,7 +122,7 @@ class AgentCalls:
             *filter(None, (request.max_tokens, config.max_turn_tokens)),
         )
         # The seed follows from what the model is shown, and not from the order in which overlapping calls arrive.
-        digest = hash(tuple(context.tokens))
+        digest = xxhash.xxh3_64_intdigest(context.tokens)
         seed = seed_from(session.seed, digest, self._samples_of[digest])
         self._samples_of[digest] += 1
         task = asyncio.create_task(self._sample(request, context, max_tokens, seed))
@@ -130,7 +140,7 @@ class AgentCalls:
     def _room_in_the_budget(self, context: Context) -> int:
         """How many tokens the turn may have, once those that the call adds to a segment are counted."""
         segment = context.extended_segment()
-        added = context.tokens[len(segment.tokens) :] if segment else []
+        added = context.tokens[len(segment.tokens) :] if segment else ()
         if len(added) >= self._session.budget:
             self._session.transcript.leave_out_observation([] if self.limit_reached else added)
             self._reach_limit(f"rollout.max_response_tokens ({self._session.params.max_tokens})")
@@ -169,7 +179,7 @@ class AgentCalls:
         message = _message_of(reply, has_stopped, request.most_tool_calls, sample.seed)
         index = transcript.add_turn(segment, sampled, Turn(text, None, reply.tool_calls))
 
-        other_forms = [replace(message, content=message.content + stop), Message("assistant", visible)]
+        other_forms = [replace(message, content=message.text + stop), Message("assistant", visible)]
         other_forms += [replace(message, content="")] if message.tool_calls else []
         turn = SampledTurn(message, segment, len(context.tokens), len(segment.tokens), index)
         self._history.remember(context, turn, other_forms)
@@ -190,11 +200,13 @@ def _message_of(reply: Reply, has_stopped: bool, most_calls: int | None, seed: i
 
     The harness then tells the model. One that was cut off, or that names no tool, stays in the content.
     """
-    content, calls = reply.content, [(call.name, _arguments_of(call)) for call in reply.tool_calls]
+    content, calls = reply.content, [Function(call.name, _arguments_of(call)) for call in reply.tool_calls]
     if malformed := next((call for call in reply.tool_calls if call.error), None):
-        content, calls = ("", [(malformed.name, content)]) if malformed.name and has_stopped else (content, [])
-    with_ids = tuple((f"call_{seed_from(seed, place):x}", *call) for place, call in enumerate(calls[:most_calls]))
-    return Message("assistant", content, reasoning=reply.reasoning or None, tool_calls=with_ids)
+        content, calls = ("", [Function(malformed.name, content)]) if malformed.name and has_stopped else (content, [])
+    with_ids = tuple(
+        FunctionCall(call, f"call_{seed_from(seed, place):x}") for place, call in enumerate(calls[:most_calls])
+    )
+    return Message("assistant", content, reasoning_content=reply.reasoning or None, tool_calls=with_ids)
 
 
 def _arguments_of(call: ToolCall) -> str:

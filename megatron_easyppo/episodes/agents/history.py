@@ -4,15 +4,18 @@ Only what follows the last turn of a known conversation is rendered and tokenise
 """
 
 import json
+from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+
+import msgspec
 
 from megatron_easyppo.data.conversation import Observation
-from megatron_easyppo.episodes.agents.api import ApiError, Json, Message, as_tool_calls, context_is_full
+from megatron_easyppo.episodes.agents.api import ApiError, Json, Message, context_is_full
 from megatron_easyppo.episodes.session import PolicyFormat
-from megatron_easyppo.episodes.transcript import OpenSegment
+from megatron_easyppo.episodes.transcript import OpenSegment, Tokens
 
 # Real text is hardly ever sparser than this, so tokenising so much of a huge message is enough to refuse it.
 _CHARACTERS_PER_TOKEN = 16
@@ -32,7 +35,7 @@ class SampledTurn:
 class Context:
     """What a call shows the model."""
 
-    tokens: list[int]
+    tokens: Tokens
     conversation: int  # a hash of the tools and the messages
     last_turn: SampledTurn | None  # the latest of the model's turns that it repeats
     observation: Observation | None  # the messages that follow that turn
@@ -52,7 +55,7 @@ class History:
         self._policy = policy
         self._by_conversation: dict[int, list[SampledTurn]] = defaultdict(list)  # by the hash up to and with each
         self._by_identity: dict[Hashable, list[SampledTurn]] = defaultdict(list)
-        self._identity = lru_cache(maxsize=None)(_identity)
+        self._identity = cache(_identity)
 
     def remember(self, context: Context, turn: SampledTurn, other_forms: Iterable[Message]) -> None:
         """An agent may send the turn back as its message, or in one of the `other_forms`."""
@@ -70,7 +73,7 @@ class History:
                 known, same_conversation = count, self._by_conversation[conversation]
 
         last_turn = _likeliest(same_conversation, messages[known - 1]) if same_conversation else None
-        tokens = last_turn.segment.tokens[: last_turn.end] if last_turn else []
+        tokens = last_turn.segment.tokens[: last_turn.end] if last_turn else array("i")
         pending: list[Message] = []
         for message in messages[known:]:
             # A rewritten history may still hold some of the model's turns. No conversation begins with one.
@@ -86,20 +89,20 @@ class History:
         if not last_turn:
             return Context(tokens, conversation, None, None)
         last_turn.uses += 1
-        text = "\n".join(message.content for message in pending)
-        return Context(tokens, conversation, last_turn, Observation(text, pending[-1].role) if pending else None)
+        text = "\n".join(message.text for message in pending)
+        return Context(tokens, conversation, last_turn, Observation(text, _role_of(pending[-1])) if pending else None)
 
-    def _append(self, tokens: list[int], messages: list[Message], tools: list[Json]) -> None:
+    def _append(self, tokens: Tokens, messages: list[Message], tools: list[Json]) -> None:
         """Add the messages and the beginning of the next turn to `tokens`, which are empty or end with a turn."""
         chat, window = self._policy.chat, self._policy.window
+        shown = [self._for_the_template(message) for message in messages]
         try:
-            shown = [self._for_the_template(message) for message in messages]
             text = chat.render_after_a_turn(shown) if tokens else chat.render(shown, tools)
             enough = _CHARACTERS_PER_TOKEN * window
             is_huge = len(text) > enough and len(chat.encode_prompts([text[:enough]])[0]) > window
             if not is_huge:
                 added = chat.encode_after_a_turn(text, tokens[-1]) if tokens else _encode_opening(self._policy, text)
-                tokens += self._policy.checked(added)
+                tokens.extend(self._policy.checked(added))
         except Exception as error:  # a chat template can raise anything
             raise ApiError(f"The messages cannot be shown to the model: {error}", param="messages") from None
         if is_huge or len(tokens) >= window:
@@ -108,15 +111,16 @@ class History:
             raise ApiError("The messages have no tokens.", param="messages")
 
     def _for_the_template(self, message: Message) -> Json:
-        plain = self._policy.chat.as_plain_text
+        plain, role = self._policy.chat.as_plain_text, _role_of(message)
+        reasoning = message.reasoning_content or message.reasoning
         return {
-            "role": message.role,
+            "role": role,
             # A system message is the user's own text, and may mention any tag.
-            "content": message.content if message.role == "system" else plain(message.content),
+            "content": message.text if role == "system" else plain(message.text),
             "name": message.name,
             "tool_call_id": message.tool_call_id,
-            "reasoning_content": message.reasoning and plain(message.reasoning),
-            "tool_calls": as_tool_calls(message),
+            "reasoning_content": reasoning and plain(reasoning),
+            "tool_calls": msgspec.to_builtins(message.tool_calls),
         }
 
 
@@ -126,10 +130,14 @@ def _encode_opening(policy: PolicyFormat, text: str) -> list[int]:
     return policy.chat.encode_prompts([text])[0]
 
 
+def _role_of(message: Message) -> str:
+    return "system" if message.role == "developer" else message.role
+
+
 def _identity(message: Message) -> Hashable:
     """What stays the same when a harness drops a turn's reasoning, or writes its calls' JSON in another way."""
-    calls = tuple((name, _canonical(arguments)) for _, name, arguments in message.tool_calls)
-    return message.content.rpartition("</think>")[2].strip(), calls
+    calls = tuple((call.function.name, _canonical(call.function.arguments)) for call in message.tool_calls or ())
+    return message.text.rpartition("</think>")[2].strip(), calls
 
 
 def _canonical(arguments: str) -> str:
@@ -141,11 +149,12 @@ def _canonical(arguments: str) -> str:
 
 def _likeliest(turns: list[SampledTurn], message: Message) -> SampledTurn:
     """Of turns with the same identity, the one whose ids or reasoning the message has, or else the least used."""
+    ids = {call.id for call in message.tool_calls or ()}
+    reasoning = message.reasoning_content or message.reasoning or message.text
 
     def evidence(turn: SampledTurn) -> tuple[bool, bool, int]:
         own = turn.message
-        has_the_ids = bool(own.tool_calls) and own.tool_calls[0][0] in (call[0] for call in message.tool_calls)
-        has_the_reasoning = bool(own.reasoning) and str(own.reasoning) in (message.reasoning or message.content)
-        return has_the_ids, has_the_reasoning, -turn.uses
+        has_the_ids = any(call.id in ids for call in own.tool_calls or ())
+        return has_the_ids, own.reasoning_content is not None and own.reasoning_content in reasoning, -turn.uses
 
     return max(turns, key=evidence)
