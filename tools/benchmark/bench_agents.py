@@ -1,4 +1,4 @@
-"""What the endpoint adds to an agent's call. The worker and the agents are real, and the server answers at once.
+"""What the endpoint adds to an agent's call. The workers and the agents are real, and the server answers at once.
 
 The same agents also send the same number of tokens straight to that server, and the difference is what we add.
 """
@@ -50,7 +50,7 @@ def main(options: argparse.Namespace) -> None:
     port = listener.getsockname()[1]
 
     def play(episodes: int, **arguments: Any) -> list[Episode]:
-        return _play(options.output, model, port, episodes, arguments | {"port": port})
+        return _play(options.output, model, port, episodes, arguments | {"server": f"{LOOPBACK}:{port}"})
 
     crowd = play(options.episodes, tokens=options.tokens, turns=10, pause=options.episodes / options.rate)
     figures = _call_figures(crowd)
@@ -90,7 +90,6 @@ def _play(folder: Path, model: ModelFolder, port: int, count: int, arguments: di
         "data.max_prompt_tokens": _POSITIONS // 4,
         "task.name": f"{Path(__file__).with_name('timed_agent.py')}:Timed",
         "task.args": json.dumps(arguments | {"episodes": count}),
-        "task.workers": 1,
         "task.concurrency": count,
         "task.max_calls": arguments["turns"] + 1,
         "rollout.max_response_tokens": _POSITIONS // 2,
@@ -107,7 +106,7 @@ def _play(folder: Path, model: ModelFolder, port: int, count: int, arguments: di
     with open_workers(config, model, prompts, servers=1) as workers:
         sampler = EpisodeSampler(config, prompts.tasks, stand_in, workers, stand_in)
         params = SamplingParams(config.rollout.max_response_tokens, 1.0)
-        episodes = event_loop.run(sampler.sample(prompts.training_slice(0, 1), count, params, "benchmark"))
+        episodes = event_loop.run(sampler.sample(prompts.training_slice(0, count), 1, params, "benchmark"))
     if faulty := [each for each in episodes if each.error or each.truncated or len(each.segments) != 1]:
         raise RunError(f"{len(faulty)} episodes are not one whole segment: {faulty[0].error}")
     return episodes

@@ -1,9 +1,8 @@
-"""An agent that times its own calls. It uses the standard library's client, whose own cost is small."""
+"""An agent that times its own calls. It uses the standard library's cheap client, and keeps its connections open."""
 
 import json
 import random
 import time
-from contextlib import closing
 from http.client import HTTPConnection
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,18 +18,19 @@ _WORDS = ("the", "file", "test", "error", "line", "value", "of", "and", "return"
 
 class Timed(Task):
     async def run(self, problem: Problem, session: AgentSession) -> dict[str, float]:
-        port, turns, pause = self.args["port"], self.args["turns"], self.args["pause"]
+        turns, pause = self.args["turns"], self.args["pause"]
+        endpoint, server = HTTPConnection(urlsplit(session.base_url).netloc), HTTPConnection(self.args["server"])
         messages = [{"role": "user", "content": _text(self.args["tokens"])}]
         opened = time.monotonic()
 
         def chat() -> tuple[float, int]:
             body = {"model": session.model, "messages": messages}
-            seconds, reply = _timed(urlsplit(session.base_url).port, "/v1/chat/completions", body, session.api_key)
+            seconds, reply = _timed(endpoint, "/v1/chat/completions", body, session.api_key)
             messages.extend([reply["choices"][0]["message"], {"role": "user", "content": _text(_OBSERVATION_TOKENS)}])
             return seconds, reply["usage"]["prompt_tokens"]
 
         def meet() -> None:
-            _timed(port, f"/meet/{self.args['episodes']}", None)
+            _timed(server, f"/meet/{self.args['episodes']}", None)
 
         first, _ = chat()
         meet()
@@ -40,7 +40,7 @@ class Timed(Task):
             seconds, tokens = chat()
             time.sleep(random.uniform(0, pause))
             ours += seconds
-            direct += _timed(port, "/inference/v1/generate", {"token_ids": [12345] * tokens})[0]
+            direct += _timed(server, "/inference/v1/generate", {"token_ids": [12345] * tokens})[0]
         meet()
         measured = {"first": first, "ours": ours / turns, "direct": direct / turns, "opened": opened}
         return measured | {"score": 0, "closed": time.monotonic(), "memory": psutil.Process().memory_full_info().uss}
@@ -50,11 +50,10 @@ def _text(tokens: int) -> str:
     return " ".join(random.choices(_WORDS, k=tokens))
 
 
-def _timed(port: int | None, route: str, body: Any, key: str = "") -> tuple[float, Any]:
+def _timed(connection: HTTPConnection, route: str, body: Any, key: str = "") -> tuple[float, Any]:
     """The client's own writing and reading of JSON is left out."""
     data = json.dumps(body).encode()
     started = time.perf_counter()
-    with closing(HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST", route, data, {"Authorization": f"Bearer {key}"})
-        reply = connection.getresponse().read()
+    connection.request("POST", route, data, {"Authorization": f"Bearer {key}"})
+    reply = connection.getresponse().read()
     return time.perf_counter() - started, json.loads(reply)
