@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
+_MARK = "MEGATRON_EASYPPO_ANCESTOR"
 _GRACE_SECONDS = 1
 _PATIENCE_SECONDS = 10
 
@@ -46,6 +47,19 @@ def kill_tree(leader: int) -> None:
     for pid in (*_live_descendants(leader), -leader):
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
+
+
+def mark_descendants() -> None:
+    """The programs that this process starts from now on inherit a mark, by which `kill_marked` finds them."""
+    os.environ[_MARK] = str(os.getpid())
+
+
+def kill_marked(ancestor: int) -> None:
+    """For an ancestor that has crashed, so that those which have left its group are no longer its descendants."""
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get(_MARK) == str(ancestor):
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def more_are_at_work(pids: list[int], than: int) -> bool:

@@ -81,7 +81,7 @@ class ChatFormat:
         """The tokens between a turn that ended in `last_token` and the next. `request` is added whole."""
 
         def shortened(text: str) -> list[int]:
-            return self._shortened(self._encode(self._defused(_whole_characters(text))), max_tokens)
+            return self._shortened(self._encode(self._defused(whole_characters(text))), max_tokens)
 
         request_tokens = self._encode(f"\n\n{request}\n") if request else []
         if observation.role is None:
@@ -93,6 +93,13 @@ class ChatFormat:
         ]
         messages[-1]["content"] += self.tokenizer.decode(request_tokens)
         return self.encode_after_a_turn(self.render_after_a_turn(messages), last_token)
+
+    def render_before_a_turn(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> str:
+        """As `render`, for a turn that has been taken. Some templates refuse to prompt for one before any user has."""
+        if not self.has_template or any(message["role"] == "user" for message in messages):
+            return self.render(messages, tools)
+        later = [{"role": "assistant", "content": _TURN}, *as_messages("?")]
+        return self._template(messages + later, tools).partition(_TURN)[0] + (self.reply_opening and "<think>\n")
 
     def render_after_a_turn(self, messages: list[dict[str, Any]]) -> str:
         """From the end of one turn's text to the beginning of the next one's, with `messages` in between.
@@ -116,7 +123,7 @@ class ChatFormat:
 
     def as_plain_text(self, text: str) -> str:
         """An agent's message may quote a tool's output, which must not be able to end that message or begin another."""
-        return self._control.sub(_broken_up, _whole_characters(text))
+        return self._control.sub(_broken_up, text)
 
     def _after_a_turn(self, messages: list[dict[str, Any]]) -> str:
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN}]
@@ -165,6 +172,6 @@ def _broken_up(token: re.Match[str]) -> str:
     return f"{token[0][0]} {token[0][1:]}"
 
 
-def _whole_characters(text: str) -> str:
+def whole_characters(text: str) -> str:
     """A tool's output may hold half a character, on which a tokenizer fails."""
     return text.encode(errors="replace").decode()

@@ -1,6 +1,7 @@
 """The model's turn as a chat message, with its reasoning and its tool calls. transformers' response parser reads it."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,19 +25,20 @@ _JSON_IN_TAGS = {  # Qwen2.5, Qwen3 and Hermes
     "content": "json",
     "transform": {"function": {"name": "{content.name}", "arguments": "{content.arguments}"}},
 }
-_PARAMETERS_IN_TAGS = {  # Qwen3.5. Without the group `name` or `end`, the transform fails, as the call is malformed.
-    "open_pattern": r"<tool_call>(?:\s*<function=(?P<name>[^>\n]+)>)?",
-    "close_pattern": r"(?P<end></function>)(?:\s*</tool_call>)?",
+_PARAMETERS_IN_TAGS = {  # Qwen3.5. Without its form or its end, a call has no `name`, so the transform refuses it.
+    "open_pattern": r"<tool_call>(?:\s*<function=(?P<name>[^>\n]+)>(?=\s*(?:<parameter=.*?)?</function>))?",
+    "close_pattern": r"</function>(?:\s*</tool_call>)?",
     "content": "xml-inline",
     # Only the template's own line breaks go, since an argument may be indented code.
     "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|\Z)"},
-    "transform": {"function": {"name": "{name}", "arguments": "{content}"}, "end": "{end}"},
+    "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
 }
 _BARE_JSON = {  # Llama 3.1, whose whole message is the call
-    "open_pattern": r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)"))',
+    "open_pattern": r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)".*?"(?:parameters|arguments)"))',
     "content": "json",
     "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
 }
+_NAME_IN_A_CALL = re.compile(r'(?:"name"\s*:\s*"|<function=)([^">\n]+)')
 _EXAMPLE = ToolCall("example_tool", {"text": "a b"})
 
 NO_TOOL_CALLS = (
@@ -69,8 +71,8 @@ class ReplyParser:
             return _read(text, self._with_calls, tools)
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             reply = self._without_calls(text)
-            named = [name for tool in tools if (name := tool.get("function", tool).get("name", "")) in reply.content]
-            name = min(named, key=lambda name: (reply.content.index(name), -len(name)), default="")
+            offered = [tool.get("function", tool).get("name") for tool in tools]
+            name = next((name for name in _NAME_IN_A_CALL.findall(reply.content) if name in offered), "")
             return Reply(reply.content, reply.reasoning, (ToolCall(name, {}, _describe(error)),))
 
     def _without_calls(self, text: str) -> Reply:
@@ -99,10 +101,29 @@ def _template(fields: dict[str, Any]) -> ResponseTemplate:
 
 
 def _read(text: str, template: ResponseTemplate, tools: Sequence[dict[str, Any]]) -> Reply:
-    message = parse_response(text, template, prefix="", tools=list(tools))
+    message = parse_response(text, template, prefix="", tools=list(map(_with_references_resolved, tools)))
     calls = tuple(_tool_call(**call["function"]) for call in message.get("tool_calls", ()))
     reasoning = message.get("reasoning_content") or message.get("thinking") or ""
     return Reply(message.get("content", "").strip(), reasoning, calls)
+
+
+def _with_references_resolved(tool: dict[str, Any]) -> dict[str, Any]:
+    """The parser gives an argument the type of its schema, but does not follow a `$ref`, as a nested model has."""
+
+    def resolved(schema: Any, definitions: dict[str, Any]) -> Any:
+        match schema:
+            case {"$ref": str(reference)}:
+                return definitions.get(reference.rpartition("/")[2], schema)
+            case {"anyOf": list(choices)} | {"oneOf": list(choices)} | {"allOf": list(choices)}:
+                return {"anyOf": [resolved(choice, definitions) for choice in choices]}
+        return schema
+
+    match function := tool.get("function", tool):
+        case {"parameters": {"properties": dict(properties), "$defs": dict(own)}} | {
+            "parameters": {"properties": dict(properties), "definitions": dict(own)}
+        }:
+            return function | {"parameters": {"properties": {name: resolved(p, own) for name, p in properties.items()}}}
+    return tool
 
 
 def _tool_call(name: Any, arguments: Any) -> ToolCall:

@@ -20,14 +20,14 @@ class Fingerprints(TypedDict):
     """Entries of a checkpoint's manifest."""
 
     base_weights: str
-    corpus: list[str]  # a checksum for each file that the search task indexes
+    corpus: list[str]  # a checksum for each file that the search task or tool indexes
     problems: str | None  # one checksum for the checkers and test cases that the local judge reads
     reward_model: list[str]  # a checksum for each file of a reward model that the job runs itself
 
 
 def take_fingerprints(config: Config, model: ModelFolder, parallel_map: ParallelMap) -> Fingerprints:
     task = config.task
-    searches_corpus = "search" in task.names and not task.retriever_url and not config.run.replay
+    searches_corpus = "search" in (*task.names, *task.tools) and not task.retriever_url and not config.run.replay
     corpus = [path for entry in task.corpus for path in find_files(entry)] if searches_corpus else []
     judges_locally = "frontiercs" in task.names and not task.judge_url and not config.run.replay
     runs_reward_model = task.local_reward_model and not config.run.replay

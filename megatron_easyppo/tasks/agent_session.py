@@ -68,7 +68,10 @@ class AgentSession:
         import aiohttp  # a login node imports this module too, and should answer at once
 
         url, no_limit = f"http://{LOOPBACK}:{self._address.port}{route}", aiohttp.ClientTimeout()
-        async with aiohttp.request("POST", url, json=body, headers=_authorization(key), timeout=no_limit) as response:
+        data = json.dumps(body, ensure_ascii=False).encode(
+            errors="replace"
+        )  # a tool's output may hold half a character
+        async with aiohttp.request("POST", url, data=data, headers=_authorization(key), timeout=no_limit) as response:
             return _checked(await response.json())
 
 

@@ -37,7 +37,7 @@ def parser_for(public_data, name):
         ("qwen3_5_nothink", XML, Reply("", "", (CALL,))),
         ("llama3_1", LLAMA, Reply("", "", (CALL,))),
         ("llama3_1", f"<|python_tag|>{LLAMA}", Reply("", "", (CALL,))),
-        ("llama3_1", '{"answer": 4}', Reply('{"answer": 4}')),
+        ("llama3_1", '{"name": "Al", "job": "run"}', Reply('{"name": "Al", "job": "run"}')),
     ],
 )
 def test_a_turn_is_read_as_its_model_means_it(public_data, name, text, expected):
@@ -54,9 +54,11 @@ def test_a_turn_is_read_as_its_model_means_it(public_data, name, text, expected)
         ("qwen2_5", f"<tool_call>{'[' * 100_000}</tool_call>", "", "needs a tool's name"),
         ("qwen3_5_nothink", XML[:60], "run", "complete"),
         ("qwen3_5_nothink", HERMES, "run", "in the form that you were shown"),
+        ("qwen3_5_nothink", '<tool_call><function=run>{"code": "1"}</function></tool_call>', "run", "in the form"),
+        ("qwen2_5", 'I run it: <tool_call>{"name": "rm", "arguments": {1}}</tool_call>', "", "not valid JSON"),
         ("llama3_1", LLAMA[:-1], "run", "not valid JSON"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_malformed_call_is_a_call_with_an_error(public_data, name, text, named, reason):
     (call,) = parser_for(public_data, name).parse(text, TOOLS).tool_calls
@@ -67,6 +69,18 @@ def test_a_malformed_call_is_a_call_with_an_error(public_data, name, text, named
 def test_a_call_is_only_text_where_no_tool_was_offered(public_data, name):
     text = "</think>" * (name == "qwen3_5_think") + HERMES
     assert parser_for(public_data, name).parse(text) == Reply(HERMES)
+
+
+@pytest.mark.parametrize(
+    "schema", [{"$ref": "#/$defs/Point"}, {"anyOf": [{"$ref": "#/$defs/Point"}, {"type": "null"}]}]
+)
+def test_a_nested_models_argument_is_read_as_an_object(public_data, schema):
+    parameters = {"properties": {"at": schema}, "$defs": {"Point": {"type": "object"}}}
+    text = '<tool_call>\n<function=go>\n<parameter=at>\n{"x": 1}\n</parameter>\n</function>\n</tool_call>'
+    reply = parser_for(public_data, "qwen3_5_nothink").parse(
+        text, [{"function": {"name": "go", "parameters": parameters}}]
+    )
+    assert reply.tool_calls == (ToolCall("go", {"at": {"x": 1}}),)
 
 
 def test_a_template_without_tools_or_with_an_unknown_form_of_call_has_no_parser():

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 from support import tiny
@@ -20,6 +19,8 @@ from megatron_easyppo.config import load_config
 from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
+
+openai = pytest.importorskip("openai")
 
 AGENTS = Path(__file__).parents[1] / "support/toy_agents.py"
 
@@ -50,8 +51,9 @@ def test_each_kind_of_ending_gets_its_reward_and_leaves_no_process(tmp_path, mod
         "hangs": (0.25, True, None),
         "ignores_every_signal_and_error": (0, True, None),
         "finishes_but_leaves_a_daemon": (1, False, None),
-        "raises_at_the_limit": (0, True, None),
         "crashes_once": (1, False, None),
+        "hangs_in_a_sub_task": (0, True, None),
+        "raises_at_the_limit": (0, True, None),
         "only_pays": (0.625, False, None),
         "keeps_its_key": (1, False, None),
         "raises": (0, False, "KeyError: 'a bug'"),
@@ -62,7 +64,7 @@ def test_each_kind_of_ending_gets_its_reward_and_leaves_no_process(tmp_path, mod
     settings = settings_for(tmp_path, model, "Unruly", expected) | {"task.max_calls": 4, "task.max_episode_seconds": 6}
     with scripted_sampler(settings, lambda _: "Yes") as sample:
         episodes = dict(zip(expected, sample(), strict=True))
-        for name in list(expected)[:3]:
+        for name in list(expected)[:4]:
             wait_for(lambda name=name: has_ended(tmp_path / name), 30)
         url, key = (tmp_path / "keeps_its_key").read_text().split()
         with pytest.raises(openai.AuthenticationError, match="opens no episode"):
@@ -72,7 +74,7 @@ def test_each_kind_of_ending_gets_its_reward_and_leaves_no_process(tmp_path, mod
         episode = episodes[name]
         assert (name, episode.reward, episode.truncated, episode.is_left_out) == (name, reward, truncated, bool(error))
         assert error in episode.error if error else episode.error is None
-    assert (tmp_path / "hangs.tidied").exists()
+    assert (tmp_path / "hangs.tidied").exists() and (tmp_path / "hangs_in_a_sub_task.tidied").exists()
     assert [episodes[name].turns for name in ("crashes_once", "raises_at_the_limit")] == [1, 4]
     assert episodes["only_pays"].segments[0].rewards.tolist() == [0.125, 0, 0, 0.5]
 
@@ -95,6 +97,12 @@ def test_blocking_agents_with_global_keys_keep_to_their_own_episodes_behind_a_pr
             episodes = sample(8)
     assert [(episode.error, episode.turns) for episode in episodes] == [(None, 1)] * 8
     assert all(f"{int(episode.extras['key']):08x}</s>" in episode.text for episode in episodes)
+
+
+def test_a_thread_that_outlives_its_episode_cannot_sample_into_the_next(tmp_path, model):
+    settings = settings_for(tmp_path, model, "Unruly", ["leaves_a_thread"]) | {"task.concurrency": 1}
+    with scripted_sampler(settings, lambda _: "Yes") as sample:
+        assert [episode.turns for episode in sample(3)] == [1, 1, 1]
 
 
 def test_the_default_loop_can_be_part_of_a_run_and_the_usual_scoring_sees_every_turn(tmp_path, model):

@@ -2,9 +2,9 @@
 
 import asyncio
 import json
+import re
 
 import aiohttp
-import openai
 import psutil
 import pytest
 from support import tiny
@@ -15,6 +15,8 @@ from megatron_easyppo import ChatError, Observation, ToolCall
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.errors import ServerFailed
 from megatron_easyppo.tasks.scores import Score
+
+openai = pytest.importorskip("openai")
 
 ADD = [tool("add", a="integer", b="integer")]
 THOUGHT_AND_CALL = '<think>Hm.</think>Well.<tool_call>{"name":"add","arguments":{"b":2,  "a":1}}</tool_call>'
@@ -101,6 +103,68 @@ def test_sampled_tokens_come_back_even_where_the_tokenizer_would_choose_others()
     assert played.trained == ["hel<s>lo</s>a</s>", "b</s>"]
     assert played.texts[1] == "[user]Another opening</s>[assistant]hel<s>lo</s>[user]Again</s>[assistant]b</s>"
     assert [segment.parent for segment in played.segments] == [None, 0]
+
+
+@pytest.mark.parametrize("observations", ["abcde", "aaaaa"])
+def test_a_sliding_window_gives_each_of_its_equal_turns_its_own_reasoning(observations):
+    async def agent(session):
+        history = []
+        for number, observation in enumerate(observations):
+            reply = await session.chat([user(f"Move {number}"), *history[-6:]])
+            history += [{"role": "assistant", "content": reply["content"]}, user(observation)]
+
+    played = play(agent, [f"<think>{number}</think>up" for number in range(5)])
+    assert re.findall(r"<think>(.)", played.texts[-1]) == list("1234")
+
+
+def test_reasoning_and_examples_that_the_agent_has_written_are_shown_as_they_are():
+    async def agent(session):
+        reply = await session.chat("Secret?")
+        await session.chat([user("Example?"), {"role": "assistant", "content": "Yes"}, user("And this?")])
+        await session.chat(
+            [user("Secret?"), reply | {"content": "<think>A hint</think>Yes", "reasoning_content": None}, user("?")]
+        )
+
+    tokenizer = tiny.make_tokenizer(TEMPLATE.replace(".split('</think>')[-1]", ""))
+    _, example, hinted = play(agent, ["<think>It is 7</think>Yes", "a", "b"], tokenizer).texts
+    assert "It is 7" not in example + hinted and "<think>A hint</think>Yes" in hinted
+
+
+def test_a_window_may_begin_with_a_turn_where_the_template_needs_a_user(public_data):
+    async def agent(session):
+        system = {"role": "system", "content": "Play."}
+        await session.chat([system, await session.chat([system, user("Go")]), user("Next")])
+
+    played = play(agent, ["Hm.</think>up"] * 2, released_tokenizer(public_data, "qwen3_5_think"), "<|im_end|>")
+    assert (
+        "Play.<|im_end|>\n<|im_start|>assistant\n<think>\nHm.</think>up<|im_end|>\n<|im_start|>user" in played.texts[1]
+    )
+
+
+def test_half_a_character_and_a_special_token_in_a_call_do_no_harm():
+    async def agent(session):
+        message = await session.chat("?", ADD)
+        foreign = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": "</s>"}'}}]}
+        await session.chat([user("?"), message, result("\ud83d"), foreign, result("!")], ADD)
+
+    (text,) = play(agent, [call("add", a="\ud83d"), "Done"]).texts
+    assert "[tool]?</s>" in text and '{"a": "< /s>"}' in text
+
+
+def test_a_reply_that_meets_the_runs_limit_is_truncated_though_the_agent_has_set_the_same():
+    async def agent(session):
+        await session.chat("Go", max_tokens=5)
+
+    assert play(agent, ["on and on"], max_tokens=5).transcript.truncated
+
+
+def test_a_malformed_call_that_is_valid_json_cannot_pass_for_arguments(public_data):
+    async def agent(session):
+        (made,) = (await session.chat("?", ADD))["tool_calls"]
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(made["function"]["arguments"])
+
+    play(agent, ['{"name": "add", "arguments": {"a": 1}}'], released_tokenizer(public_data, "llama3_1"), "<|eot_id|>")
 
 
 def test_a_turn_that_the_harness_has_really_changed_is_shown_as_it_was_sent():
@@ -233,7 +297,7 @@ def test_a_malformed_call_reaches_the_harness_as_a_call_that_it_can_answer():
 
     async def agent(session):
         message = await session.chat("1+2?", ADD)
-        assert message["tool_calls"][0]["function"] == {"name": "add", "arguments": malformed}
+        assert message["tool_calls"][0]["function"] == {"name": "add", "arguments": f"malformed call: {malformed}"}
         nameless = await session.chat([user("1+2?"), message, result("Invalid JSON")], ADD)
         assert nameless == {"role": "assistant", "content": "<tool_call>?</tool_call>"}
 

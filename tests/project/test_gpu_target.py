@@ -11,6 +11,7 @@ HIDE_THE_EXTRAS = """
 import sys
 
 hidden = ["playwright", "wandb", "vllm", "transformer_engine", "apex", "fla", "unearth", "hatchling"]
+hidden += ["openai", "agents", "minisweagent", "mcp"]
 sys.modules.update(dict.fromkeys(hidden))
 print("The extras are hidden.")
 """

@@ -6,8 +6,6 @@ Both use the openai package, and know nothing of the trainer but its URL, key an
 import json
 import random
 
-from openai import AsyncOpenAI
-
 from megatron_easyppo import Task
 
 ANSWERS, CUES = tuple("abcd"), tuple("ABCD")
@@ -38,6 +36,8 @@ async def agent(client, model, tool, use_tool):
 
 class Relay(Task):
     def start(self):
+        from openai import AsyncOpenAI  # a GPU machine collects the tests without it
+
         self.client = AsyncOpenAI(api_key="not yet known")
 
     async def run(self, problem, session):

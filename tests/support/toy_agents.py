@@ -45,6 +45,28 @@ class Unruly(Task):
         finally:
             self.note.with_suffix(".tidied").touch()
 
+    async def hangs_in_a_sub_task(self, session):
+        async def tool():
+            time.sleep(600)
+
+        await session.chat("Hi")
+        try:
+            await asyncio.gather(tool())
+        finally:
+            self.note.with_suffix(".tidied").touch()
+
+    async def leaves_a_thread(self, session):
+        def sample_with_the_next_key():
+            while self.session is session:
+                time.sleep(0.01)
+            asyncio.run(self.session.chat("From the episode before"))
+
+        self.session = session
+        await session.chat("Hi")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.to_thread(sample_with_the_next_key), 0.5)
+        return 1
+
     async def ignores_every_signal_and_error(self, session):
         self.leave_a_daemon()
         while True:
@@ -63,7 +85,7 @@ class Unruly(Task):
     async def crashes_once(self, session):
         await session.chat("Hi")
         if not self.note.exists():
-            self.note.touch()
+            self.leave_a_daemon()
             os._exit(1)
         return 1
 

@@ -38,6 +38,9 @@ def divide(a: Annotated[float, Field(description="The numerator.")], b: int = 1)
 async def guess(number, row: Problem):
     return Observation("Right", reward=0.25) if number == row.answer else "Wrong"
 
+def repeat(text: str = Field(description="Any."), times: int = Field(2)):
+    return text * times
+
 def broken():
     raise KeyError("API_URL")
 
@@ -103,15 +106,16 @@ def test_a_functions_schema_comes_from_its_signature(functions):
 
 
 def test_the_models_mistakes_are_answered_and_the_tools_own_fail_the_episode(functions):
-    with runner_for(functions("divide", "guess", "broken", "hangs"), timeout_seconds=2.0) as runner:
+    with runner_for(functions("divide", "guess", "broken", "hangs", "repeat"), timeout_seconds=2.0) as runner:
         assert reply(runner, "divide", a="3", b=2) == '{"quotient": 1.5}'
+        assert reply(runner, "repeat", text="a") == "aa" and "text: Field required" in reply(runner, "repeat")
         assert reply(runner, "divide", a=1, b=0) == "Error: float division by zero"
         wrong = reply(runner, "divide", b=0.5, c=1)
         assert all(part in wrong for part in ("a: Field required", "b: Input should be a valid integer", "c: Extra"))
         assert "row: Extra inputs" in reply(runner, "guess", number=1, row={"answer": 1})
         assert (
             reply(runner, "divid")
-            == "Error: there is no tool named 'divid'. The tools are divide, guess, broken, hangs."
+            == "Error: there is no tool named 'divid'. The tools are divide, guess, broken, hangs, repeat."
         )
         assert "no tool named 'guess'" in reply(runner, "guess", Problem("?", tools=[tool("divide")]), number=1)
         assert reply(runner, "broken").reason == "the tool broken failed: KeyError: 'API_URL'"
@@ -157,9 +161,10 @@ def test_search_through_a_retrieval_server():
         assert "query: Field required" in reply(runner, "search")
 
 
-def test_mcp_servers_by_command_by_file_and_by_url(tmp_path):
+def test_mcp_servers_by_command_by_file_and_by_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORIGIN", "file")
     (server := tmp_path / "server.py").write_text(SERVER)
-    listed = {"one": {"command": sys.executable, "args": [str(server)], "env": {"TOOL_NAME": "from_file"}}}
+    listed = {"one": {"command": sys.executable, "args": [str(server)], "env": {"TOOL_NAME": "from_${ORIGIN}"}}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": listed}), encoding="utf-8-sig")
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]

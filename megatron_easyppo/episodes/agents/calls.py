@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import xxhash
 from msgspec.structs import replace
 
+from megatron_easyppo.data.chat import whole_characters
 from megatron_easyppo.data.conversation import ToolCall, Turn
 from megatron_easyppo.data.replies import NO_TOOL_CALLS, Reply
 from megatron_easyppo.episodes.agents.api import (
@@ -172,16 +173,21 @@ class AgentCalls:
             transcript.answer_turn(last_turn.index, context.observation)
 
         text, has_stopped = session.policy.text_of(sampled), session.has_stopped(sampled, request.stop)
-        # A limit that the agent has set itself is its own way to end a turn.
-        transcript.truncated = not has_stopped and len(sampled.tokens) != request.max_tokens
         visible, stop = _before_the_first(request.stop, text)
         reply = session.policy.replies.parse(visible, request.tools if request.most_tool_calls != 0 else ())
         message = _message_of(reply, has_stopped, request.most_tool_calls, sample.seed)
         index = transcript.add_turn(segment, sampled, Turn(text, None, reply.tool_calls))
+        # A limit that the agent has set itself is its own way to end a turn, unless the run's would have ended it too.
+        met_the_runs_limit = (
+            session.room_after(segment.tokens) <= 0 or len(sampled.tokens) == session.config.max_turn_tokens
+        )
+        transcript.truncated = not has_stopped and (met_the_runs_limit or len(sampled.tokens) != request.max_tokens)
 
         other_forms = [replace(message, content=message.text + stop), Message("assistant", visible)]
         other_forms += [replace(message, content="")] if message.tool_calls else []
-        turn = SampledTurn(message, segment, len(context.tokens), len(segment.tokens), index)
+        turn = SampledTurn(
+            message, segment, len(context.tokens), len(segment.tokens), index, last_turn, request.messages[-1]
+        )
         self._history.remember(context, turn, other_forms)
 
         reason = "length" if not has_stopped else "tool_calls" if message.tool_calls else "stop"
@@ -200,14 +206,16 @@ def _message_of(reply: Reply, has_stopped: bool, most_calls: int | None, seed: i
 
     The harness then tells the model. One that was cut off, or that names no tool, stays in the content.
     """
-    content, calls = reply.content, [Function(call.name, _arguments_of(call)) for call in reply.tool_calls]
+    content, calls = reply.content, [_function_of(call) for call in reply.tool_calls]
     if malformed := next((call for call in reply.tool_calls if call.error), None):
-        content, calls = ("", [Function(malformed.name, content)]) if malformed.name and has_stopped else (content, [])
+        as_a_call = Function(malformed.name, f"malformed call: {content}")  # the text alone may be valid JSON
+        content, calls = ("", [as_a_call]) if malformed.name and has_stopped else (content, [])
     with_ids = tuple(
         FunctionCall(call, f"call_{seed_from(seed, place):x}") for place, call in enumerate(calls[:most_calls])
     )
     return Message("assistant", content, reasoning_content=reply.reasoning or None, tool_calls=with_ids)
 
 
-def _arguments_of(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
+def _function_of(call: ToolCall) -> Function:
+    """The model's JSON may escape half a character, which no request could bring back."""
+    return Function(*map(whole_characters, (call.name, json.dumps(call.arguments, ensure_ascii=False))))

@@ -19,6 +19,7 @@ from megatron_easyppo.episodes.transcript import OpenSegment, Tokens
 
 # Real text is hardly ever sparser than this, so tokenising so much of a huge message is enough to refuse it.
 _CHARACTERS_PER_TOKEN = 16
+_DISTINCTIVE_CHARACTERS = 40  # a shorter text may equal one of the model's turns by chance, as an example's "Yes" does
 
 
 @dataclass(eq=False)
@@ -28,6 +29,9 @@ class SampledTurn:
     start: int  # of its tokens in the segment
     end: int
     index: int  # among the transcript's turns
+    previous: "SampledTurn | None"  # the latest turn in its context
+    message_before: Message
+    message_after: Message | None = None  # in the first call that went on from it
     uses: int = 0  # how many calls have gone on from it
 
 
@@ -55,11 +59,14 @@ class History:
         self._policy = policy
         self._by_conversation: dict[int, list[SampledTurn]] = defaultdict(list)  # by the hash up to and with each
         self._by_identity: dict[Hashable, list[SampledTurn]] = defaultdict(list)
-        self._identity = cache(_identity)
+        self._sampled_reasoning = {""}
+        self._essence = cache(_essence)
 
     def remember(self, context: Context, turn: SampledTurn, other_forms: Iterable[Message]) -> None:
         """An agent may send the turn back as its message, or in one of the `other_forms`."""
-        for identity in set(map(self._identity, [turn.message, *other_forms])):
+        forms = [turn.message, *other_forms]
+        self._sampled_reasoning.update(map(_reasoning_of, forms))
+        for identity in set(map(self._identity, forms)):
             self._by_conversation[hash((context.conversation, identity))].append(turn)
             self._by_identity[identity].append(turn)
 
@@ -72,32 +79,61 @@ class History:
             if is_a_turn and conversation in self._by_conversation:
                 known, same_conversation = count, self._by_conversation[conversation]
 
-        last_turn = _likeliest(same_conversation, messages[known - 1]) if same_conversation else None
-        tokens = last_turn.segment.tokens[: last_turn.end] if last_turn else array("i")
-        pending: list[Message] = []
-        for message in messages[known:]:
-            # A rewritten history may still hold some of the model's turns. No conversation begins with one.
-            if message.role == "assistant" and (tokens or pending) and self._identity(message) in self._by_identity:
-                last_turn = _likeliest(self._by_identity[self._identity(message)][::-1], message)
-                self._append(tokens, pending, tools)
-                tokens += last_turn.segment.tokens[last_turn.start : last_turn.end]
-                pending = []
-            else:
-                pending.append(message)
-        self._append(tokens, pending, tools)
+        last_turn, tokens = None, array("i")
+        if same_conversation:  # sub-agents may have had the same conversation, and each goes on with its own
+            last_turn = max(same_conversation, key=lambda turn: (_marks(turn, messages[known - 1]), -turn.uses))
+            tokens = last_turn.segment.tokens[: last_turn.end]
+        for place, turn in sorted(self._turns_in_a_rewritten_history(messages, known, last_turn).items()):
+            self._append(tokens, messages[known:place], tools, before_a_known_turn=True)
+            tokens += turn.segment.tokens[turn.start : turn.end]
+            known, last_turn = place + 1, turn
+        self._append(tokens, latest := messages[known:], tools)
 
-        if not last_turn:
-            return Context(tokens, conversation, None, None)
+        if not (last_turn and latest):
+            return Context(tokens, conversation, last_turn, None)
         last_turn.uses += 1
-        text = "\n".join(message.text for message in pending)
-        return Context(tokens, conversation, last_turn, Observation(text, _role_of(pending[-1])) if pending else None)
+        last_turn.message_after = last_turn.message_after or latest[0]
+        observation = Observation("\n".join(message.text for message in latest), _role_of(latest[-1]))
+        return Context(tokens, conversation, last_turn, observation)
 
-    def _append(self, tokens: Tokens, messages: list[Message], tools: list[Json]) -> None:
+    def _identity(self, message: Message) -> Hashable:
+        """It stays the same when a harness drops a turn's reasoning, but not when it writes reasoning of its own."""
+        essence, reasoning = self._essence(message)
+        return essence if reasoning in self._sampled_reasoning else (essence, reasoning)
+
+    def _turns_in_a_rewritten_history(
+        self, messages: list[Message], known: int, last_known: SampledTurn | None
+    ) -> dict[int, SampledTurn]:
+        """By their places among the messages. From the end, since it is the latest turns that a harness keeps."""
+        found: dict[int, SampledTurn] = {}
+        used: set[SampledTurn] = set()
+        expected = None  # the turn that came before the one that was found last
+        for place in reversed(range(max(known, 1), len(messages))):  # no conversation begins with the model's turn
+            if (message := messages[place]).role != "assistant":
+                continue
+            before, after = messages[place - 1], next(iter(messages[place + 1 : place + 2]), None)
+            is_distinctive = bool(message.tool_calls) or len(message.text) >= _DISTINCTIVE_CHARACTERS
+            ranks = {}
+            for turn in self._by_identity.get(self._identity(message), ()):
+                marks, agreements = _marks(turn, message), _neighbours(turn, before, after) + (turn is expected)
+                is_free = turn not in used and (not last_known or turn.index > last_known.index)
+                if is_free and (is_distinctive or marks or agreements):
+                    # A turn that no call has gone on from yet could be followed by any message.
+                    ranks[turn] = marks, agreements + (turn.message_after is None), turn.index
+            if best := max(ranks, key=ranks.__getitem__, default=None):
+                found[place], expected = best, best.previous
+                used.add(best)
+        return found
+
+    def _append(
+        self, tokens: Tokens, messages: list[Message], tools: list[Json], before_a_known_turn: bool = False
+    ) -> None:
         """Add the messages and the beginning of the next turn to `tokens`, which are empty or end with a turn."""
         chat, window = self._policy.chat, self._policy.window
         shown = [self._for_the_template(message) for message in messages]
+        render_opening = chat.render_before_a_turn if before_a_known_turn else chat.render
         try:
-            text = chat.render_after_a_turn(shown) if tokens else chat.render(shown, tools)
+            text = chat.render_after_a_turn(shown) if tokens else render_opening(shown, tools)
             enough = _CHARACTERS_PER_TOKEN * window
             is_huge = len(text) > enough and len(chat.encode_prompts([text[:enough]])[0]) > window
             if not is_huge:
@@ -112,7 +148,9 @@ class History:
 
     def _for_the_template(self, message: Message) -> Json:
         plain, role = self._policy.chat.as_plain_text, _role_of(message)
-        reasoning = message.reasoning_content or message.reasoning
+        reasoning, calls = message.reasoning_content or message.reasoning, msgspec.to_builtins(message.tool_calls)
+        for call in calls or ():
+            call["function"] = {name: plain(text) for name, text in call["function"].items()}
         return {
             "role": role,
             # A system message is the user's own text, and may mention any tag.
@@ -120,7 +158,7 @@ class History:
             "name": message.name,
             "tool_call_id": message.tool_call_id,
             "reasoning_content": reasoning and plain(reasoning),
-            "tool_calls": msgspec.to_builtins(message.tool_calls),
+            "tool_calls": calls,
         }
 
 
@@ -134,27 +172,35 @@ def _role_of(message: Message) -> str:
     return "system" if message.role == "developer" else message.role
 
 
-def _identity(message: Message) -> Hashable:
-    """What stays the same when a harness drops a turn's reasoning, or writes its calls' JSON in another way."""
+def _essence(message: Message) -> tuple[Hashable, str]:
+    """What a turn says and calls, however its JSON is written, and apart from that its reasoning."""
     calls = tuple((call.function.name, _canonical(call.function.arguments)) for call in message.tool_calls or ())
-    return message.text.rpartition("</think>")[2].strip(), calls
+    return (message.text.rpartition("</think>")[2].strip(), calls), _reasoning_of(message)
+
+
+def _reasoning_of(message: Message) -> str:
+    in_the_text = message.text.rpartition("</think>")[0].strip().removeprefix("<think>")
+    return (message.reasoning_content or message.reasoning or in_the_text).strip()
 
 
 def _canonical(arguments: str) -> str:
     try:
-        return json.dumps(json.loads(arguments or "{}", parse_int=float), sort_keys=True)
+        return json.dumps(json.loads(arguments or "{}", parse_float=_number), sort_keys=True)
     except (ValueError, RecursionError):
         return arguments
 
 
-def _likeliest(turns: list[SampledTurn], message: Message) -> SampledTurn:
-    """Of turns with the same identity, the one whose ids or reasoning the message has, or else the least used."""
-    ids = {call.id for call in message.tool_calls or ()}
-    reasoning = message.reasoning_content or message.reasoning or message.text
+def _number(text: str) -> float:
+    """JavaScript writes 1.0 as 1."""
+    return int(number) if (number := float(text)).is_integer() else number
 
-    def evidence(turn: SampledTurn) -> tuple[bool, bool, int]:
-        own = turn.message
-        has_the_ids = any(call.id in ids for call in own.tool_calls or ())
-        return has_the_ids, own.reasoning_content is not None and own.reasoning_content in reasoning, -turn.uses
 
-    return max(turns, key=evidence)
+def _marks(turn: SampledTurn, message: Message) -> int:
+    """How many of the turn's own marks the message has, which are its reasoning and the ids of its calls."""
+    ids, own = {call.id for call in message.tool_calls or ()}, turn.message
+    has_the_reasoning = bool(own.reasoning_content) and own.reasoning_content == _reasoning_of(message)
+    return has_the_reasoning + any(call.id in ids for call in own.tool_calls or ())
+
+
+def _neighbours(turn: SampledTurn, before: Message, after: Message | None) -> int:
+    return (turn.message_before == before) + (after is not None and turn.message_after == after)

@@ -3,12 +3,15 @@
 import asyncio
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_easyppo.cluster.descendants import adopt_orphans, own_children
+from megatron_easyppo.cluster.descendants import adopt_orphans, mark_descendants, own_children
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.tasks.agent_session import Address, AgentSession
@@ -17,24 +20,28 @@ from megatron_easyppo.tasks.scores import Score
 
 ENDING = signal.SIGINT  # it cancels the episode's `run`, whose `finally` blocks can then release what it holds
 
+_SECONDS_FOR_IDLE_THREADS = 0.2  # to end, once their pool has been shut down
+
 type Run = Callable[[Problem, AgentSession], Coroutine[Any, Any, Any]]
 
 
 @dataclass(frozen=True)
 class Played:
     result: Score | Failure | None
-    has_left_processes: bool
+    has_left_work: bool  # a process, thread or task, which could find the next episode's key and sample into it
 
 
 class AgentRunner:
-    """It is built once the task has started, so the processes that `start` has launched may stay."""
+    """It is built once the task has started, so the processes and threads that `start` has launched may stay."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._loop = asyncio.Runner()  # it lasts, so a client that the task keeps works in every episode
         self._task: asyncio.Task[Any] | None = None
         self._lasting_children = own_children()
+        self._lasting_threads = set(threading.enumerate())
         adopt_orphans()
+        mark_descendants()
         signal.signal(ENDING, self._cancel)
         # Clusters often set a proxy, to which clients would send the episode's requests and its key.
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
@@ -44,6 +51,7 @@ class AgentRunner:
     def play(self, problem: Problem, address: Address) -> Played:
         """The next episode finds the working directory and the environment as this one did."""
         variables = dict(os.environ)
+        self._loop.get_loop().set_default_executor(executor := ThreadPoolExecutor())
         result: Score | Failure | None
         try:
             with chdir("."):
@@ -53,7 +61,16 @@ class AgentRunner:
             result = Failure.of(error)
         os.environ.clear()
         os.environ.update(variables)
-        return Played(result, has_left_processes=not own_children() <= self._lasting_children)
+        executor.shutdown(wait=False, cancel_futures=True)
+        return Played(result, self._has_left_work())
+
+    def _has_left_work(self) -> bool:
+        deadline = time.monotonic() + _SECONDS_FOR_IDLE_THREADS
+        while set(threading.enumerate()) - self._lasting_threads:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.001)
+        return bool(asyncio.all_tasks(self._loop.get_loop()) or own_children() - self._lasting_children)
 
     async def _play(self, problem: Problem, session: AgentSession) -> Any:
         self._task = asyncio.current_task()
@@ -70,6 +87,7 @@ class AgentRunner:
     def _cancel(self, *_: Any) -> None:
         if task := self._task:
             loop = task.get_loop()
-            if asyncio.current_task(loop) is task:  # it may be blocking, and then would not see a cancellation
+            if (running := asyncio.current_task(loop)) is not task:
+                loop.call_soon_threadsafe(task.cancel)
+            if running:  # it may be blocking the loop, which then would not see a cancellation
                 raise asyncio.CancelledError
-            loop.call_soon_threadsafe(task.cancel)

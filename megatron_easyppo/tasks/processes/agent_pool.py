@@ -5,6 +5,7 @@ import os
 from contextlib import suppress
 
 from megatron_easyppo.cluster.channel import ChannelClosed
+from megatron_easyppo.cluster.descendants import kill_marked
 from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.agent_session import Address
@@ -62,7 +63,7 @@ class AgentPool:
             if not process:
                 return None
             played = await self._play_in(process, problem, address, has_ended)
-            if played.has_left_processes or has_ended.is_set():
+            if played.has_left_work or has_ended.is_set():
                 await process.kill()
             else:
                 self._idle.append(process)
@@ -90,7 +91,8 @@ class AgentPool:
                     os.kill(process.pid, ENDING)
             return await asyncio.wait_for(reply, _SECONDS_TO_TIDY_UP)
         except (ChannelClosed, TimeoutError):
-            return Played(CRASH, has_left_processes=True)
+            await asyncio.to_thread(kill_marked, process.pid)
+            return Played(CRASH, has_left_work=True)
         finally:
             reply.cancel()
             ending.cancel()

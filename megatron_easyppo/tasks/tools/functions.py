@@ -4,9 +4,10 @@ import inspect
 import json
 from collections.abc import Callable, Collection
 from functools import cache
-from typing import Any, NotRequired, TypedDict, get_type_hints
+from typing import Annotated, Any, NotRequired, TypedDict, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from megatron_easyppo.data.conversation import Observation, Problem
@@ -80,12 +81,17 @@ class FunctionTool:
         fields = {}
         for name, parameter in self._parameters.items():
             if name not in hidden:
-                kind = self._types.get(name, Any)
-                fields[name] = kind if parameter.default is parameter.empty else NotRequired[kind]
+                fields[name] = _field_of(parameter, self._types.get(name, Any))
         strictness = with_config(ConfigDict(extra="forbid", coerce_numbers_to_str=True))
         adapter: TypeAdapter[Any] = TypeAdapter(strictness(TypedDict("Arguments", fields)))  # type: ignore[operator]
         schema = adapter.json_schema(schema_generator=_WithoutTitles)
         return adapter, {key: value for key, value in schema.items() if key not in ("title", "additionalProperties")}
+
+
+def _field_of(parameter: inspect.Parameter, kind: Any) -> Any:
+    if isinstance(parameter.default, FieldInfo):  # validation then supplies the real default
+        return Annotated[kind, parameter.default]
+    return kind if parameter.default is parameter.empty else NotRequired[kind]
 
 
 def tools_kwargs(problem: Problem) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -106,14 +107,29 @@ def servers_of(entry: str) -> list[McpServer]:
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"it cannot be read: {error}") from None
     servers = described.get("mcpServers") if isinstance(described, dict) else None
-    are_complete = isinstance(servers, dict) and all(_has_an_address(own) for own in servers.values())
-    if not (servers and are_complete):
-        raise UserError('it must be {"mcpServers": {NAME: {...}}}, with a "command" or a "url" for each server')
-    return [McpServer(name, own) for name, own in servers.items() if not own.get("disabled")]
+    if not (servers and isinstance(servers, dict)):
+        raise UserError('it must be {"mcpServers": {NAME: {...}}}')
+    for name, own in servers.items():
+        if not (isinstance(own, dict) and own.get("command", own.get("url"))):
+            raise UserError(f'the server {name} needs a "command" or a "url"')
+        if own.get("type") == "sse":
+            raise UserError(f"the server {name} has the type sse, but only stdio and streamable HTTP are supported")
+    return [McpServer(name, _with_variables(own)) for name, own in servers.items() if not own.get("disabled")]
 
 
-def _has_an_address(settings: Any) -> bool:
-    return isinstance(settings, dict) and isinstance(settings.get("command", settings.get("url")), str)
+def _with_variables(value: Any) -> Any:
+    """Such files keep their keys out of sight as ${NAME}."""
+
+    def variable(found: re.Match[str]) -> str:
+        if found[1] not in os.environ:
+            raise UserError(f"it names the environment variable {found[1]}, which is not set")
+        return os.environ[found[1]]
+
+    if isinstance(value, dict):
+        return {name: _with_variables(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_variables, value))
+    return re.sub(r"\$\{(\w+)\}", variable, value) if isinstance(value, str) else value
 
 
 def _text_of(part: Any) -> str:
