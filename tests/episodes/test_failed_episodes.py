@@ -129,7 +129,7 @@ def kill_the_workers_as_step_2_is_sampled(job):
     @asynccontextmanager
     async def deadly():
         async with sampling() as open_stream:
-            yield lambda group: KillsAfterItsFirstReply(open_stream(group))
+            yield lambda *options: KillsAfterItsFirstReply(open_stream(*options))
 
     job.sampling.engine.sampling = deadly
 

@@ -70,6 +70,8 @@ def saved_responses(lines, samples_per_prompt):
 
 
 def _places(parts):
+    if "turn_numbers" not in parts[0]:  # saved in format version 1, which has no agents
+        return None
     places, trajectory = [], 0
     for part in parts:
         trajectory += not part["is_continuation"]
