@@ -1,7 +1,7 @@
 """A step's scored episodes as flat tensors, the form in which every rank holds them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -9,6 +9,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 from torch import Tensor
+
+_JOINED_AS_THEY_ARE = (
+    *("tokens", "action_mask", "segment_lengths", "rewards"),
+    *("sampler_logprobs", "truncated", "observation_tokens"),
+)
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,41 @@ class Batch:
     def segments(self, episodes: Tensor) -> list[int]:
         """The indices of the selected episodes' segments."""
         return episodes[self.segment_episodes].nonzero()[:, 0].tolist()
+
+    def lacking(self, episodes: Tensor, known: Container[bytes]) -> Tensor:
+        """Those of the selected episodes that have a segment whose digest is not among the `known`."""
+        unknown = [segment for segment in self.segments(episodes) if self.segment_digests[segment] not in known]
+        selection = torch.zeros_like(episodes)
+        selection[self.segment_episodes[unknown]] = True
+        return selection
+
+    def episode(self, index: int) -> "Batch":
+        """A copy of one episode, as a batch of its own."""
+        bounds = torch.searchsorted(self.segment_episodes, torch.tensor([index, index + 1]))
+        segments = slice(*bounds.tolist())
+        actions = slice(self.segment_spans[segments.start].start, self.segment_spans[segments.stop - 1].stop)
+        return Batch(
+            tokens=torch.from_numpy(np.concatenate(self.segment_tokens[segments])),
+            action_mask=torch.from_numpy(np.concatenate(self.segment_masks[segments])),
+            segment_lengths=self.segment_lengths[segments].clone(),
+            segment_episodes=torch.zeros_like(self.segment_episodes[segments]),
+            rewards=self.rewards[actions].clone(),
+            sampler_logprobs=self.sampler_logprobs[actions].clone(),
+            groups=torch.tensor([0]),
+            truncated=self.truncated[[index]],
+            observation_tokens=torch.as_tensor(self.observation_tokens).expand_as(self.groups)[[index]],
+            timelines={0: self.timelines[index]} if index in self.timelines else {},
+        )
+
+    @classmethod
+    def of_episodes(cls, episodes: Sequence["Batch"]) -> "Batch":
+        """The inverse of `episode`, except that each episode is a group of its own."""
+        return cls(
+            **{name: torch.cat([getattr(episode, name) for episode in episodes]) for name in _JOINED_AS_THEY_ARE},
+            segment_episodes=torch.cat([episode.segment_episodes + index for index, episode in enumerate(episodes)]),
+            groups=torch.arange(len(episodes)),
+            timelines={index: episode.timelines[0] for index, episode in enumerate(episodes) if episode.timelines},
+        )
 
     def mini_batches(self, episodes: Tensor, count: int, keep_groups_whole: bool = False) -> list[Tensor]:
         """Assign the selected episodes, or their groups, round-robin to `count` selections, and drop empty ones."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_easyppo.algorithm.actor import Actor
 from megatron_easyppo.algorithm.critic import Critic
+from megatron_easyppo.algorithm.replay_buffer import ReplayBuffer
 from megatron_easyppo.algorithm.sampler_check import SamplerCheck
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.deadline import Deadline
@@ -30,7 +31,7 @@ from megatron_easyppo.episodes.source import EpisodeSource
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.guard.guard import Guard
 from megatron_easyppo.progress import Stopwatch, showing, step_line
-from megatron_easyppo.runs.checkpoints import Checkpoints, Progress
+from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
 from megatron_easyppo.runs.fingerprints import take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import inherit
@@ -44,6 +45,7 @@ from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.trainer.groups import create_groups
 from megatron_easyppo.trainer.memory_watch import MemoryWatch
 from megatron_easyppo.trainer.optimizer import Optimizer
+from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,7 @@ class Job:
     actor: Actor
     critic: Critic | None
     batches: Batches
+    replay_buffer: ReplayBuffer
     sampling: Sampling | None  # a replay has none
     sampler_check: SamplerCheck
     checkpoints: Checkpoints
@@ -102,6 +105,8 @@ class Job:
 
     def end_step(self, finished: FinishedStep) -> None:
         step = finished.progress.step
+        if self.critic:
+            self.critic.forget_lower_outputs()
         self.deadline.record_step(finished.watch, finished.actor_trained)
         self._record(step, finished.metrics | finished.watch.metrics())
         self.guard.review(step, finished.metrics)  # first: after any other reason to end, a requeued job trains on
@@ -156,26 +161,32 @@ def _optimizers(*models: Actor | Critic | None) -> list[Optimizer]:
 
 
 def build_models(models: dict[str, ModelFolder], config: Config, device: torch.device) -> tuple[Actor, Critic | None]:
-    groups = create_groups(config, config.parallel, device)
-    actor = Actor(models["actor"], config, groups)
-    if not config.critic.loss:
-        return actor, None
-    if config.critic.parallel:
-        groups = create_groups(config, config.critic.parallel, device)
-    return actor, Critic(models.get("critic", models["actor"]), config, groups)
+    """The critic shares the actor's trunk, unless it starts from another model or has another layout."""
+    trunk = critic_trunk = Trunk(models["actor"], config.model, create_groups(config, config.parallel, device))
+    if config.critic.loss and ("critic" in models or config.critic.parallel):
+        groups = create_groups(config, config.critic.parallel, device) if config.critic.parallel else trunk.groups
+        critic_trunk = Trunk(models.get("critic", models["actor"]), config.model, groups)
+    critic = Critic(critic_trunk, config) if config.critic.loss else None
+    actor = Actor(trunk, config, critic.network.lower_outputs if critic and critic_trunk is trunk else None)
+    trunk.load()
+    if critic_trunk is not trunk:
+        critic_trunk.load()
+    return actor, critic
 
 
 def _find_start(
-    launch: Launch, world: World, model: ModelFolder, report_settings: bool
+    launch: Launch, world: World, models: dict[str, ModelFolder], report_settings: bool
 ) -> tuple[ResumePoint | None, dict[str, Any]]:
     """The checkpoint to go on from, and what this job's own checkpoints will record of its code and its weights."""
-    config = launch.config
+    config, model = launch.config, models["actor"]
     # Once, just before the code is imported: a file that is edited later is not the one that runs.
     sources = world.from_leader(lambda: read_sources(flatten(config)))
     resumed = world.from_leader(lambda: ResumePoint.find(config, model))
-    fingerprints = launch.fingerprints or take_fingerprints(config, model, on_ranks(world))
+    fingerprints = launch.fingerprints or take_fingerprints(config, model, on_ranks(world), models.get("critic"))
     if resumed:
         changes = [*(resumed.changes if report_settings else ()), *resumed.review_fingerprints(config, fingerprints)]
+        if resumed.changed_files(fingerprints):
+            resumed = replace(resumed, has_same_rewards=False)
         if resumed.path != launch.verified_checkpoint:  # as when a fork's parent has saved another since
             resumed.verify_checksums(config, on_ranks(world))
         if world.is_leader:
@@ -183,6 +194,17 @@ def _find_start(
             for change in changes:
                 log.warning(change)
     return resumed, {"sources": sources, **fingerprints}
+
+
+def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], replay_buffer: ReplayBuffer) -> None:
+    for optimizer in optimizers:
+        optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
+    if not (config.replay_buffer.steps and (counters := resumed.manifest.get("replay_buffer"))):
+        return
+    if resumed.has_same_rewards:
+        replay_buffer.restore(resumed.path / "replay_buffer", counters, resumed.progress.step)
+    else:
+        log.warning("the replay buffer starts empty, since its episodes are from another reward or task")
 
 
 @contextmanager
@@ -212,7 +234,8 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
     deadline = Deadline(launch.deadline, launch.mailbox.stop_is_requested)
     with ExitStack() as stack:
         with showing("setting up"):
-            resumed, inputs = _find_start(launch, world, model, report_settings)
+            models = {"actor": model} | ({"critic": ModelFolder(launch.critic, critic=True)} if launch.critic else {})
+            resumed, inputs = _find_start(launch, world, models, report_settings)
             # First, so that bad data is reported before any model is built, and so that the servers have measured
             # their GPUs' free memory before the trainer takes any.
             prompts, archive = None, None
@@ -227,12 +250,11 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 _open_episodes(launch, world, model, prompts, deadline)
             )
 
-            models = {"actor": model} | ({"critic": ModelFolder(launch.critic, critic=True)} if launch.critic else {})
             memory = MemoryWatch(models, config, world)
             actor, critic = build_models(models, config, world.device)
+            replay_buffer = ReplayBuffer(config)
             if resumed:
-                for optimizer in _optimizers(actor, critic):
-                    optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
+                _restore(resumed, config, _optimizers(actor, critic), replay_buffer)
             latest = resumed.progress if resumed else Progress()
             checkpoints = Checkpoints(run, config, models, world, latest, inputs)
             stack.enter_context(closing(checkpoints))
@@ -248,7 +270,8 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             run.write_config(config)
             launch.mailbox.announce_training()
         guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive)
-        parts = {optimizer.name: optimizer for optimizer in _optimizers(actor, critic)}
+        parts: dict[str, Saveable] = {optimizer.name: optimizer for optimizer in _optimizers(actor, critic)}
+        parts |= {"replay_buffer": replay_buffer} if config.replay_buffer.steps else {}
         world.wait_for_all()
         yield Job(
             config=config,
@@ -256,6 +279,7 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             actor=actor,
             critic=critic,
             batches=Batches(sampling.leader.sample if sampling else world.from_leader, source, archive),
+            replay_buffer=replay_buffer,
             sampling=sampling,
             sampler_check=SamplerCheck(config, actor, fresh_samples),
             checkpoints=checkpoints,

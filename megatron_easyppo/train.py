@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it."""
 
+from megatron_easyppo.algorithm.replayed_updates import update_actor_again, update_critic_again
 from megatron_easyppo.algorithm.step import precompute, prepare_step
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
@@ -37,6 +38,7 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
     with watch.phase("values"):
         prepared, target_metrics = prepare_step(actor, critic, batch, early)
         metrics |= rollout.metrics | target_metrics
+        replayed = job.replay_buffer.draw(step)
 
     for_actor = job.select_episodes(batch, "actor", step) if actor_is_due else None
     with watch.phase("actor"):
@@ -44,6 +46,8 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
             metrics |= job.sampler_check.without_an_update(batch, prepared)
         else:
             metrics |= actor.update(batch, for_actor, prepared, job.sampler_check.on_batch)
+            if replayed and config.replay_buffer.train_actor:
+                metrics |= update_actor_again(actor, critic, replayed)
 
     # The next batch is sampled while the critic trains. A failure here waits until the step is whole, and can be saved.
     with PostponedError() as postponed:
@@ -61,4 +65,7 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
                 job.record_probe(rollout, critic.probe(batch, for_critic, prepared))
         with watch.phase("critic"):
             metrics |= critic.update(batch, for_critic, prepared)
+            if replayed:
+                metrics |= update_critic_again(actor, critic, replayed, step)
+        metrics |= job.replay_buffer.add(step, batch, for_critic, prepared.targets)
     return FinishedStep(rollout.progress, metrics, watch, for_actor is not None, postponed.error)

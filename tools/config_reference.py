@@ -21,7 +21,13 @@ def default_of(field: FieldInfo) -> str:
 
 
 def table(section: str, model: Any) -> str:
-    lines = [f"\n## {section.capitalize()}\n", model.__doc__, "", "| Key | Default | Meaning |", "|---|---|---|"]
+    lines = [
+        f"\n## {section.replace('_', ' ').capitalize()}\n",
+        model.__doc__,
+        "",
+        "| Key | Default | Meaning |",
+        "|---|---|---|",
+    ]
     for name, field in model.model_fields.items():
         meaning = " ".join(field.description.split())
         lines.append(f"| `{section}.{field.alias or name}` | {default_of(field)} | {meaning} |")

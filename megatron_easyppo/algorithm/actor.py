@@ -11,20 +11,23 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.losses.diagnostics import quadrant_metrics
 from megatron_easyppo.losses.objectives import PolicyTargets, add_up, policy_objective
-from megatron_easyppo.trainer.groups import Groups
 from megatron_easyppo.trainer.heads import PolicyHead
+from megatron_easyppo.trainer.lower_outputs import LowerOutputs
 from megatron_easyppo.trainer.network import Network
 from megatron_easyppo.trainer.optimizer import Optimizer
-from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.trainer.trunk import Trunk
+from megatron_easyppo.weights.trainable import Trainable
 
 
 class Actor:
-    def __init__(self, folder: ModelFolder, config: Config, groups: Groups) -> None:
-        head = PolicyHead(folder.vocab_size, config.rollout.temperature)
+    def __init__(self, trunk: Trunk, config: Config, lower_outputs: LowerOutputs | None = None) -> None:
+        """`lower_outputs` are those that the reference shares with a critic."""
+        head = PolicyHead(trunk.folder.vocab_size, config.rollout.temperature)
+        trainable = Trainable.of("actor", config, trunk.folder.architecture)
         self.config = config
-        self.network = Network(folder, head, config.model, groups)
+        self.network = Network(trunk, head, trainable, f"actor {config.run.seed}")
         self.optimizer = Optimizer("actor", self.network, config.actor)
-        self.reference = Network(folder, head, config.model, groups, trainable=False) if config.actor.kl_coef else None
+        self.reference = Network(trunk, head, None, lower_outputs=lower_outputs) if config.actor.kl_coef else None
 
     @property
     def has_kl_loss(self) -> bool:

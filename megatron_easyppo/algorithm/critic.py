@@ -13,20 +13,23 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.losses.advantages import Targets, has_return_std, return_noise
 from megatron_easyppo.losses.diagnostics import critic_metrics
 from megatron_easyppo.losses.objectives import critic_objective
-from megatron_easyppo.trainer.groups import Groups
 from megatron_easyppo.trainer.heads import ValueHead
+from megatron_easyppo.trainer.lower_outputs import LowerOutputs
 from megatron_easyppo.trainer.network import Network
 from megatron_easyppo.trainer.optimizer import Optimizer
-from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.trainer.trunk import Trunk
+from megatron_easyppo.weights.trainable import Trainable
 
 log = logging.getLogger(__name__)
 
 
 class Critic:
-    def __init__(self, folder: ModelFolder, config: Config, groups: Groups) -> None:
+    def __init__(self, trunk: Trunk, config: Config) -> None:
         head = ValueHead(config.critic.head_init_std, config.run.seed, config.value_bins)
+        trainable = Trainable.of("critic", config, trunk.folder.architecture)
+        lower_outputs = LowerOutputs(trunk, trainable.lower_layers) if trainable.lower_layers else None
         self.config = config
-        self.network = Network(folder, head, config.model, groups)
+        self.network = Network(trunk, head, trainable, f"critic {config.run.seed}", lower_outputs)
         self.optimizer = Optimizer("critic", self.network, config.critic)
         self._warned_of_support = False
 
@@ -37,14 +40,16 @@ class Critic:
         return outputs[:, 0].contiguous(), outputs[first_actions, 1] if self.config.value_bins else None
 
     def update(self, batch: Batch, episodes: Tensor, prepared: PreparedStep) -> dict[str, float]:
-        """One optimizer step for each mini-batch of the selected episodes."""
+        """In each epoch, one optimizer step for each mini-batch of the selected episodes."""
         options = self.config.critic
         lr = self.optimizer.lr
         on_device = self._on_device(prepared.targets)
         losses = []
         norms = []
         with self.optimizer.on_device():
-            for mini_batch in batch.mini_batches(episodes, options.mini_batches, options.keep_groups_whole):
+            for mini_batch in (
+                batch.mini_batches(episodes, options.mini_batches, options.keep_groups_whole) * options.epochs
+            ):
                 objective = critic_objective(self.config, batch, mini_batch, on_device)
                 losses.append(float(self.network.forward_backward(batch, mini_batch, objective)["loss"]))
                 norms.append(self.optimizer.step(losses[-1]))
@@ -80,6 +85,11 @@ class Critic:
                     "grad_norm": self.optimizer.discard_gradient(),
                 }
         return found
+
+    def forget_lower_outputs(self) -> None:
+        """Free what the frozen lower layers gave for the batches so far."""
+        if self.network.lower_outputs:
+            self.network.lower_outputs.clear()
 
     def _on_device(self, targets: Targets) -> Targets:
         return Targets(**{name: tensor.to(self.network.device) for name, tensor in vars(targets).items()})

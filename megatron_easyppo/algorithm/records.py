@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
@@ -50,11 +49,8 @@ def forward_unless_known(network: Network, batch: Batch, episodes: Tensor, known
     if not known:  # which spares the batch its digests
         return network.forward(batch, episodes)
     digests = batch.segment_digests
-    selected = batch.segments(episodes)
-    missing = torch.zeros_like(episodes)
-    missing[batch.segment_episodes[[segment for segment in selected if digests[segment] not in known]]] = True
-    outputs = network.forward(batch, missing)
-    for segment in selected:
+    outputs = network.forward(batch, batch.lacking(episodes, known))
+    for segment in batch.segments(episodes):
         if digests[segment] in known:
             outputs[batch.segment_spans[segment]] = known[digests[segment]]
     return outputs

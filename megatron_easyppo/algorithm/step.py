@@ -43,9 +43,12 @@ def precompute(actor: Actor, critic: Critic | None, part: Batch, actor_will_trai
 
 
 def prepare_step(
-    actor: Actor, critic: Critic | None, batch: Batch, early: Sequence[Precomputed] = ()
+    actor: Actor, critic: Critic | None, batch: Batch, early: Sequence[Precomputed] = (), is_replayed: bool = False
 ) -> tuple[PreparedStep, dict[str, float]]:
-    """The advantages and the critic's targets, with their metrics. `early` must be from the models' present weights."""
+    """The advantages and the critic's targets, with their metrics. `early` must be from the models' present weights.
+
+    If the batch `is_replayed`, the critic's targets are corrected for the policy's drift since it was sampled.
+    """
     config = actor.config
     episodes = batch.episode_mask()
     known = reduce(or_, early, Precomputed())
@@ -53,11 +56,11 @@ def prepare_step(
 
     kl_penalties: Tensor | None = None
     ratios: Tensor | None = None
-    if _targets_need_logprobs(actor):
+    if is_replayed or _targets_need_logprobs(actor):
         outputs = forward_unless_known(actor.network, batch, episodes, known.actor)
         known = replace(known, actor=by_digest(batch, episodes, outputs))  # the update's old log-probs
         logprobs = outputs[:, 0]
-        if config.advantage.estimator == "vtrace":
+        if is_replayed or config.advantage.estimator == "vtrace":
             ratios = ratio_of(logprobs, batch.sampler_logprobs)  # not 1 even with equal weights
         if actor.reference and _has_kl_penalty(actor):
             reference = forward_unless_known(actor.reference, batch, episodes, known.reference)[:, 0]
@@ -65,7 +68,8 @@ def prepare_step(
             metrics["actor/kl"] = float(kl_estimate(logprobs, reference).mean())
 
     values, predicted_stds = critic.predict_values(batch, known.critic) if critic else (None, None)
-    targets = compute_targets(batch, values, config, kl_penalties, ratios, predicted_stds)
+    for_actor = not is_replayed or config.replay_buffer.train_actor
+    targets = compute_targets(batch, values, config, kl_penalties, ratios, predicted_stds, for_actor)
     return PreparedStep(targets, known), metrics | advantage_metrics(batch, targets, config)
 
 

@@ -14,7 +14,7 @@ from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
 from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM, names_settings
 from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
-from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.progress import printable, show_on
 
 
@@ -121,6 +121,10 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--critic", action="store_true", help="export the critic instead of the actor")
     convert.add_argument("--to", choices=["hf", "megatron"], help="refuse a source that is already in this format")
     convert.add_argument("--verify", action="store_true", help="write nothing unless its logits match transformers'")
+    convert.add_argument("--adapter", action="store_true", help="export the actor's LoRA adapter, for peft and vLLM")
+    convert.add_argument(
+        "--base", metavar="MODEL", help="the model with a checkpoint's frozen weights, if it has moved"
+    )
     convert.set_defaults(command=_convert)
     return parser
 
@@ -193,6 +197,11 @@ def _verify(options: argparse.Namespace) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    from megatron_easyppo.commands.convert import convert_model
+    from megatron_easyppo.commands.convert import convert_adapter, convert_model
 
-    convert_model(options.source, options.destination, options.critic, options.to, options.verify)
+    if not options.adapter:
+        convert_model(options.source, options.destination, options.critic, options.to, options.verify, options.base)
+    elif other := next((name for name in ("critic", "to", "verify", "base") if getattr(options, name)), None):
+        raise UserError(f"--adapter writes the actor's adapter alone, so it does not go with --{other}")
+    else:
+        convert_adapter(options.source, options.destination)

@@ -7,14 +7,20 @@ from pathlib import Path
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import find_model
 from megatron_easyppo.trainer.libraries import hide_gpu_libraries
-from megatron_easyppo.weights.convert import convert
+from megatron_easyppo.weights.convert import convert, export_adapter
 from megatron_easyppo.weights.folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
 
-def convert_model(name: str, destination: Path, critic: bool, wanted_format: str | None, verify: bool) -> None:
+def convert_model(
+    name: str, destination: Path, critic: bool, wanted_format: str | None, verify: bool, base: str | None = None
+) -> None:
     source = find_model(name, critic)
+    if base and not source.base:
+        raise UserError(f"--base is for a checkpoint that holds only what has trained, but {source.root} is whole")
+    if base:
+        source.base_folder = find_model(base, source.is_separate_critic)
     if critic and not (source.manifest and source.has_value_head):
         raise UserError(f"{source.root} has no critic: only the checkpoints of a method with a critic do")
     result = "hf" if source.manifest else "megatron"
@@ -22,6 +28,12 @@ def convert_model(name: str, destination: Path, critic: bool, wanted_format: str
         raise UserError(f"{name} is already in the {wanted_format} format")
     convert(source, destination.resolve(), compare_logits if verify else None)
     print(f"wrote {destination} in the {result} format, from {source.root}")
+
+
+def convert_adapter(name: str, destination: Path) -> None:
+    source = find_model(name)
+    export_adapter(source, destination.resolve())
+    print(f"wrote {destination} in peft's format, from {source.root}")
 
 
 def compare_logits(hf: Path, megatron: ModelFolder) -> None:

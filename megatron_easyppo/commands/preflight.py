@@ -60,7 +60,7 @@ def check_training_job(launcher: Launcher, config: Config) -> Plan:
     peers.from_head(lambda: _check_run_folder(config))
     plan = check_job(launcher, config)
     resumed = peers.from_head(lambda: ResumePoint.find(plan.config, plan.model))
-    fingerprints = take_fingerprints(plan.config, plan.model, on_nodes(peers))
+    fingerprints = take_fingerprints(plan.config, plan.model, on_nodes(peers), plan.critic)
     if resumed:
         resumed.review_fingerprints(plan.config, fingerprints)
         resumed.verify_checksums(plan.config, on_nodes(peers))

@@ -13,6 +13,7 @@ from megatron_easyppo.runs.fork import starting_checkpoint
 from megatron_easyppo.trainer import fp8
 from megatron_easyppo.trainer.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
+from megatron_easyppo.weights.trainable import Trainable
 
 
 def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
@@ -24,6 +25,7 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
     model = ModelFolder.find(config.model.path)
     check_layout(model.architecture, config.parallel, config.model, "parallel")
     check_servers(model.architecture, config.rollout)
+    Trainable.of("actor", config, model.architecture)
     _require_kernels(model, on_gpus)
     _ = model.weights, model.stop_tokens
     return model
@@ -42,7 +44,8 @@ def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
 def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolder | None:
     """None if it is a copy of the actor, or if the method has none.
 
-    A run's own checkpoint comes before critic.path, which may be gone by then.
+    A run's own checkpoint comes before critic.path, which may be gone by then. If the critic has frozen weights, the
+    checkpoint lacks them, so the result is the model that it began from.
     """
     if not config.critic.loss:
         return None
@@ -51,6 +54,9 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
         own = ModelFolder(saved, critic=True)
         _require_same_head(own, config, f"begin a new run in another run.dir, perhaps from model.path={saved}")
         critic = own if own.is_separate_critic else None
+        if critic and own.base:
+            moved_to = None if Path(own.base.path).exists() else config.critic.path
+            critic = find_model(moved_to, critic=True) if moved_to else own.base_folder
     elif config.critic.path:
         critic = find_model(config.critic.path, critic=True)
         if "step" in (critic.manifest or {}) and not critic.has_value_head:
@@ -69,6 +75,7 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
         if critic.vocab_size < actor.vocab_size:
             raise UserError(f"critic.path has {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
     check_critic((critic or actor).architecture, actor.architecture, config)
+    Trainable.of("critic", config, (critic or actor).architecture)
     _require_kernels(critic or actor, on_gpus)
     return critic
 

@@ -10,7 +10,17 @@ from pydantic import (
 
 from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, CRITIC_FREE_ESTIMATORS
 from megatron_easyppo.config.sections import ParallelConfig
-from megatron_easyppo.config.values import Count, CountOrZero, Range, Section, SmallCount, Text, UnitInterval, one_of
+from megatron_easyppo.config.values import (
+    Count,
+    CountOrZero,
+    Range,
+    Section,
+    SmallCount,
+    Text,
+    Texts,
+    UnitInterval,
+    one_of,
+)
 
 
 class AdvantageConfig(Section):
@@ -53,6 +63,14 @@ class UpdateConfig(Section):
     """AdamW's weight decay. It applies to every parameter, norms and biases included."""
     max_grad_norm: PositiveFloat = 1.0
     """The norm to which each mini-batch's gradient is clipped."""
+    lora_rank: Annotated[int, Field(ge=0, le=4096)] = 0
+    """The rank of the [LoRA adapters](cheaper_training.md#lora) that train in place of this model's weights. With 0,
+    the weights themselves train."""
+    lora_alpha: PositiveFloat = 32.0
+    """LoRA's scale: an adapter's output is multiplied by this number divided by the rank."""
+    lora_target_modules: Annotated[Texts, Field(min_length=1)] = ["all-linear"]
+    """The projections that get an adapter, by their names in transformers, as in `[q_proj, v_proj]`. `all-linear` means
+    every projection of attention, Gated DeltaNet, the MLPs and the experts."""
 
 
 class ActorConfig(UpdateConfig):
@@ -114,8 +132,15 @@ class CriticConfig(UpdateConfig):
     lr: NonNegativeFloat = 2e-6
     """The critic's peak learning rate. It stays constant after the warm-up."""
     mini_batches: Count = 4
-    """The number of mini-batches that the critic splits a batch into. Each is one optimizer step, with its own gradient
-    clipping."""
+    """The number of mini-batches that the critic splits a batch into. Each is one optimizer step in each epoch, with
+    its own gradient clipping."""
+    epochs: SmallCount = 1
+    """The number of passes that the critic makes over each batch."""
+    own_layers: CountOrZero | None = None
+    """The number of top layers that the critic trains, over [frozen lower layers](cheaper_training.md#a-shared-trunk)
+    that it shares with the reference model. With null, the whole critic trains."""
+    freeze: Literal["attention"] | None = None
+    """The part of the critic that keeps its starting weights. `attention` also covers Gated DeltaNet."""
     keep_groups_whole: bool = False
     """Whether to keep all responses to a prompt in the same mini-batch of the critic."""
     filter_truncated: bool = False
@@ -152,3 +177,21 @@ class CriticConfig(UpdateConfig):
     parallel: ParallelConfig | None = None
     """The critic's own parallel layout of the trainer's ranks, as in `critic.parallel.tensor=2`. With null, it has the
     actor's layout, `parallel`."""
+
+
+class ReplayBufferConfig(Section):
+    """See [A replay buffer](cheaper_training.md#a-replay-buffer)."""
+
+    steps: CountOrZero = 0
+    """The number of earlier steps whose episodes are kept for further updates. With 0, there is no replay buffer."""
+    episodes_per_step: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """The number of episodes that each step draws from the buffer. Null means as many as a step samples."""
+    train_actor: bool = False
+    """Whether the actor trains on the drawn episodes too. That needs an off-policy correction."""
+    priority_exponent: UnitInterval = 0.6
+    """The power of the critic's error to which an episode's chance of being drawn is proportional. With 0, all episodes
+    are equally likely."""
+    importance_exponent: UnitInterval = 0.4
+    """How far the importance weights make up for the unequal chances, from 0 for not at all to 1 for fully."""
+    max_megabytes: PositiveFloat = 1024.0
+    """The most host memory that the buffer's episodes take on each rank. Beyond it, the oldest are dropped."""

@@ -24,6 +24,8 @@ def settle_method(config: "Config") -> "Config":
     _require_something_to_compare(config)
     if config.rollout.max_staleness_steps:
         _require_fitness_for_stale_samples(config)
+    if config.replay_buffer.steps:
+        _require_fitness_for_a_replay_buffer(config)
     return config
 
 
@@ -134,3 +136,23 @@ def _require_fitness_for_stale_samples(config: "Config") -> None:
     else:
         return
     raise ValueError(f"rollout.max_staleness_steps={rollout.max_staleness_steps} needs {need}")
+
+
+def _require_fitness_for_a_replay_buffer(config: "Config") -> None:
+    if not config.critic.loss:
+        raise ValueError(
+            "replay_buffer.steps draws episodes by the critic's error, but this method has no critic: "
+            "set replay_buffer.steps=0"
+        )
+    if not config.replay_buffer.train_actor:
+        return
+    if _is_own(config.advantage.estimator):
+        raise ValueError(
+            "replay_buffer.train_actor draws episodes without their groups, which your own advantage.estimator may "
+            "need: use gae, vapo or vtrace, or set replay_buffer.train_actor=false"
+        )
+    if not _corrects_for_the_sampler(config):
+        raise ValueError(
+            "replay_buffer.train_actor needs an off-policy correction: set actor.importance_cap=2, "
+            "advantage.estimator=vtrace or actor.loss=flash_reinforce"
+        )

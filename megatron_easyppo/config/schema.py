@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import ValidationError, model_validator
 
 from megatron_easyppo.config.dotted import with_settings
-from megatron_easyppo.config.method_sections import ActorConfig, AdvantageConfig, CriticConfig
+from megatron_easyppo.config.method_sections import ActorConfig, AdvantageConfig, CriticConfig, ReplayBufferConfig
 from megatron_easyppo.config.methods import CATEGORICAL_LOSSES, settle_method
 from megatron_easyppo.config.problems import describe_problems
 from megatron_easyppo.config.sections import (
@@ -42,6 +42,7 @@ class Config(Section):
     advantage: AdvantageConfig
     actor: ActorConfig
     critic: CriticConfig
+    replay_buffer: ReplayBufferConfig
     eval: EvalConfig
     guard: GuardConfig
 

@@ -43,7 +43,8 @@ class RunConfig(Section):
     steps: Count = 300
     """The total number of training steps, critic-only steps included. Each step samples one batch and trains on it."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """The random seed for the order of the prompts, for sampling and for the initial weights of the value head."""
+    """The random seed for the order of the prompts, for sampling, for the draws from a replay buffer, and for the
+    initial weights of the value head and of LoRA adapters."""
     save_every: CountOrZero = 10
     """The number of steps between checkpoints. With 0, no periodic checkpoint is saved. The last step is always
     saved."""

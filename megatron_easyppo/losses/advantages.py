@@ -45,8 +45,13 @@ def compute_targets(
     kl_penalties: Tensor | None = None,
     ratios: Tensor | None = None,
     predicted_stds: Tensor | None = None,
+    for_actor: bool = True,
 ) -> Targets:
-    """Only V-trace needs `ratios`, and only `critic.spread=predicted` needs `predicted_stds`."""
+    """Only `critic.spread=predicted` needs `predicted_stds`.
+
+    `ratios` are the policy's probabilities over the sampler's. With them, the critic's targets are V-trace's. Unless
+    the result is `for_actor`, its advantages are of no use, and a user's estimator is not called.
+    """
     options = config.advantage
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
@@ -60,15 +65,17 @@ def compute_targets(
     predicted_stds = nothing if predicted_stds is None else predicted_stds
     if values is None:
         values = nothing
-    elif options.estimator == "vtrace":
-        assert ratios is not None
+    elif ratios is not None:
         raw, returns = vtrace(credited, values, lengths, ratios, options.gamma, options.lambda_, options.vtrace_caps)
+        if options.estimator != "vtrace":  # the actor's loss then makes its own correction
+            raw = gae(credited, values, lengths, options.gamma, options.lambda_)
     else:  # whatever the actor's estimator is, the critic's targets are GAE's
+        assert options.estimator != "vtrace"
         raw = gae(credited, values, lengths, options.gamma, options.lambda_)
         returns = raw + values
     if len(values):
         weights = _critic_weights(batch, scores, predicted_stds, config)
-    if options.estimator not in ("gae", "vtrace"):
+    if for_actor and options.estimator not in ("gae", "vtrace"):
         trajectories = {"trajectory_rewards": credited, "trajectory_lengths": lengths}
         raw = _estimate(estimator(config), batch, rewards, values, **trajectories).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.

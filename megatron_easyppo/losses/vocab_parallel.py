@@ -80,7 +80,8 @@ class _ChunkedSoftmax(torch.autograd.Function):
         grad_logprob, grad_entropy = (grad / temperature).split(1, -1)
         # d log p_a / d z_v = [v = a] - p_v  and  d H / d z_v = -p_v (log p_v + H)
         constant = -grad_logprob - grad_entropy * entropy[:, None]
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         softmax_slopes = _fused(_softmax_slopes) if hidden.is_cuda else _softmax_slopes
         for chunk in _chunks(len(hidden), chunk_tokens):
             logits = _logits(hidden[chunk], weight, live_rows, temperature)
@@ -91,9 +92,10 @@ class _ChunkedSoftmax(torch.autograd.Function):
             slopes = softmax_slopes(logits, *terms, weight.dtype).scatter_(-1, rows[chunk], at_targets.to(weight.dtype))
             del logits
             grad_hidden[chunk] = _fp32_product(slopes, weight)
-            _add_product(grad_weight, slopes.T, hidden[chunk])
+            if grad_weight is not None:
+                _add_product(grad_weight, slopes.T, hidden[chunk])
             del slopes  # before the next chunk's logits are made
-        return grad_hidden, grad_weight.to(weight.dtype), None, None, None, None, None
+        return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None, None, None, None
 
 
 def _chunks(tokens: int, chunk_tokens: int) -> list[slice]:

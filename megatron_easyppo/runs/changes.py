@@ -19,6 +19,8 @@ _METHOD_KEYS = {
 _METHOD_SWITCHES = {
     *(f"actor.{name}" for name in ("dual_clip", "importance_cap", "kl_coef", "entropy_coef", "positive_example_coef")),
     "critic.value_clip",
+    "replay_buffer.steps",
+    "replay_buffer.train_actor",
 }
 # Choosing a loss or an estimator sets these keys too, so accepting that choice accepts them.
 _SET_BY = {
@@ -46,6 +48,7 @@ _BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "task.reward_model": None,
     "data.prompt_template": None,
     "data.template_args": {},
+    "replay_buffer.steps": 0,
 }
 
 

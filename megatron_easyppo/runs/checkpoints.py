@@ -20,8 +20,17 @@ from megatron_easyppo.errors import RunError, UserError
 from megatron_easyppo.runs.folder import RunFolder, flush_to_disk
 from megatron_easyppo.runs.last_save import record_last_save
 from megatron_easyppo.weights.checksums import file_checksum, write_checksums
-from megatron_easyppo.weights.folder import SEPARATE_CRITIC, TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
+from megatron_easyppo.weights.folder import (
+    BASES,
+    SEPARATE_CRITIC,
+    TENSOR_PREFIX,
+    VALUE_BINS,
+    ModelFolder,
+    write_manifest,
+)
+from megatron_easyppo.weights.partial import Base
 from megatron_easyppo.weights.storage import write_for_export
+from megatron_easyppo.weights.trainable import Trainable
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +68,17 @@ def find_model(name: str, critic: bool = False) -> ModelFolder:
     return ModelFolder.find(model_in(name), critic)
 
 
+def _bases(config: Config, models: dict[str, ModelFolder], fingerprints: dict[str, Any]) -> dict[str, Base]:
+    """For each model that has frozen weights, where a checkpoint says to find them."""
+    bases = {}
+    for name in config.updates:
+        model = models.get(name, models["actor"])
+        if not (trainable := Trainable.of(name, config, model.architecture)).is_whole:
+            weights = fingerprints["base_weights" if model is models["actor"] else "critic_weights"]
+            bases[name] = Base(str(model.root.resolve()), model.hub_name, weights, trainable)
+    return bases
+
+
 class Checkpoints:
     """Every rank calls every method. The writing is done by a thread, from a copy in host memory."""
 
@@ -77,8 +97,15 @@ class Checkpoints:
         """
         self._run, self._config, self._models, self._world = run, config, models, world
         self._origin = {"base_model": models["actor"].fingerprint, **inputs, "config": flatten(config)}
-        # In memory, like the model's description: the folder may be gone by the time of a save.
-        self._untrained = {name: list(model.weights.untrained()) for name, model in models.items() if world.is_leader}
+        self._bases = _bases(config, models, inputs)
+        # In memory, like the model's description: the folder may be gone by the time of a save. A model that has a
+        # base leaves these to it, unless a whole critic began as its copy.
+        is_needed = {name: name not in self._bases for name in models}
+        is_needed["actor"] |= "critic" in config.updates and "critic" not in {*models, *self._bases}
+        self._untrained = {
+            name: list(model.weights.untrained()) if is_needed[name] and world.is_leader else []
+            for name, model in models.items()
+        }
         self.latest = latest  # saved, or being saved
         self.longest_save_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
@@ -154,6 +181,8 @@ class Checkpoints:
         self, draft: Path, progress: Progress, counters: dict[str, dict[str, int]], checksums: dict[Path, str]
     ) -> None:
         entries: dict[str, Any] = {VALUE_BINS: bins} if (bins := self._config.value_bins) else {}
+        if self._bases:
+            entries[BASES] = {name: base.as_entry() for name, base in self._bases.items()}
         for name, model in self._models.items():
             model.copy_description(draft if name == "actor" else draft / name)
             extras = write_for_export(self._untrained[name], model.weights.stacked_experts, draft / name)

@@ -12,6 +12,7 @@ from megatron_easyppo.weights.checksums import file_checksum
 from megatron_easyppo.weights.classifier import ClassifierFolder
 from megatron_easyppo.weights.fingerprint import weights_fingerprint
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.trainable import Trainable
 
 _PROBLEM_FILES = ("*/config.yaml", "*/*.cc", "*/*.cpp", "*/testdata/*")
 
@@ -20,13 +21,18 @@ class Fingerprints(TypedDict):
     """Entries of a checkpoint's manifest."""
 
     base_weights: str
+    critic_weights: str | None  # of critic.path, if the critic keeps some of that model's weights frozen
     corpus: list[str]  # a checksum for each file that the search task or tool indexes
     problems: str | None  # one checksum for the checkers and test cases that the local judge reads
     reward_model: list[str]  # a checksum for each file of a reward model that the job runs itself
 
 
-def take_fingerprints(config: Config, model: ModelFolder, parallel_map: ParallelMap) -> Fingerprints:
+def take_fingerprints(
+    config: Config, model: ModelFolder, parallel_map: ParallelMap, critic: ModelFolder | None = None
+) -> Fingerprints:
+    """`critic` is the model that the critic starts from, if that is not the actor's."""
     task = config.task
+    is_base = critic and not Trainable.of("critic", config, critic.architecture).is_whole
     searches_corpus = "search" in (*task.names, *task.tools) and not task.retriever_url and not config.run.replay
     corpus = [path for entry in task.corpus for path in find_files(entry)] if searches_corpus else []
     judges_locally = "frontiercs" in task.names and not task.judge_url and not config.run.replay
@@ -34,6 +40,7 @@ def take_fingerprints(config: Config, model: ModelFolder, parallel_map: Parallel
     reward_model = ClassifierFolder.find(str(task.local_reward_model)).files if runs_reward_model else []
     return {
         "base_weights": weights_fingerprint(model, parallel_map),
+        "critic_weights": weights_fingerprint(critic, parallel_map) if critic and is_base else None,
         "corpus": parallel_map(file_checksum, corpus),
         "problems": _problems_checksum(Path(task.problems_dir), parallel_map)
         if judges_locally and task.problems_dir

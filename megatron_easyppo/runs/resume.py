@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_easyppo.cluster.parallel_map import ParallelMap
-from megatron_easyppo.config import Config
+from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.changes import Change, find_changes, saved_settings
 from megatron_easyppo.runs.checkpoints import Progress
@@ -18,6 +18,7 @@ from megatron_easyppo.runs.fork import is_inherited, starting_checkpoint
 from megatron_easyppo.runs.last_save import how_to_fall_back
 from megatron_easyppo.weights.checksums import CHECKSUMS, DamagedCheckpoint, verify_checkpoint, verify_small_files
 from megatron_easyppo.weights.folder import MANIFEST, ModelFolder
+from megatron_easyppo.weights.trainable import Trainable
 
 _WRONG_POSITION = "the saved data position would skip some prompts and repeat others"
 _WRONG_VALUES = "the saved critic predicts a different return, so the advantages would be wrong"
@@ -28,6 +29,7 @@ _HARM_TO_THE_CRITIC = {
     "task.reward_range": _WRONG_VALUES,
     "critic.path": "the run would go on with its saved critic, and not start from this one",
 }
+_TRAINABLE_KEYS = ("own_layers", "freeze", "lora_rank", "lora_alpha", "lora_target_modules")  # of a model's section
 # Each has its entry in the manifest, the key that names its files, and the part of the experiment that they make.
 _FINGERPRINTED_FILES = [
     ("corpus", "task.corpus", "task"),
@@ -42,6 +44,7 @@ class ResumePoint:
     manifest: dict[str, Any]
     is_inherited: bool  # from another run, so that this one has no saved step of its own yet
     changes: list[str]  # to the settings and the model's description; the run can bear them
+    has_same_rewards: bool  # whether an episode from before would be played and scored as it was
 
     @property
     def progress(self) -> Progress:
@@ -66,6 +69,7 @@ class ResumePoint:
                 f"critic.loss={config.critic.loss or 'null'} has {now}: give the run's own method, "
                 f"or {_way_out(config)}, perhaps from model.path={path}"
             )
+        _require_same_trainable_weights(path, config)
         files = model.files_that_differ(saved)
         if files and model.tokenizer.get_vocab() != saved.tokenizer.get_vocab():
             raise UserError(
@@ -77,7 +81,8 @@ class ResumePoint:
             unchanged.add("critic.path")
         changes = [change for change in find_changes(manifest, config) if change.key not in unchanged]
         descriptions = [change.description for change in changes] + [f"the model's {n} has changed" for n in files]
-        point = cls(path, manifest, inherited, descriptions)
+        has_same_rewards = all(change.part not in ("reward", "task") for change in changes)
+        point = cls(path, manifest, inherited, descriptions, has_same_rewards)
         # The training files may move. It is their prompts that must stay, which `review_data` compares.
         point._refuse_unless_accepted([change for change in changes if change.key != "data.train"], config)
         return point
@@ -92,13 +97,22 @@ class ResumePoint:
         weights = fingerprints["base_weights"]
         if self.manifest.get("base_weights", weights) != weights:
             raise _another_model(self.path, self.manifest, config)
+        if (critic := fingerprints["critic_weights"]) and self.manifest["critic_weights"] != critic:
+            raise UserError(
+                f"the critic of {self.path} was trained over other frozen weights than critic.path now holds "
+                f"({config.critic.path}). Put back the model that it began from, or {_way_out(config)}"
+            )
+        self._refuse_unless_accepted(changes := self.changed_files(fingerprints), config)
+        return [change.description for change in changes]
+
+    def changed_files(self, fingerprints: Fingerprints) -> list[Change]:
+        """Among those of the reward model, the corpus and the problems."""
         changes = []
         for entry, key, part in _FINGERPRINTED_FILES:
             then, now = self.manifest.get(entry), fingerprints.get(entry)
             if then and now and then != now:
                 changes.append(Change(key, f"the files of {key} have changed", part))
-        self._refuse_unless_accepted(changes, config)
-        return [change.description for change in changes]
+        return changes
 
     def review_data(self, config: Config, data: dict[str, Any]) -> list[str]:
         """Refuse other training prompts, which `data` sums up. Returns the changes that are let through."""
@@ -149,6 +163,26 @@ def open_starting_checkpoint(config: Config) -> ModelFolder | None:
         if "base_weights" in saved.manifest and not (path / CHECKSUMS).exists():  # the two are written together
             raise DamagedCheckpoint(f"the checkpoint {path} is damaged: {CHECKSUMS} is missing. Restore it from a copy")
     return saved
+
+
+def _require_same_trainable_weights(checkpoint: Path, config: Config) -> None:
+    """A checkpoint has the optimizer's state for exactly what trained, so not even run.accept_changes lifts this."""
+    for name in config.updates:
+        saved = ModelFolder(checkpoint, critic=name == "critic")
+        then, now = saved.base and saved.base.trainable, Trainable.of(name, config, saved.architecture)
+        if then == (None if now.is_whole else now):
+            continue
+        assert saved.manifest
+        before, settings = saved_settings(saved.manifest), flatten(config)
+        keys = [key for key in (f"{name}.{own}" for own in _TRAINABLE_KEYS) if key in settings]
+        changed = [key for key in keys if before.get(key, settings[key]) != settings[key]]
+        changed = changed or [key for key in keys if key not in before and settings[key]][:1]
+        raise UserError(
+            f"the run of {checkpoint} trains other weights of the {name} than this job would: "
+            + ", ".join(f"{key} was {before.get(key, 'not set')} and is now {settings[key]}" for key in changed)
+            + f". Undo that, or {_way_out(config)} from model.path={checkpoint}"
+            + (f" critic.path={checkpoint}" if config.critic.loss else "")
+        )
 
 
 @contextmanager

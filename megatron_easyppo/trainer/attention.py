@@ -1,6 +1,6 @@
 """Causal attention within each sequence of a pack, in plain torch. Megatron's own refuses packs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,10 @@ class PackedSequences(PackedSeqParams):
     lengths: list[int] = field(default_factory=list)  # on the host, so that no layer waits for the device
     sharing: tuple[Tensor, Tensor] | None = None  # as a MicroBatch's
     rotation: tuple[Tensor, Tensor] | None = None  # the first attention layer leaves it for the others
+    # For a model whose lower layers run once for each batch, one of these is set. The first means that only the
+    # lower layers run in this pass, and the second that only the others do.
+    keep_lower_output: Callable[[Tensor], None] | None = None
+    recall_lower_output: Callable[[], Tensor] | None = None
 
     @classmethod
     def of(

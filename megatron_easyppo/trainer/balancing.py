@@ -6,13 +6,24 @@ from collections.abc import Sequence
 
 
 def distribute(
-    lengths: Sequence[int], ranks: int, budget: int, count_multiple: int = 1, costs: Sequence[float] | None = None
+    lengths: Sequence[int],
+    ranks: int,
+    budget: int,
+    count_multiple: int = 1,
+    costs: Sequence[float] | None = None,
+    owners: Sequence[int] | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as indices into `lengths`. The ranks' sums of `costs` are nearly equal.
 
     A sequence longer than the budget goes alone. Every rank has the same number of micro-batches, some perhaps empty.
+    With `owners`, each sequence goes to that rank, whatever it costs.
     """
-    shares = _balance(range(len(lengths)), costs or lengths, ranks)
+    if owners is None:
+        shares = _balance(range(len(lengths)), costs or lengths, ranks)
+    else:
+        shares = [[] for _ in range(ranks)]
+        for index, owner in enumerate(owners):
+            shares[owner].append(index)
     count = max(1, *(math.ceil(sum(min(lengths[i], budget) for i in share) / budget) for share in shares))
     while True:
         count += -count % count_multiple

@@ -17,7 +17,7 @@ from megatron_easyppo.trainer.attention import PackedSequences
 from megatron_easyppo.trainer.build import build_chunks
 from megatron_easyppo.trainer.groups import create_groups
 from megatron_easyppo.trainer.heads import ValueHead
-from megatron_easyppo.trainer.shards import Shards
+from megatron_easyppo.trainer.shards import shards_of
 from megatron_easyppo.weights.folder import ModelFolder
 
 _TOKENS = 64
@@ -69,7 +69,7 @@ def _from_megatron(folder: ModelFolder, tokens: Tensor) -> Tensor:
     (model,) = build_chunks(folder.architecture, config.model, create_groups(config, config.parallel, cpu), tied)
     if folder.has_value_head:
         ValueHead(0, 0, folder.value_bins).attach(model)
-    shards, rows = {shard.parameter: shard for shard in Shards([model])}, {row.key: row for row in folder.rows}
+    shards, rows = {shard.parameter: shard for shard in shards_of(model)}, {row.key: row for row in folder.rows}
     exported_as = folder.manifest["dtype"]
 
     def fill(module: Module) -> None:

@@ -4,7 +4,7 @@ Activations are counted from what each layer saves for its backward pass. `tools
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -17,13 +17,16 @@ from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.classifier import ClassifierFolder
 from megatron_easyppo.weights.families.experts import expert_count, is_expert, shared_expert_size
 from megatron_easyppo.weights.families.table import Row, head_size, layer_types
+from megatron_easyppo.weights.trainable import Trainable
 
 GIB = 2**30
 ADAM_BYTES = 12  # for a parameter: its fp32 copy and two moments
+LOWER_OUTPUT_DEVICE_BYTES = GIB  # on each rank, of the output of a shared trunk. The rest waits in host memory.
+_REPLAYED_TOKEN_BYTES = 13  # its id, its mask, its reward and its log-prob
 
 
 def count(rows: list[Row]) -> int:
-    return sum(math.prod(shape) for row in rows for shape in row.parts.values())
+    return sum(row.size for row in rows)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Model:
     architecture: Architecture
     is_policy: bool
     value_bins: tuple[float, ...] = ()
+    trainable: Trainable = field(default_factory=Trainable)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -46,20 +50,28 @@ class Model:
         return max(count([row]) for row in self.rows)
 
     @cached_property
-    def layer_parameters(self) -> dict[str, np.ndarray]:
-        """For each type of layer: those that tensor parallelism cuts, those that it copies, and the experts'."""
-        hf, family = self.architecture.hf, self.architecture.family
-        counts = {kind: np.zeros(3) for kind in family.mixers}
-        for kind, mixer in family.mixers.items():
-            for row in mixer(hf) + family.mlp(hf):
-                copied = "norm" in row.key or row.key.endswith(("router.weight", "gate_weight"))
-                counts[kind][2 if is_expert(f".{row.key}") else int(copied)] += count([row])
+    def trained_parameters(self) -> int:
+        outside_layers = [row for row in self.rows if row.layer is None and self.trainable.trains(row)]
+        return count(outside_layers) + int(self.layer_parameters[:, 0].sum())
+
+    @cached_property
+    def layer_parameters(self) -> np.ndarray:
+        """[layers, 2, 3] Trained and frozen; cut by tensor parallelism, copied by it, and the experts'."""
+        counts = np.zeros((self.architecture.hf.num_hidden_layers, 2, 3))
+        for row in (row for row in self.rows if row.layer is not None):
+            copied = "norm" in row.key or row.key.endswith(("router.weight", "gate_weight"))
+            kind = 2 if is_expert(row.key) else int(copied)
+            counts[row.layer, int(not self.trainable.trains(row)), kind] += row.size
+            if adapter := self.trainable.adapter(row):  # in truth, one of its two factors is cut
+                counts[row.layer, 0, max(1, kind)] += sum(map(math.prod, adapter.shapes))
         return counts
 
 
 def trained_models(config: Config, actor: Architecture, critic: Architecture) -> dict[str, Model]:
-    models = {"actor": Model(actor, True), "critic": Model(critic, False, config.value_bins)}
-    return {name: models[name] for name in config.updates}
+    models = {"actor": Model(actor, True, (), Trainable.of("actor", config, actor))}
+    if config.critic.loss:
+        models["critic"] = Model(critic, False, config.value_bins, Trainable.of("critic", config, critic))
+    return models
 
 
 def reward_model_of(config: Config) -> ClassifierFolder | None:
@@ -72,7 +84,9 @@ def reward_model_of(config: Config) -> ClassifierFolder | None:
 class Footprint:
     """One model's. Each array has an entry for each rank."""
 
-    weights: np.ndarray
+    weights: np.ndarray  # that it has for itself
+    frozen: np.ndarray  # the weights that it takes from its trunk
+    lower_outputs: np.ndarray  # of a whole batch, from the frozen lower layers
     gradients: np.ndarray
     optimizer: np.ndarray
     working: np.ndarray  # activations and temporaries, at the worst moment of an update
@@ -103,19 +117,27 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
     embedding = hf.vocab_size * hf.hidden_size / layout.tensor
     widest = tokens * max(saved.mlp, *map(saved.mixer, set(layer_types(hf))))  # of a layer's two halves
 
-    stages, by_stage = model.architecture.stages(layout.pipeline * layout.virtual_pipeline), []
+    lower_layers, trains_embedding = model.trainable.lower_layers or 0, model.trainable.trains(model.rows[0])
+    kinds, by_stage = layer_types(hf), []
+    stages = np.array_split(range(len(kinds)), layout.pipeline * layout.virtual_pipeline)
     for stage in range(layout.pipeline):
         chunks = stages[stage :: layout.pipeline]
-        layers = [kind for chunk in chunks for kind in chunk]
-        stored = [kind for chunk in chunks for kind in chunk[settings.recomputed_layers(len(chunk)) :]]
+        layers = np.concatenate(chunks)
+        stored = [n for chunk in chunks for n in chunk[settings.recomputed_layers(len(chunk)) :] if n >= lower_layers]
         first, last = stage == 0, stage == layout.pipeline - 1
-        cut, copied, experts = sum(map(model.layer_parameters.__getitem__, layers), np.zeros(3))
+        # Each of these has two entries: for the trained parameters, and for the frozen ones.
+        cut, copied, experts = model.layer_parameters[layers].sum(0).T
         matrices = first + (last and model.is_policy and not (first and hf.tie_word_embeddings))
-        dense, own_experts = cut / layout.tensor + copied + matrices * embedding, experts / layout.expert
-        updated = (dense * layout.tensor + experts) / stage_ranks
+        dense = cut / layout.tensor + copied + matrices * embedding * np.array([trains_embedding, not trains_embedding])
+        trained, frozen = dense + experts / layout.expert
+        updated = (dense[0] * layout.tensor + experts[0]) / stage_ranks
+        lower_outputs = (lower_layers - 1 in layers) * size * hf.hidden_size * longest * config.responses_per_step
 
-        each = tokens * sum(saved.mixer(kind) + saved.mlp for kind in stored)
-        each += 2 * (len(layers) - len(stored)) * hidden / layout.tensor  # a recomputed layer keeps its halves' inputs
+        each = tokens * sum(saved.mixer(kinds[layer]) + saved.mlp for layer in stored)
+        if model.trainable.lora_rank and settings.transformer_engine:  # an adapter applies each norm a second time
+            each += 2 * len(stored) * hidden / layout.tensor
+        recomputed = np.count_nonzero(layers >= lower_layers) - len(stored)
+        each += 2 * recomputed * hidden / layout.tensor  # a recomputed layer keeps its halves' inputs
         # A backward pass adds gradients of its own. A recomputed half exists in full, where stored layers were if any.
         backward = widest * (0.25 if stored else 1.25)
         waiting = each * _passes_in_flight(layout, stage, micro_batches)
@@ -123,21 +145,23 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
         head = last * (tokens * saved.norm(hf.hidden_size) / layout.tensor + 4 * hidden)
         if last and model.is_policy:  # the weight's gradient in fp32 and in its own type, and a chunk's logits twice
             rows = math.ceil(hf.vocab_size / layout.tensor)
-            head += 8 * embedding + 8 * min(tokens_in_a_chunk(rows, on_gpu), tokens) * rows
-        temporaries = max(head, backward, first * size * embedding)
+            head += 8 * embedding * trains_embedding + 8 * min(tokens_in_a_chunk(rows, on_gpu), tokens) * rows
+        temporaries = max(head, backward, first * trains_embedding * size * embedding)
         # Transformer Engine keeps each weight in FP8 and transposed, unless the model is offloaded.
-        cached = 2 * (cut / layout.tensor + own_experts) * bool(settings.fp8 and not settings.offload)
+        cached = 2 * (cut / layout.tensor + experts / layout.expert).sum() * bool(settings.fp8 and not settings.offload)
         by_stage.append(
             (
-                size * (dense + own_experts) + cached,
-                4 * (dense + own_experts),
+                size * trained + cached,
+                size * frozen,
+                lower_outputs / stage_ranks,
+                4 * trained,
                 (ADAM_BYTES - 4 * (size == 4)) * updated,
                 waiting - offloaded + temporaries,
                 offloaded,
             )
         )
-    weights, gradients, optimizer, working, offloaded = np.repeat(by_stage, stage_ranks, axis=0).T
-    return Footprint(weights, gradients, optimizer, working, offloaded, micro_batches)
+    weights, frozen, lower_outputs, gradients, optimizer, working, offloaded = np.repeat(by_stage, stage_ranks, 0).T
+    return Footprint(weights, frozen, lower_outputs, gradients, optimizer, working, offloaded, micro_batches)
 
 
 def scoring_bytes(reward_model: ClassifierFolder, config: Config) -> int:
@@ -227,6 +251,28 @@ class _Saved:
         return (around + heads * kernel) / self.layout.tensor
 
 
+def replay_buffer_bytes(config: Config, longest: int) -> float:
+    tokens = config.replay_buffer.steps * config.responses_per_step * longest
+    return min(_REPLAYED_TOKEN_BYTES * tokens, config.replay_buffer.max_megabytes * 2**20)
+
+
+def _replayed_share(config: Config) -> float:
+    """The episodes that a step draws from the replay buffer, as a share of those that it samples."""
+    options, sampled = config.replay_buffer, config.responses_per_step
+    return bool(options.steps) * (options.episodes_per_step or sampled) / sampled
+
+
+def _trunk_bytes(parts: dict[str, Footprint], config: Config) -> np.ndarray:
+    """The frozen weights on each rank, counted once however many roles use them."""
+    actor = parts["actor"]
+    starting_model = actor.frozen if config.actor.lora_rank else actor.weights * bool(config.actor.kl_coef)
+    if "critic" not in parts:
+        return starting_model
+    if config.critic.path or config.critic.parallel:
+        return starting_model + parts["critic"].frozen
+    return np.maximum(starting_model, parts["critic"].frozen)
+
+
 @dataclass(frozen=True)
 class TrainerMemory:
     """Each array has an entry for each rank."""
@@ -249,12 +295,14 @@ class TrainerMemory:
     ) -> "TrainerMemory":
         settings, longest = config.model, models["actor"].architecture.longest_sequence(config)
         parts = {name: footprint(model, config, ranks, longest, on_gpu) for name, model in models.items()}
-        reference = parts["actor"].weights * bool(config.actor.kl_coef)
+        trunks = _trunk_bytes(parts, config)
+        lower_outputs = sum(part.lower_outputs for part in parts.values()) * (1 + _replayed_share(config))
+        kept_on_device = np.minimum(lower_outputs, LOWER_OUTPUT_DEVICE_BYTES)
 
         def state(part: Footprint) -> np.ndarray:
             return part.weights + part.gradients + part.optimizer * (not settings.offload_optimizer)
 
-        resting = sum(map(state, parts.values()), reference) * (not settings.offload)
+        resting = sum(map(state, parts.values()), trunks) * (not settings.offload) + kept_on_device
         scoring, offloaded_reward_model = None, 0
         if reward_model:  # every rank has all of it
             weights = reward_model.parameters * number_bytes(config)
@@ -263,14 +311,19 @@ class TrainerMemory:
                 offloaded_reward_model = weights
             else:
                 resting = resting + weights
-        updates = {name: resting + state(part) * bool(settings.offload) + part.working for name, part in parts.items()}
+        updates = {
+            name: resting + (state(part) + part.frozen) * bool(settings.offload) + part.working
+            for name, part in parts.items()
+        }
         # A tensor is gathered whole, split into its HF parts and copied, while one bucket fills and another travels.
         sending = 3 * models["actor"].largest_tensor * number_bytes(config)
+        if config.actor.lora_rank:  # a merge works in fp32, and draws a random number for each weight
+            sending += 12 * max(row.size for row in models["actor"].rows if row.layer is not None)
         sending += int(2 * config.rollout.sync_bucket_megabytes * 2**20)
-        host = sum((part.weights for part in parts.values()), reference) * bool(settings.offload)
+        host = sum((part.weights for part in parts.values()), trunks) * bool(settings.offload)
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)
         host += np.max([part.offloaded_activations for part in parts.values()], axis=0)
-        host += ADAM_BYTES * max(model.parameters for model in models.values()) / ranks  # a save, one model at a time
-        host += offloaded_reward_model
-        syncing = resting + parts["actor"].weights * bool(settings.offload) + sending
+        host += ADAM_BYTES * max(m.trained_parameters for m in models.values()) / ranks  # a save, one model at a time
+        host += offloaded_reward_model + lower_outputs - kept_on_device + replay_buffer_bytes(config, longest)
+        syncing = resting + (parts["actor"].weights + parts["actor"].frozen) * bool(settings.offload) + sending
         return cls(updates, resting, syncing, scoring, host, {name: part.micro_batches for name, part in parts.items()})

@@ -1,58 +1,49 @@
-"""One Megatron model across all ranks: its weights, and its passes over a batch."""
+"""A role's passes over a batch, across all ranks."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.config.sections import ModelConfig
 from megatron_easyppo.losses.objectives import Objective, Terms, add_up
 from megatron_easyppo.trainer import fp8
 from megatron_easyppo.trainer.attention import PackedSequences
-from megatron_easyppo.trainer.build import build_chunks
-from megatron_easyppo.trainer.groups import Groups
 from megatron_easyppo.trainer.heads import PolicyHead, ValueHead
 from megatron_easyppo.trainer.layers import has_plain_attention
-from megatron_easyppo.trainer.offload import HostOffload
+from megatron_easyppo.trainer.lower_outputs import LowerOutputs
 from megatron_easyppo.trainer.packing import MicroBatch, MicroBatches, Split
-from megatron_easyppo.trainer.shards import Shards
-from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.trainer.role import Role
+from megatron_easyppo.trainer.trunk import Trunk
+from megatron_easyppo.weights.trainable import Trainable
 
 # What the last stage does with the head's outputs for a micro-batch.
 _Finish = Callable[[Tensor, MicroBatch], Tensor]
 
 
-class Network:
-    """Starts from the weights in `folder`. Every rank calls every method, with the same arguments."""
+class Network(Role):
+    """A role that runs batches. Every rank calls every method, with the same arguments."""
 
     def __init__(
         self,
-        folder: ModelFolder,
+        trunk: Trunk,
         head: PolicyHead | ValueHead,
-        config: ModelConfig,
-        groups: Groups,
-        trainable: bool = True,
+        trainable: Trainable | None,
+        seed: str = "",
+        lower_outputs: LowerOutputs | None = None,
     ) -> None:
-        architecture = folder.architecture
-        hf = architecture.hf
-        family = architecture.family
-        is_policy = isinstance(head, PolicyHead)
-        self.head = head
-        self.groups = groups
-        self.config = config
-        self.device = torch.device(torch.cuda.current_device())
-        self.rows = family.critic_rows(hf, head.bins) if isinstance(head, ValueHead) else family.policy_rows(hf)
-        self.modules = build_chunks(architecture, config, groups, tied=is_policy and hf.tie_word_embeddings)
-        self.megatron_config = self.modules[0].config
-        fresh = head.attach(self.modules[-1]) if self.modules[-1].post_process else {}
-        fresh = {} if folder.has_value_head else fresh
+        """With `lower_outputs`, the lower layers run only for segments that no role has yet taken through them."""
+        super().__init__(trunk, head, trainable, seed)
+        architecture, config, groups = trunk.folder.architecture, trunk.config, trunk.groups
+        self.lower_outputs = lower_outputs
+        if lower_outputs:
+            lower_outputs.attach(self.modules)
         self._split = Split(
             config.micro_batch_tokens,
             *(groups.dp.rank(), groups.dp.size(), groups.cp.rank(), groups.cp.size()),
@@ -62,34 +53,7 @@ class Network:
             has_plain_attention(self.megatron_config) and groups.cp.size() == 1 and not architecture.has_delta_net,
             architecture.flops_per_attended_pair / architecture.flops_per_token,
         )
-
-        self.shards = Shards(self.modules)
-        if unmatched := self.shards.keys ^ {row.key for row in self.rows}:
-            raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
-        self.load(lambda key: fresh[key] if key in fresh else folder.weights.read(key))
-        self.chunks = [self._with_gradients(module) if trainable else module.eval() for module in self.modules]
-        if trainable:  # the schedule holds the reduction back until the last micro-batch
-            holds = [chunk.no_sync for chunk in self.chunks]
-            self.megatron_config.no_sync_func = holds if len(holds) > 1 else holds[0]
-        self.offload = HostOffload(lambda: (shard.parameter for shard in self.shards), config.offload)
-        self._calibrated: set[bool] = set()  # passes with gradients, and passes without
-
-    def _with_gradients(self, module: torch.nn.Module) -> DistributedDataParallel:
-        options = DistributedDataParallelConfig(
-            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=self.groups.dp_cp.size() > 1
-        )
-        return DistributedDataParallel(self.megatron_config, options, module, pg_collection=self.groups)
-
-    def load(self, read: Callable[[str], Tensor]) -> None:
-        for shard in self.shards:
-            shard.fill(shard.parameter.detach(), read(shard.key))
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under their HF names, one at a time, on every rank. Every rank exhausts the iterator."""
-        rows = {row.key: row for row in self.rows}
-        with self.offload.on_device(read_only=True):
-            for key, whole in self.shards.gather(rows):
-                yield from rows[key].split(whole).items()
+        self._calibrated: set[tuple[bool, bool]] = set()  # kinds of pass: with gradients, and of the lower layers
 
     @torch.no_grad()
     def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
@@ -104,7 +68,8 @@ class Network:
                     results[batch.segment_spans[segment]] = piece
             return outputs
 
-        with self.offload.on_device(read_only=True):
+        with self.on_device(read_only=True):
+            self._run_lower_layers(batch, episodes)
             self._calibrate(batch, episodes, record)
             results.zero_()
             self._run(batch, episodes, record)
@@ -121,6 +86,7 @@ class Network:
                 own.append(add_up(terms))
             return sum((term["loss"] for term in terms), outputs[:0].sum())  # with no segment, still a gradient
 
+        self._run_lower_layers(batch, episodes)
         self._calibrate(batch, episodes, loss)
         own.clear()
         self._run(batch, episodes, loss)
@@ -129,27 +95,39 @@ class Network:
         dist.all_gather_object(everyone, on_host, group=self.groups.intra_dist_opt)
         return add_up(everyone)
 
-    def _calibrate(self, batch: Batch, episodes: Tensor, finish: _Finish) -> None:
+    @torch.no_grad()
+    def _run_lower_layers(self, batch: Batch, episodes: Tensor) -> None:
+        if self.lower_outputs and (missing := self.lower_outputs.missing(batch, episodes)).any():
+            self._calibrate(batch, missing, None)
+            self._run(batch, missing, None)
+
+    def _calibrate(self, batch: Batch, episodes: Tensor, finish: _Finish | None) -> None:
         """Delayed FP8 starts with every scale at 1, which would blur the weights and flush gradients to zero."""
-        if self.config.fp8 == "delayed" and torch.is_grad_enabled() not in self._calibrated:
-            self._calibrated.add(torch.is_grad_enabled())
+        if self.config.fp8 == "delayed" and (kind := (torch.is_grad_enabled(), not finish)) not in self._calibrated:
+            self._calibrated.add(kind)
             one_for_each_rank = episodes & (episodes.cumsum(0) <= self.groups.dp.size())
             for _ in range(fp8.CALIBRATION_PASSES):
                 self._run(batch, one_for_each_rank, finish)
                 fp8.update_forward_scales()
 
-    def _run(self, batch: Batch, episodes: Tensor, finish: _Finish) -> None:
-        """Where gradients are enabled, `finish` returns a loss, and the backward pass follows."""
+    def _run(self, batch: Batch, episodes: Tensor, finish: _Finish | None) -> None:
+        """Where gradients are enabled, `finish` returns a loss, and the backward pass follows.
+
+        With no `finish`, only the lower layers run, and their output is kept.
+        """
         for chunk in self.chunks if torch.is_grad_enabled() else ():
             chunk.zero_grad_buffer()
-        pp = self.groups.pp
-        micro_batches = MicroBatches(batch, episodes, self._split, self.device)
+        pp, lower = self.groups.pp, self.lower_outputs
+        owners = lower.owners(batch, episodes) if lower and finish else None
+        micro_batches = MicroBatches(batch, episodes, self._split, self.device, owners)
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
             micro = next(remaining)
 
             def apply_head(hidden_states: Tensor, **_: Any) -> Tensor:
                 """A loss sees whole sequences. Each context-parallel rank takes its gradient to its own tokens only."""
+                if not finish:
+                    return hidden_states[:0]
                 own = self.head(self.modules[-1], hidden_states, micro)
                 if micro.own is None:
                     return own
@@ -158,8 +136,12 @@ class Network:
                 return reduce_from_tensor_model_parallel_region(outputs, self.groups.cp)
 
             sequences = PackedSequences.of(micro.lengths, self.device, micro.sharing)
+            if lower and finish:
+                sequences.recall_lower_output = partial(lower.recall, batch, micro)
+            elif lower:
+                sequences.keep_lower_output = partial(lower.keep, batch, micro)
             outputs = chunk(micro.tokens[None], None, None, packed_seq_params=sequences, output_processor=apply_head)
-            return outputs, lambda outputs: (finish(outputs, micro), 0, {})
+            return outputs, lambda outputs: (finish(outputs, micro) if finish else outputs, 0, {})
 
         get_forward_backward_func(pp_size=pp.size(), vp_size=self.megatron_config.virtual_pipeline_model_parallel_size)(
             forward_step_func=forward_step,
@@ -172,6 +154,8 @@ class Network:
             pg_collection=self.groups,
             p2p_communicator=P2PCommunicator(pp, self.megatron_config) if pp.size() > 1 else None,
         )
+        if lower and not finish:
+            lower.record_owners(batch, micro_batches.owners)
 
 
 def _by_segment(outputs: Tensor, batch: Batch, micro: MicroBatch) -> list[tuple[Tensor, int]]:

@@ -65,7 +65,7 @@ class Optimizer:
         offload = network.config.offload
         self._state_stays_on_host = network.config.offload_optimizer
         self._gradients = HostOffload(
-            lambda: (shard.parameter.main_grad for shard in network.shards),  # type: ignore[attr-defined]
+            lambda: (shard.parameter.main_grad for shard in network.trained_shards),  # type: ignore[attr-defined]
             offload,
             keep_values=False,
         )
@@ -93,6 +93,7 @@ class Optimizer:
         self.shares = {
             parameter: _Share(distributed, parameter, offload or self._state_stays_on_host)
             for distributed in self._chain.chained_optimizers
+            if not distributed.is_stub_optimizer  # as on a pipeline stage whose weights are all frozen
             for parameter in distributed.model_param_group_index_map
         }
 
@@ -105,7 +106,8 @@ class Optimizer:
         """
         state = [] if self._state_stays_on_host else [share.offload for share in self.shares.values()]
         with ExitStack() as stack:
-            for offload in (self.network.offload, self._gradients, *state):
+            stack.enter_context(self.network.on_device())
+            for offload in (self._gradients, *state):
                 stack.enter_context(offload.on_device())
             try:
                 yield
@@ -117,6 +119,10 @@ class Optimizer:
     def lr(self) -> float:
         warmup = self.config.lr_warmup_steps
         return self.config.lr * (min(1, self.updates / warmup) if warmup else 1)
+
+    def continue_update(self) -> None:
+        """The next update belongs to the same rollout step as the last, so it has the same learning rate."""
+        self.updates -= 1
 
     def discard_gradient(self) -> float:
         """Drop the network's gradient without applying it. Returns its norm."""
@@ -160,7 +166,9 @@ class Optimizer:
     @property
     def snapshot_bytes(self) -> int:
         """Of host memory, on average over the data-parallel ranks."""
-        parameters = sum(shard.parameter.numel() // self.replicas(shard).size() for shard in self.network.shards)
+        parameters = sum(
+            shard.parameter.numel() // self.replicas(shard).size() for shard in self.network.trained_shards
+        )
         return 4 * (1 + len(_MOMENTS)) * parameters
 
     def replicas(self, shard: Shard) -> Any:
@@ -169,13 +177,13 @@ class Optimizer:
         return groups.dp_cp if getattr(shard.parameter, "allreduce", True) else groups.expt_dp
 
     def snapshot(self) -> Callable[[Path], None]:
-        """Copy the fp32 weights and Adam's moments to the host. The result writes them as a Megatron checkpoint.
+        """Copy what trains, in fp32, and Adam's moments to the host. The result writes them as a Megatron checkpoint.
 
         Megatron's own reshardable optimizer format would hold a whole model's state on every data-parallel rank.
         Here the ranks take the parameters in turn, so that each holds only its share.
         """
         pieces = []
-        for index, shard in enumerate(self.network.shards):
+        for index, shard in enumerate(self.network.trained_shards):
             replicas = self.replicas(shard)
             share = self.shares.get(shard.parameter)
             writer = index // 2 % replicas.size()  # in pairs, as an MLP's two weights differ in size
@@ -202,8 +210,8 @@ class Optimizer:
             group["step"] = self.adam_steps  # where Transformer Engine's and Apex's Adam count
         stored = MegatronWeights(folder)
         with self.network.offload.on_device():
-            self.network.load(stored.read)
-            for shard in self.network.shards:
+            for shard in self.network.trained_shards:
+                shard.fill(shard.parameter.detach(), stored.read(shard.key))
                 if share := self.shares.get(shard.parameter):
                     with share.offload.on_device():
                         self._load(shard, share, stored)

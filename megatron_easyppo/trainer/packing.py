@@ -1,7 +1,7 @@
 """A rank's micro-batches: segments end to end, with the tokens that they begin with in common only once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -47,11 +47,21 @@ class MicroBatch:
 class MicroBatches:
     """Of the selected episodes. Each is built when it is needed, so that they never fill the device."""
 
-    def __init__(self, batch: Batch, episodes: Tensor, split: Split, device: torch.device) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        episodes: Tensor,
+        split: Split,
+        device: torch.device,
+        owners: Mapping[int, int] | None = None,
+    ) -> None:
+        """`owners` has the data-parallel rank that each segment must go to. Without it, the ranks are balanced."""
         self._split, self._device = split, device
         self._tokens, self._masks = batch.segment_tokens, batch.segment_masks
         self._parts = 2 * split.context_ranks if split.context_ranks > 1 else 1
-        packs = self._plan(batch.segments(episodes))
+        by_rank = self._plan(batch.segments(episodes), owners)
+        self.owners = {segment: rank for rank, packs in enumerate(by_rank) for pack in packs for segment in pack}
+        packs = by_rank[split.data_rank]
         if split.shares_prefixes:  # in this order, no sequence has more in common with another than with its neighbour
             packs = [sorted(p, key=lambda s: self._tokens[s].tobytes()) if len(p) > 1 else p for p in packs]
         self._packs = [(pack, self._shared(pack)) for pack in packs]
@@ -74,8 +84,14 @@ class MicroBatches:
         sequences = [np.empty(0), *(self._tokens[segment][:-1] for segment in segments)]
         return [_common_length(*neighbours) for neighbours in pairwise(sequences)]
 
-    def _plan(self, selected: list[int]) -> list[list[int]]:
+    def _plan(self, selected: list[int], owners: Mapping[int, int] | None) -> list[list[list[int]]]:
+        """For each data-parallel rank, the segments of each of its micro-batches."""
+        selected = sorted(selected, key=owners.__getitem__) if owners else selected
         split, lengths, shared = self._split, list(map(self._length, selected)), self._shared(selected)
+        if owners:  # no bundle may span two ranks
+            shared[1:] = [
+                n * (owners[a] == owners[b]) for n, (a, b) in zip(shared[1:], pairwise(selected), strict=True)
+            ]
         # Virtual stages need micro-batches of one length, in rounds of one for each rank.
         budget = max([split.budget, *lengths]) if split.interleaved_ranks else split.budget
         # Ranks cannot be balanced with bundles that are a large part of a rank's work.
@@ -86,8 +102,9 @@ class MicroBatches:
             for own in bundles
         ]
         sizes = [sum(lengths[i] for i in own) for own in bundles]
-        packs = distribute(sizes, split.data_ranks, budget, split.interleaved_ranks or 1, costs)[split.data_rank]
-        return [[selected[i] for own in pack for i in bundles[own]] for pack in packs]
+        bundle_owners = [owners[selected[own[0]]] for own in bundles] if owners else None
+        by_rank = distribute(sizes, split.data_ranks, budget, split.interleaved_ranks or 1, costs, bundle_owners)
+        return [[[selected[i] for own in pack for i in bundles[own]] for pack in packs] for packs in by_rank]
 
     def _build(self, segments: list[int], shared: list[int], size: int) -> MicroBatch:
         split, lengths = self._split, list(map(self._length, segments))

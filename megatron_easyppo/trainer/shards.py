@@ -1,7 +1,7 @@
 """Between whole tensors and the pieces that ranks hold, as Megatron's own sharded state dict describes them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -45,15 +45,20 @@ class Shard:
         return local
 
 
-class Shards:
-    """All the parameters of one model on this rank. Every rank builds it together."""
+def shards_of(chunk: HybridModel) -> list[Shard]:
+    state = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.pg_collection.dp_cp})
+    descriptions = {id(entry.data): entry for entry in state.values()}
+    return [Shard(parameter, descriptions[id(parameter)]) for parameter in chunk.parameters()]
 
-    def __init__(self, chunks: list[HybridModel]) -> None:
-        self._shards, self._everyone = [], chunks[0].pg_collection.intra_dist_opt
-        for chunk in chunks:
-            state = chunk.sharded_state_dict(metadata={"dp_cp_group": chunk.pg_collection.dp_cp})
-            descriptions = {id(entry.data): entry for entry in state.values()}
-            self._shards += [Shard(parameter, descriptions[id(parameter)]) for parameter in chunk.parameters()]
+
+class Shards:
+    """All the parameters of one model on this rank. All the ranks, `everyone`, build it together."""
+
+    def __init__(self, shards: list[Shard], everyone: dist.ProcessGroup) -> None:
+        self._shards, self._everyone = shards, everyone
+        self._by_key: dict[str, list[Shard]] = defaultdict(list)
+        for shard in shards:
+            self._by_key[shard.key].append(shard)
         self._directory = self._survey()
 
     @property
@@ -64,37 +69,32 @@ class Shards:
     def __iter__(self) -> Iterator[Shard]:
         return iter(self._shards)
 
-    def gather(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Whole parameters, one at a time, on every rank; one may be the parameter itself. All exhaust the iterator."""
-        own, rank = self._main_pieces(), dist.get_rank()
-        device = self._shards[0].parameter.device
-        for key in keys:
-            shape, dtype, places = self._directory[key]
-            local, pieces = iter(own[key]), []
-            for holder, place in places:
-                size = [axis.stop - axis.start for axis in place]
-                mine = next(local).data.contiguous() if holder == rank else None
-                pieces.append(torch.empty(size, dtype=dtype, device=device) if mine is None else mine)
-                if self._everyone.size() > 1:
-                    dist.broadcast(pieces[-1], holder, self._everyone)
-            whole = pieces[0] if len(pieces) == 1 else pieces[0].new_empty(shape)
-            for piece, (_, place) in zip(pieces, places, strict=True) if len(pieces) > 1 else ():
-                whole[place] = piece
-            del pieces
-            yield key, whole
+    def gather(self, key: str) -> Tensor:
+        """A whole parameter, on every rank. It may be the parameter itself."""
+        shape, dtype, places = self._directory[key]
+        rank, device = dist.get_rank(), self._shards[0].parameter.device
+        local, pieces = iter(self._main_pieces(key)), []
+        for holder, place in places:
+            size = [axis.stop - axis.start for axis in place]
+            mine = next(local).data.contiguous() if holder == rank else None
+            pieces.append(torch.empty(size, dtype=dtype, device=device) if mine is None else mine)
+            if self._everyone.size() > 1:
+                dist.broadcast(pieces[-1], holder, self._everyone)
+        if len(pieces) == 1:
+            return pieces[0]
+        whole = pieces[0].new_empty(shape)
+        for piece, (_, place) in zip(pieces, places, strict=True):
+            whole[place] = piece
+        return whole
 
-    def _main_pieces(self) -> dict[str, list[ShardedTensor]]:
+    def _main_pieces(self, key: str) -> list[ShardedTensor]:
         """Of the ranks that hold the same piece, exactly one lists it."""
-        pieces = defaultdict(list)
-        for shard in self:
-            for piece in shard.pieces(shard.parameter.detach()):
-                if is_main_replica(piece.replica_id):
-                    pieces[piece.key].append(piece)
-        return pieces
+        pieces = (piece for shard in self._by_key.get(key, ()) for piece in shard.pieces(shard.parameter.detach()))
+        return [piece for piece in pieces if is_main_replica(piece.replica_id)]
 
     def _survey(self) -> dict[str, tuple[Shape, torch.dtype, list[tuple[int, Any]]]]:
         """For each whole tensor, its shape, its dtype, and the holder and place of each piece."""
-        own = [(p.key, p.global_shape, p.dtype, _place(p)) for pieces in self._main_pieces().values() for p in pieces]
+        own = [(p.key, p.global_shape, p.dtype, _place(p)) for key in self._by_key for p in self._main_pieces(key)]
         everyone: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, own)
         directory: dict[str, tuple[Shape, torch.dtype, list[tuple[int, Any]]]] = {}

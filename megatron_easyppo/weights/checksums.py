@@ -9,9 +9,11 @@ import xxhash
 
 from megatron_easyppo.cluster.parallel_map import ParallelMap, on_threads
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.weights.fingerprint import weights_fingerprint
 from megatron_easyppo.weights.folder import ModelFolder
 
 CHECKSUMS = "checksums.json"
+_STATE_FOLDERS = ("actor/", "critic/", "replay_buffer/")
 
 # A save hashes beside training, and waits for Python's global lock after each block. So the blocks are large.
 _BLOCK_BYTES = 2**25
@@ -47,10 +49,21 @@ def verify_small_files(folder: Path) -> None:
     _verify(folder, lambda name: not name.endswith((".distcp", ".safetensors")), on_threads)
 
 
-def verify_model(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> None:
-    """The files of one of a checkpoint's models. The other model may be damaged, or deleted to save space."""
+def verify_files(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> None:
+    """Those of one of a checkpoint's models. The other model may be damaged, or deleted to save space."""
     own = ("critic/" if model.has_value_head else "actor/", "actor/untrained_")
-    _verify(model.root, lambda name: name.startswith(own) or not name.startswith(("actor/", "critic/")), parallel_map)
+    _verify(model.root, lambda name: name.startswith(own) or not name.startswith(_STATE_FOLDERS), parallel_map)
+
+
+def verify_model(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> None:
+    """Its own files, and the frozen weights that it leaves to its base."""
+    verify_files(model, parallel_map)
+    if model.base and weights_fingerprint(model.base_folder, parallel_map) != model.base.weights:
+        raise UserError(
+            f"the checkpoint {model.root} holds only what has trained, and {model.base_folder.root} does not hold "
+            "the frozen weights that it was trained over. Name the model that its run began from, "
+            "with `megatron-easyppo convert --base MODEL`"
+        )
 
 
 def _verify(folder: Path, is_wanted: Callable[[str], bool], parallel_map: ParallelMap) -> None:
@@ -65,7 +78,7 @@ def _verify(folder: Path, is_wanted: Callable[[str], bool], parallel_map: Parall
         except (OSError, ValueError) as error:
             fault = "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error})"
         remedy = "Restore it from a copy"
-        if not name.startswith(("actor/", "critic/")):
+        if not name.startswith(_STATE_FOLDERS):
             remedy += f"; if you changed it on purpose, delete its entry in {CHECKSUMS}"
         raise DamagedCheckpoint(f"the checkpoint {folder} is damaged: {name} {fault}. {remedy}")
 

@@ -7,6 +7,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -17,12 +18,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_easyppo.errors import RunError, UserError
-from megatron_easyppo.weights.checksums import verify_model, write_checksums
+from megatron_easyppo.weights.checksums import verify_files, verify_model, write_checksums
 from megatron_easyppo.weights.contents import CRITIC_CLASS
 from megatron_easyppo.weights.families.experts import stacked
 from megatron_easyppo.weights.folder import TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
 from megatron_easyppo.weights.hf_weights import HuggingFaceWeights
 from megatron_easyppo.weights.json_files import read_json
+from megatron_easyppo.weights.peft_adapter import write_adapter
 from megatron_easyppo.weights.storage import in_buckets, write_for_export
 
 log = logging.getLogger(__name__)
@@ -41,21 +43,14 @@ def convert(
     `verify` is given the model in Hugging Face's format and in Megatron's, and raises to refuse the result.
     `shard_bytes` is the size of an export's safetensors files, each of which is held in memory whole.
     """
-    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
-        raise UserError(f"{destination} already exists and is not an empty folder")
+    _require_room(destination)
     if verify and source.has_value_head and not hasattr(transformers, name := _critic_class(source)):
         raise UserError(f"--verify has nothing to compare this critic with: transformers has no {name}")
     verify_model(source)
     _ = source.tokenizer
     # glibc would otherwise put ever larger tensors on its heap, which then grows with their number.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot create the folder {destination.parent}: {error.strerror}") from None
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=f".{destination.name}.") as scratch:
-        staged = Path(scratch, "model")
-        staged.mkdir()
+    with _staging(destination) as staged:
         source.copy_description(staged)
         if source.manifest is None:
             _write_megatron(source, staged)
@@ -65,6 +60,33 @@ def convert(
                 _declare_stop_tokens(source, staged)
         if verify:
             verify(*((staged, source) if source.manifest else (source.path, ModelFolder(staged))))
+
+
+def export_adapter(source: ModelFolder, destination: Path) -> None:
+    """The actor's LoRA adapters alone, which needs no base model. As in `convert`, nothing is overwritten."""
+    if not (source.base and source.base.trainable.lora_rank):
+        raise UserError(f"{source.root} has no adapter: only the checkpoints of a run with actor.lora_rank do")
+    _require_room(destination)
+    verify_files(source)
+    with _staging(destination) as staged:
+        write_adapter(source, staged)
+
+
+def _require_room(destination: Path) -> None:
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"{destination} already exists and is not an empty folder")
+
+
+@contextmanager
+def _staging(destination: Path) -> Iterator[Path]:
+    """A new folder, which takes the destination's place if the block succeeds."""
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create the folder {destination.parent}: {error.strerror}") from None
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=f".{destination.name}.") as scratch:
+        (staged := Path(scratch, "model")).mkdir()
+        yield staged
         staged.rename(destination)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from codecs import BOM_UTF8
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.families.table import Row
 from megatron_easyppo.weights.hf_weights import HuggingFaceWeights
 from megatron_easyppo.weights.json_files import read_json
+from megatron_easyppo.weights.partial import Base, WeightsOverBase
 from megatron_easyppo.weights.storage import MegatronWeights, StoredWeights
 from megatron_easyppo.weights.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, end_of_turn_token, load_tokenizer
 
@@ -25,6 +27,7 @@ MANIFEST = "checkpoint.json"
 FORMAT_VERSION = 1
 SEPARATE_CRITIC = "critic_model"  # an entry of the manifest
 TENSOR_PREFIX = "tensor_prefix"  # of the manifest, or of its separate critic
+BASES = "bases"  # of the manifest: a `Base` for each model that has frozen weights
 VALUE_BINS = "value_bins"  # of the manifest, or of an exported critic's config.json
 
 log = logging.getLogger(__name__)
@@ -63,6 +66,8 @@ class ModelFolder:
         holds_critic = "critic" in self.manifest if self.manifest else contents.is_classifier(self._config)
         self.has_value_head = critic and holds_critic
         self.value_bins = tuple((self.manifest or self._config).get(VALUE_BINS, ())) if self.has_value_head else ()
+        base = (self.manifest or {}).get(BASES, {}).get("critic" if self.has_value_head else "actor")
+        self.base = Base.read(base) if base else None  # only if the folder lacks the model's frozen weights
         if not critic:
             contents.require_language_model(path, self._config)
         elif not self.manifest:
@@ -109,6 +114,14 @@ class ModelFolder:
         if self.manifest is None:
             lacks_bias = self.has_value_head and not contents.head_has_bias(self._config)
             return HuggingFaceWeights(self.path, self.rows, self.architecture.family, zero_head_bias=lacks_bias)
+        if not self.base:
+            return self.saved_weights
+        base = self.base_folder.weights
+        return WeightsOverBase(self.saved_weights, base, self.base.trainable, self.rows, self.manifest["dtype"])
+
+    @cached_property
+    def saved_weights(self) -> MegatronWeights:
+        """Those that a folder in Megatron's format holds itself."""
         beside = self.path if self.is_separate_critic else self.root / "actor"
         return MegatronWeights(
             self.root / ("critic" if self.has_value_head else "actor"),
@@ -116,10 +129,29 @@ class ModelFolder:
             self._entries.get("stacked_experts", False),
         )
 
+    @cached_property
+    def base_folder(self) -> "ModelFolder":
+        """The model with the frozen weights, from where the run read it. Set it if that model has moved."""
+        assert self.base
+        if not (name := self.base.path if Path(self.base.path).exists() else self.base.hub_name):
+            raise UserError(
+                f"the checkpoint {self.root} holds only what has trained, and the model with its frozen weights is no "
+                f"longer at {self.base.path}. Put that model or a link to it there, or export the checkpoint with "
+                "`megatron-easyppo convert --base MODEL`"
+            )
+        return ModelFolder.find(name, self.is_separate_critic)
+
+    @property
+    def hub_name(self) -> str | None:
+        """As ORG/NAME@COMMIT, if this is a folder in the hub's cache."""
+        found = re.search(r"/models--([^/]+)/snapshots/(\w+)$", str(self.root))
+        return f"{found[1].replace('--', '/')}@{found[2]}" if found else None
+
     @property
     def tensor_prefix(self) -> str:
         """How the names of the decoder's tensors began in the HF model, and so how they begin in an export."""
-        if isinstance(self.weights, HuggingFaceWeights):
+        if self.manifest is None:
+            assert isinstance(self.weights, HuggingFaceWeights)
             return self.weights.prefix
         return self._entries.get(TENSOR_PREFIX, self.architecture.family.prefix)
 

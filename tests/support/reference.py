@@ -1,5 +1,6 @@
 """Training in one process on transformers, one sequence at a time. It shares no code with the package."""
 
+import re
 import statistics
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import torch
 import transformers
 
 from support import formulas
-from support.tiny import TOKENS
+from support.tiny import EXPERTS, TOKENS
 from support.updates import assert_adamw_steps
 
 
@@ -116,7 +117,11 @@ def by_expert(tensors):
     """Under the names that Qwen3-MoE's files have."""
     split = {}
     for name, tensor in tensors.items():
+        name = name.replace(".default.weight", ".weight")  # peft's name for a model's only adapter
         layer, is_stack, kind = name.partition(".experts.")
+        if is_stack and "lora_" in kind:
+            split |= _adapters_by_expert(f"{layer}.experts", kind, tensor)
+            continue
         if not is_stack or tensor.ndim < 3:
             split[name] = tensor
             continue
@@ -125,6 +130,44 @@ def by_expert(tensors):
             for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
                 split[f"{layer}.experts.{number}.{part}.weight"] = weight
     return split
+
+
+def _adapters_by_expert(experts, kind, stack):
+    """peft has one A and one B for all of a layer's experts. Its inner wrapper is for the gate and up projections."""
+    parts, count = ["gate_proj", "up_proj"] if "base_layer" in kind else ["down_proj"], EXPERTS["num_experts"]
+    if "lora_A" in kind:
+        return {f"{experts}.{n}.{parts[0]}.lora_A.weight": a for n, a in enumerate(stack.chunk(count))}
+    by_part = zip(parts, stack.chunk(len(parts)), strict=True)
+    return {f"{experts}.{n}.{part}.lora_B.weight": b[:, n::count] for part, b in by_part for n in range(count)}
+
+
+def restrict_training(model, options):
+    """Freeze what the actor's or the critic's `options` say, and let peft add any adapters."""
+    layers = model.model.config.get_text_config().num_hidden_layers
+    own_layers = getattr(options, "own_layers", None)
+
+    def is_frozen(name):
+        layer = re.search(r"layers\.(\d+)\.", name)
+        is_lower = own_layers is not None and (int(layer[1]) < layers - own_layers if layer else "embed" in name)
+        return ".visual." in name or is_lower or (getattr(options, "freeze", None) and "_attn." in name)
+
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not is_frozen(name))
+    if not options.lora_rank:
+        return model
+    import peft
+
+    def is_wanted(name):
+        wanted = options.lora_target_modules
+        return "_proj" in name and not is_frozen(name) and (wanted == ["all-linear"] or name.split(".")[-1] in wanted)
+
+    modules = [name for name, part in model.named_modules() if isinstance(part, torch.nn.Linear) and is_wanted(name)]
+    stacks = [name for name, tensor in model.named_parameters() if ".experts." in name and is_wanted(name)]
+    settings = {"r": options.lora_rank, "lora_alpha": options.lora_alpha, "target_parameters": stacks or None}
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=modules, **settings), model)
+    if isinstance(model, ValueModel):
+        model.score.requires_grad_()
+    return model
 
 
 def outputs_before_actions(model, response):
@@ -159,7 +202,7 @@ def values_of(model, response):
 
 
 def trained_parameters(model):
-    return {key: parameter for key, parameter in model.named_parameters() if ".visual." not in key}
+    return {key: tensor for key, tensor in model.named_parameters() if ".visual." not in key and tensor.requires_grad}
 
 
 def weights_of(model):
@@ -187,6 +230,10 @@ class Trainer:
         if (critic := config.critic).loss:
             width = len(formulas.centers(config) or [0])
             self.models["critic"] = load_critic(critic.path or folder, critic.head_init_std, config.run.seed, width)
+        for name, model in self.models.items():
+            weights = weights_of(restrict_training(model, getattr(config, name)))
+            for key, first_value in updates[name][0].adapters.items() if updates.get(name) else ():
+                weights[key].copy_(first_value)
         self.initial_weights = {name: deepcopy(weights_of(model)) for name, model in self.models.items()}
         self.gradients = {name: [] for name in self.models}  # of each mini-batch, before clipping
 
@@ -225,7 +272,9 @@ class Trainer:
         formulas.fill_targets(self.config, rows)
         if returns is not None:
             check_and_adopt_returns(rows, returns, tolerance)
-        metrics = self._update("critic", rows, self.head, formulas.critic_terms, 1) if "critic" in self.models else {}
+        metrics = {}
+        if "critic" in self.models:
+            metrics |= self._update("critic", rows, self.head, formulas.critic_terms, self.config.critic.epochs)
         if train_actor:
             metrics |= self._update("actor", rows, self.policy, formulas.actor_terms, self.config.actor.epochs)
         return metrics

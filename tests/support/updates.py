@@ -16,20 +16,31 @@ import torch.distributed as dist
 
 @dataclass
 class Update:
-    """One optimizer step. Both fields hold whole tensors under their Hugging Face names."""
+    """One optimizer step. Each field holds the whole tensors that train, under their Hugging Face names."""
 
     gradient: dict  # before clipping
     weights: dict  # after the step
+    adapters: dict  # before the step
 
 
 def whole_weights(network):
-    return {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in network.weights()}
+    """Only those that train. An expert's gate and up projections have one A, which is listed under the gate's name."""
+    keys = [None] * dist.get_world_size()
+    dist.all_gather_object(keys, {shard.key for shard in network.trained_shards})
+    whole = {key: network.shards.gather(key).to("cpu", torch.float32, copy=True) for key in sorted(set().union(*keys))}
+    named = {name: part for row in network.rows if row.key in whole for name, part in row.split(whole[row.key]).items()}
+    for adapter in network.adapters.values():
+        for name, a, b in adapter.by_target(*(whole[key] for key in adapter.keys)):
+            named[name.replace(".weight", ".lora_B.weight")] = b
+            if not (".experts." in name and "up_proj" in name):
+                named[name.replace(".weight", ".lora_A.weight")] = a
+    return named
 
 
 def whole_gradient(optimizer):
     """Gather the gradient in the weights' place. A data-parallel rank holds the reduced gradient of its span only."""
     network, saved = optimizer.network, []
-    for shard in network.shards:
+    for shard in network.trained_shards:
         gradient = torch.zeros_like(shard.parameter.main_grad)
         if share := optimizer.shares.get(shard.parameter):
             gradient.view(-1)[share.span] = shard.parameter.main_grad.view(-1)[share.span]
@@ -37,7 +48,7 @@ def whole_gradient(optimizer):
         saved.append(shard.parameter.detach().clone())
         shard.parameter.detach().copy_(gradient)
     whole = whole_weights(network)
-    for shard, weights in zip(network.shards, saved, strict=True):
+    for shard, weights in zip(network.trained_shards, saved, strict=True):
         shard.parameter.detach().copy_(weights)
     return whole
 
@@ -48,8 +59,10 @@ def watch_updates(optimizer, receive):
 
     def step_and_report(*arguments):
         gradient = whole_gradient(optimizer)
+        before = whole_weights(optimizer.network) if optimizer.network.adapters else {}
         norm = step(*arguments)
-        receive(Update(gradient, whole_weights(optimizer.network)))
+        adapters = {name: tensor for name, tensor in before.items() if ".lora_" in name}
+        receive(Update(gradient, whole_weights(optimizer.network), adapters))
         return norm
 
     optimizer.step = step_and_report

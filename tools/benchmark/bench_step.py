@@ -34,6 +34,7 @@ def main(options: argparse.Namespace) -> None:
         columns["TRL"] = _trl(options)
     for figures in list(columns.values())[1:]:
         figures["step over ours"] = ratios(figures[STEP], columns["ours"][STEP])
+        figures["peak memory over ours"] = ratios(figures[MEMORY], columns["ours"][MEMORY])
     show(columns, options)
 
 
@@ -77,6 +78,7 @@ def measure(launch: Launch, world: World) -> None:
         job.saver.save_if_due = lambda progress: None  # type: ignore[method-assign]
         train(job)
         everyone, size = job.actor.network.groups.intra_dist_opt, count(model.rows) * dtype.itemsize
+        frozen, trained_bytes = (sum(each) for each in zip(*world.on_all(lambda: _weight_bytes(job)), strict=True))
     gpu_peak = max(world.on_all(lambda: job.memory.highest))
     copy = plain_copy_seconds(launch, world.device, everyone, size)
     if not world.is_leader:
@@ -93,12 +95,23 @@ def measure(launch: Launch, world: World) -> None:
         figures["actor's useful FLOPs, % of the matmul rate"].append(
             100 * counts["flops"] / metrics["time/actor"] / rate
         )
+    figures["frozen weights, in copies of the model"] = [frozen / size]
+    figures["trained weights, in copies of the model"] = [trained_bytes / size]
     if copy and figures["sync, s"]:
         figures["plain copy of the weights, s"] = copy
         figures["sync over plain copy"] = [each / median(copy) for each in figures["sync, s"]]
     if world.device.type == "cuda":
         figures["peak of a trainer's tensors, GB"] = [gpu_peak / 1e9]
     hand_back(launch, figures | {"matmul rate of all ranks, GFLOP/s": [rate / 1e9]})
+
+
+def _weight_bytes(job: Any) -> tuple[int, int]:
+    """Frozen and trained, of all this rank's roles. Parameters that share their memory count once."""
+    roles = filter(None, [job.actor.reference, *(optimizer.network for optimizer in job.optimizers)])
+    tensors = (shard.parameter for role in roles for shard in role.shards)
+    distinct = {(tensor.untyped_storage(), tensor.storage_offset()): tensor for tensor in tensors}.values()
+    trained = sum(tensor.nbytes for tensor in distinct if tensor.requires_grad)
+    return sum(tensor.nbytes for tensor in distinct) - trained, trained
 
 
 def _trl(options: argparse.Namespace) -> Figures:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from . import findings, plan, toy
+from . import findings, plan, savings, toy
 
 
 def command(*words: object) -> None:
@@ -21,18 +21,18 @@ def command(*words: object) -> None:
         sys.exit(done.stderr)
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, layers: int = 2) -> None:
     if not (folder / "base.yaml").exists():
-        toy.create(folder)
+        toy.create(folder, layers)
     files = {"train": str(folder / "train.jsonl"), "eval": str(folder / "heldout.jsonl")}
     model = {"path": str(folder / "model"), "dtype": "float32"}
     (folder / "base.yaml").write_text(yaml.dump(plan.BASE | {"model": model, "data": files}))
 
 
-def run_arm(folder: Path, arm: str, seed: int) -> None:
+def run_arm(folder: Path, arm: str, seed: int, arms: dict[str, list[str]] = plan.ARMS) -> None:
     run = folder / "runs" / f"{arm}_seed{seed}"
-    command("train", folder / "base.yaml", *plan.ARMS[arm], f"run.seed={seed}", f"run.dir={run}")
-    if arm in plan.CLIPS and not (run / "eval.json").exists():
+    command("train", folder / "base.yaml", *arms[arm], f"run.seed={seed}", f"run.dir={run}")
+    if arms[arm] == plan.CLIPS.get(arm) and not (run / "eval.json").exists():
         command("eval", run / "config.yaml", f"model.path={run}/checkpoints/step_{plan.STEPS:06}")
     print(f"finished {run.name}", flush=True)
 
@@ -45,16 +45,28 @@ def provoke(folder: Path, cause: str, seed: int) -> None:
     print(f"finished {run.name}", flush=True)
 
 
+def study_claims(folder: Path, pool: ThreadPoolExecutor) -> str:
+    prepare(folder)
+    list(pool.map(lambda job: run_arm(folder, *job), product(plan.ARMS, plan.SEEDS)))
+    list(pool.map(lambda job: provoke(folder, *job), product(plan.COLLAPSES, plan.SEEDS)))
+    return findings.write(folder)
+
+
+def study_savings(parent: Path, pool: ThreadPoolExecutor) -> str:
+    """The arms take turns, so that a change in the machine's speed does not fall on one of them."""
+    prepare(folder := parent / "savings", savings.LAYERS)
+    list(pool.map(lambda job: run_arm(folder, job[1], job[0], savings.ARMS), product(plan.SEEDS, savings.ARMS)))
+    return savings.write(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("runs/study"))
     parser.add_argument("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))), help="runs at a time")
+    parser.add_argument("--savings", action="store_true", help="study the cheaper critics instead, in FOLDER/savings")
     options = parser.parse_args()
-    prepare(folder := options.folder.absolute())
     with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(lambda job: run_arm(folder, *job), product(plan.ARMS, plan.SEEDS)))
-        list(pool.map(lambda job: provoke(folder, *job), product(plan.COLLAPSES, plan.SEEDS)))
-    print(findings.write(folder))
+        print((study_savings if options.savings else study_claims)(options.folder.absolute(), pool))
 
 
 if __name__ == "__main__":

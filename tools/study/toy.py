@@ -16,11 +16,11 @@ _WORDS = [*map(str, range(MODULUS)), *(f"+{stride}" for stride in _STRIDES), "</
 _END, _HELD_OUT, _STOP_CHANCE = len(_WORDS) - 1, 32, 0.12
 
 
-def create(folder: Path) -> None:
+def create(folder: Path, layers: int = 2) -> None:
     words = Tokenizer(models.WordLevel({word: token for token, word in enumerate(_WORDS)}, unk_token="</s>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     disable_progress_bar()
-    _pretrained().save_pretrained(folder / "model")
+    _pretrained(layers).save_pretrained(folder / "model")
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>").save_pretrained(folder / "model")
 
     rows = [{"prompt": f"+{by} {start}", "answer": [start, by]} for by in _STRIDES for start in range(MODULUS)]
@@ -29,10 +29,10 @@ def create(folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
 
 
-def _pretrained() -> LlamaForCausalLM:
+def _pretrained(layers: int) -> LlamaForCausalLM:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": layers, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(_WORDS), bos_token_id=None, eos_token_id=_END, **sizes))
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=800)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 # `eval` takes a training job's config, and leaves these out. Its placement is then that of a job that trains nothing:
 # a rank and a colocated server on each GPU.
 _ONLY_FOR_TRAINING = (
-    *("parallel", "advantage", "actor", "critic", "guard"),
+    *("parallel", "advantage", "actor", "critic", "replay_buffer", "guard"),
     *("run.fork", "run.replay", "run.wandb_project"),
     *("model.fp8", "model.offload"),
     "data.train",

@@ -6,7 +6,7 @@ from typing import Any
 from megatron_easyppo.commands.plan.planner import Planner
 from megatron_easyppo.config import flatten
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.trainer.memory import ADAM_BYTES, GIB
+from megatron_easyppo.trainer.memory import ADAM_BYTES, GIB, replay_buffer_bytes
 
 _LAYOUTS_SHOWN = 8
 
@@ -31,17 +31,21 @@ def summarise(planner: Planner) -> dict[str, Any]:
     models: dict[str, dict[str, Any]] = {}
     for name, update in config.updates.items():
         layout = config.layouts.get(f"{name}.parallel", config.parallel)
-        per_step = update.mini_batches * (config.actor.epochs if name == "actor" else 1)
+        is_replayed = bool(config.replay_buffer.steps) and (name == "critic" or config.replay_buffer.train_actor)
+        per_step = update.mini_batches * update.epochs * (1 + is_replayed)
         steps = max(0, config.run.steps - (config.critic_only_steps if name == "actor" else 0))
         models[name] = {
             "parameters": planner.models[name].parameters,
+            "trained_parameters": planner.models[name].trained_parameters,
             "layout": layout.model_dump() | {"data": ranks // layout.replica_ranks},
             "updates_per_step": per_step,
             "responses_per_update": responses / update.mini_batches,
             "micro_batches_per_update": estimate.trainer.micro_batches[name],
             "updates": per_step * steps,
         }
-    checkpoint = ADAM_BYTES * sum(model["parameters"] for model in models.values())
+    longest = planner.actor.architecture.longest_sequence(config)
+    checkpoint = ADAM_BYTES * sum(model["trained_parameters"] for model in models.values())
+    checkpoint += int(replay_buffer_bytes(config, longest))
     return {
         "fits": not estimate.problems,
         "problems": estimate.problems,
@@ -58,7 +62,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
             "steps": config.run.steps,
             "prompts_per_step": rollout.prompts_per_step,
             "responses_per_step": responses,
-            "longest_sequence_tokens": planner.actor.architecture.longest_sequence(config),
+            "longest_sequence_tokens": longest,
             "servers": len(estimate.placement.servers),
             "cached_sequences": estimate.cached_sequences,
         },
@@ -84,8 +88,10 @@ def as_text(summary: dict[str, Any]) -> str:
     for name in filter(summary.get, ("actor", "critic")):
         model, passes = summary[name], summary[name]["micro_batches_per_update"]
         sizes = " x ".join(f"{kind} {size}" for kind, size in model["layout"].items() if size > 1) or "one rank"
+        trained = model["trained_parameters"]
         lines += [
-            f"{name:9}{model['parameters']:,} parameters; {sizes}",
+            f"{name:9}{model['parameters']:,} parameters"
+            + (f"; {sizes}" if trained == model["parameters"] else f", and {trained:,} that train; {sizes}"),
             f"         {model['updates_per_step']} update(s) a step and {model['updates']} in all, each on "
             f"{model['responses_per_update']:g} responses in {passes} micro-batch(es) a rank",
         ]

@@ -17,7 +17,9 @@ from megatron_easyppo.errors import RunError
 from megatron_easyppo.trainer.groups import Groups, create_groups
 from megatron_easyppo.trainer.heads import PolicyHead
 from megatron_easyppo.trainer.network import Network
+from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.trainable import Trainable
 
 
 def collectives(launch: Launch, world: World) -> None:
@@ -62,7 +64,7 @@ def layers(launch: Launch, world: World) -> None:
 
 def _pass(folder: ModelFolder, config: ModelConfig, groups: Groups) -> tuple[Tensor, dict[str, Tensor]]:
     """The log-probs of some random sequences, and this rank's gradients of their mean."""
-    network = Network(folder, PolicyHead(folder.vocab_size, 1.0), config, groups)
+    network = Network(Trunk(folder, config, groups), PolicyHead(folder.vocab_size, 1.0), Trainable())
     batch = _random_batch([301, 77, 2, 140] * groups.dp.size(), folder.vocab_size)
     logprobs = network.forward(batch, batch.episode_mask())[:, 0]
     network.forward_backward(

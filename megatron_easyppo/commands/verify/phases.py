@@ -125,6 +125,7 @@ class _Rehearsal:
         job.actor.update(batch, batch.episode_mask(), prepared)
         if job.critic:
             job.critic.update(batch, batch.episode_mask(), prepared)
+            job.critic.forget_lower_outputs()
 
     def update_in_phases(self, batches: list[Batch], suffix: str) -> None:
         job = self._job
@@ -142,6 +143,7 @@ class _Rehearsal:
         with self.phase(f"critic{suffix}"):
             for batch, prepared in scored:
                 job.critic.update(batch, batch.episode_mask(), prepared)
+        job.critic.forget_lower_outputs()
 
     def check_the_sampler(self, progress: Progress) -> None:
         if self._job.sampling:
@@ -162,6 +164,6 @@ class _Rehearsal:
         """The sum of both models' absolute weights, which repeats exactly in one layout on the same devices."""
         own = 0.0
         for network in (optimizer.network for optimizer in self._job.optimizers):
-            with network.offload.on_device(read_only=True):
+            with network.on_device(read_only=True):
                 own += sum(float(shard.parameter.detach().norm(1, dtype=torch.float32)) for shard in network.shards)
         return sum(self._job.world.on_all(lambda: own))

@@ -68,4 +68,5 @@ QWEN3_5 = Family(
     untrained=("model.visual.", "mtp."),
     partial_rotary=True,
     vllm_flags=("--language-model-only",),
+    stacks_expert_adapters=True,
 )

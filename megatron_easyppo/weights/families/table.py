@@ -4,6 +4,7 @@ A Megatron tensor here is the whole, unsharded one, under its key in a distribut
 state dict says which piece of it each rank holds, so a table knows nothing about layouts or layer specs.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,6 +36,15 @@ class Row:
         sizes = [shape[0] // self.groups for shape in self.parts.values()]
         blocks = tensor[: sum(sizes) * self.groups].unflatten(0, (self.groups, -1)).split(sizes, 1)
         return {name: block.flatten(0, 1).clone() for name, block in zip(self.parts, blocks, strict=True)}
+
+    @property
+    def layer(self) -> int | None:
+        """The number of its decoder layer, from 0. The embedding, the final norm and the head have none."""
+        return int(self.key.split(".")[2]) // 2 if self.key.startswith("decoder.layers.") else None
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.parts.values()))
 
     def dtype_in(self, run_dtype: str) -> torch.dtype:
         return torch.float32 if self.always_fp32 else getattr(torch, run_dtype)
@@ -93,6 +103,7 @@ class Family:
     untrained: tuple[str, ...] = ()  # prefixes of HF tensors that are only carried through to exports
     partial_rotary: bool = False
     vllm_flags: tuple[str, ...] = ()
+    stacks_expert_adapters: bool = False  # whether peft and vLLM expect one LoRA adapter for all of a layer's experts
 
     def body_rows(self, hf: PreTrainedConfig) -> list[Row]:
         """Everything but the head."""

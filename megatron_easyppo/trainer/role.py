@@ -1,0 +1,98 @@
+"""The weights of one role: the actor, its reference or the critic."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from torch import Tensor
+
+from megatron_easyppo.trainer.adapters import attach_adapters
+from megatron_easyppo.trainer.build import build_chunks
+from megatron_easyppo.trainer.heads import PolicyHead, ValueHead
+from megatron_easyppo.trainer.offload import HostOffload
+from megatron_easyppo.trainer.shards import Shards, shards_of
+from megatron_easyppo.trainer.trunk import Trunk
+from megatron_easyppo.weights.trainable import Trainable
+
+
+class Role:
+    """A head on a trunk, with its own copy of whatever it trains. Every rank calls every method."""
+
+    def __init__(self, trunk: Trunk, head: PolicyHead | ValueHead, trainable: Trainable | None, seed: str = "") -> None:
+        """With no `trainable`, the role is frozen. `seed` decides the first values of its adapters."""
+        folder, groups = trunk.folder, trunk.groups
+        hf, family = folder.architecture.hf, folder.architecture.family
+        self.trunk = trunk
+        self.head = head
+        self.groups = groups
+        self.config = trunk.config
+        self.device = torch.device(torch.cuda.current_device())
+        self.rows = family.critic_rows(hf, head.bins) if isinstance(head, ValueHead) else family.policy_rows(hf)
+        rows = {row.key: row for row in self.rows}
+        self.adapters = {adapter.row.key: adapter for adapter in trainable.adapters(self.rows)} if trainable else {}
+        tied = isinstance(head, PolicyHead) and hf.tie_word_embeddings
+        self.modules = build_chunks(folder.architecture, trunk.config, groups, tied)
+        self.megatron_config = self.modules[0].config
+        fresh = head.attach(self.modules[-1]) if self.modules[-1].post_process else {}
+        fresh = {} if folder.has_value_head else fresh
+
+        shards = []
+        for module in self.modules:
+            shards += (own := shards_of(module)) + attach_adapters(module, own, self.adapters)
+        self.shards = Shards(shards, groups.intra_dist_opt)
+        factors = {key: adapter for adapter in self.adapters.values() for key in adapter.keys}
+        if unmatched := self.shards.keys ^ {*rows, *factors}:
+            raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
+
+        for shard in shards:
+            if adapter := factors.get(shard.key):
+                shard.fill(shard.parameter.detach(), adapter.initial_value(shard.key, seed))
+            elif trainable and trainable.trains(rows[shard.key]):
+                whole = fresh[shard.key] if shard.key in fresh else folder.weights.read(shard.key)
+                shard.fill(shard.parameter.detach(), whole)
+            else:
+                trunk.freeze(shard)
+        self.trained_shards = [shard for shard in shards if shard.parameter.requires_grad]
+        self.chunks = self._with_gradients() if trainable else [module.eval() for module in self.modules]
+        self.offload = HostOffload(lambda: (shard.parameter for shard in self.trained_shards), self.config.offload)
+
+    def _with_gradients(self) -> list[DistributedDataParallel]:
+        options = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True, overlap_grad_reduce=self.groups.dp_cp.size() > 1
+        )
+        chunks = [
+            DistributedDataParallel(self.megatron_config, options, module, pg_collection=self.groups)
+            for module in self.modules
+        ]
+        holds = [chunk.no_sync for chunk in chunks]  # the schedule holds the reduction back until the last micro-batch
+        self.megatron_config.no_sync_func = holds if len(holds) > 1 else holds[0]
+        if self.modules[0].pre_process and not self.modules[0].embedding.word_embeddings.weight.requires_grad:
+            self.modules[0].embedding.register_forward_hook(_require_gradient)
+        return chunks
+
+    @contextmanager
+    def on_device(self, read_only: bool = False) -> Iterator[None]:
+        """The role's own weights and those of the trunk that it uses are on the GPU meanwhile."""
+        with ExitStack() as stack:
+            stack.enter_context(self.offload.on_device(read_only))
+            for shard in self.shards:
+                if not shard.parameter.requires_grad:
+                    stack.enter_context(self.trunk.on_device(shard))
+            yield
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under their HF names, with the adapters merged. Every rank exhausts the iterator."""
+        with self.on_device(read_only=True):
+            for row in self.rows:
+                whole = self.shards.gather(row.key)
+                if adapter := self.adapters.get(row.key):
+                    a, b = map(self.shards.gather, adapter.keys)
+                    whole = adapter.merge(whole, a, b, whole.dtype)
+                yield from row.split(whole).items()
+
+
+def _require_gradient(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
+    """A recomputed layer whose input needs no gradient would in silence give its own weights none."""
+    return embedded.detach().requires_grad_(torch.is_grad_enabled())

@@ -1,0 +1,55 @@
+"""A checkpoint's model of which only a part has trained. The rest is read from the model that it began from."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_easyppo.weights.families.table import Row
+from megatron_easyppo.weights.storage import MegatronWeights, StoredWeights
+from megatron_easyppo.weights.trainable import Trainable
+
+
+@dataclass(frozen=True)
+class Base:
+    """What a checkpoint's manifest records of the model that has its frozen weights."""
+
+    path: str
+    hub_name: str | None  # as ORG/NAME@COMMIT, if it came from the hub
+    weights: str  # their fingerprint
+    trainable: Trainable
+
+    @classmethod
+    def read(cls, entry: dict[str, Any]) -> "Base":
+        fields = entry["trainable"] | {"lora_target_modules": tuple(entry["trainable"]["lora_target_modules"])}
+        return cls(entry["path"], entry["hub_name"], entry["weights"], Trainable(**fields))
+
+    def as_entry(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class WeightsOverBase:
+    """They read like those of a whole model, with each adapter merged in the `dtype` that it was trained in."""
+
+    def __init__(
+        self, trained: MegatronWeights, base: StoredWeights, trainable: Trainable, rows: list[Row], dtype: str
+    ) -> None:
+        self._trained = trained
+        self._base = base
+        self._trainable = trainable
+        self._rows = {row.key: row for row in rows}
+        self._dtype = getattr(torch, dtype)
+        self.stacked_experts = base.stacked_experts
+
+    def read(self, key: str) -> Tensor:
+        if self._trainable.trains(row := self._rows[key]):
+            return self._trained.read(key)
+        if not (adapter := self._trainable.adapter(row)):
+            return self._base.read(key)
+        a, b = map(self._trained.read, adapter.keys)
+        return adapter.merge(self._base.read(key), a, b, self._dtype)
+
+    def untrained(self) -> Iterator[tuple[str, Tensor]]:
+        return self._base.untrained()
