@@ -73,9 +73,9 @@ class ReplayBuffer:
         errors = np.array([entry.error for entry in entries])
         priorities = (errors + _LEAST_PRIORITY * (highest - lowest)) ** options.priority_exponent
         chances = priorities / priorities.sum()
-        count = options.episodes_per_step or self._config.responses_per_step
+        generator = np.random.default_rng([self._config.run.seed, step])
         # In the buffer's order, which keeps episodes with a common prompt side by side.
-        chosen = np.sort(np.random.default_rng([self._config.run.seed, step]).choice(len(entries), count, p=chances))
+        chosen = np.sort(generator.choice(len(entries), self._config.replayed_per_step, p=chances))
         weights = (len(entries) * chances[chosen]) ** -options.importance_exponent
         drawn = [entries[index] for index in chosen]
         batch = Batch.of_episodes([entry.episode for entry in drawn])

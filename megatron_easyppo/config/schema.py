@@ -150,6 +150,11 @@ class Config(Section):
         return self.rollout.prompts_per_step * self.rollout.samples_per_prompt
 
     @property
+    def replayed_per_step(self) -> int:
+        """The number of episodes that a step draws from the replay buffer."""
+        return (self.replay_buffer.episodes_per_step or self.responses_per_step) if self.replay_buffer.steps else 0
+
+    @property
     def _possible_returns(self) -> tuple[float, float]:
         lowest, highest = self.task.reward_range
         if self.advantage.overlong_buffer_fraction:

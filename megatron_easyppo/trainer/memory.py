@@ -134,8 +134,6 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
         lower_outputs = (lower_layers - 1 in layers) * size * hf.hidden_size * longest * config.responses_per_step
 
         each = tokens * sum(saved.mixer(kinds[layer]) + saved.mlp for layer in stored)
-        if model.trainable.lora_rank and settings.transformer_engine:  # an adapter applies each norm a second time
-            each += 2 * len(stored) * hidden / layout.tensor
         recomputed = np.count_nonzero(layers >= lower_layers) - len(stored)
         each += 2 * recomputed * hidden / layout.tensor  # a recomputed layer keeps its halves' inputs
         # A backward pass adds gradients of its own. A recomputed half exists in full, where stored layers were if any.
@@ -256,12 +254,6 @@ def replay_buffer_bytes(config: Config, longest: int) -> float:
     return min(_REPLAYED_TOKEN_BYTES * tokens, config.replay_buffer.max_megabytes * 2**20)
 
 
-def _replayed_share(config: Config) -> float:
-    """The episodes that a step draws from the replay buffer, as a share of those that it samples."""
-    options, sampled = config.replay_buffer, config.responses_per_step
-    return bool(options.steps) * (options.episodes_per_step or sampled) / sampled
-
-
 def _trunk_bytes(parts: dict[str, Footprint], config: Config) -> np.ndarray:
     """The frozen weights on each rank, counted once however many roles use them."""
     actor = parts["actor"]
@@ -296,7 +288,9 @@ class TrainerMemory:
         settings, longest = config.model, models["actor"].architecture.longest_sequence(config)
         parts = {name: footprint(model, config, ranks, longest, on_gpu) for name, model in models.items()}
         trunks = _trunk_bytes(parts, config)
-        lower_outputs = sum(part.lower_outputs for part in parts.values()) * (1 + _replayed_share(config))
+        lower_outputs = sum(part.lower_outputs for part in parts.values()) * (
+            1 + config.replayed_per_step / config.responses_per_step
+        )
         kept_on_device = np.minimum(lower_outputs, LOWER_OUTPUT_DEVICE_BYTES)
 
         def state(part: Footprint) -> np.ndarray:

@@ -64,6 +64,22 @@ def test_parameter_counts_are_those_of_transformers(public_data, name):
     assert summary["critic"]["parameters"] == built.model.num_parameters() + built.config.hidden_size + 1
 
 
+def test_lora_on_one_h100_trains_and_saves_what_peft_would(public_data):
+    import peft
+
+    folder = public_data / "models/Qwen3-8B"
+    with torch.device("meta"):
+        base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+        adapters, _ = peft.get_peft_model(
+            base, peft.LoraConfig(r=32, target_modules="all-linear")
+        ).get_nb_trainable_parameters()
+    summary = plan("qwen3_8b_lora", f"model.path={folder}")
+    assert summary["fits"] and summary["hardware"]["gpus"] == 1
+    assert summary["actor"]["trained_parameters"] == adapters
+    assert summary["checkpoint_bytes"] == 12 * (2 * adapters + base.config.hidden_size + 1)
+    assert not plan("qwen3_8b_lora", f"model.path={folder}", "critic.lora_rank=0")["fits"]
+
+
 def assert_fits_as_the_manual_launches_it(recipe, folder, gpu="h100"):
     summary = plan(recipe, f"model.path={folder}", gpu=gpu)
     nodes = re.search(rf"^sbatch --nodes=(\d+) .* {recipe} ", (ROOT / "docs/scaling.md").read_text(), re.MULTILINE)

@@ -15,8 +15,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_the_quick_start_learns(tmp_path, cpu_environment):
-    print(cli("train", "quickstart", cwd=tmp_path, env=cpu_environment, timeout=3000).stdout)
+@pytest.mark.parametrize(
+    "saving",
+    [[], ["shared_trunk"], ["actor.lora_rank=16", "actor.lr=3e-4", "critic.lora_rank=16", "critic.lr=2e-4"]],
+    ids=["whole", "shared_trunk", "lora"],
+)
+def test_the_quick_start_learns(tmp_path, cpu_environment, saving):
+    print(cli("train", "quickstart", *saving, cwd=tmp_path, env=cpu_environment, timeout=3000).stdout)
     rows = read_jsonl(tmp_path / "runs/quickstart/metrics.jsonl")
     assert rows[0]["eval/heldout/reward"] < 0.3 and rows[-1]["eval/heldout/reward"] > 0.8
 

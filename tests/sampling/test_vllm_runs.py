@@ -4,16 +4,25 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import tiny
 from support.ranks import cli, layout, processes_of, running
 from support.runs import saved_steps
 from support.tasks import CHATTER
 from support.tiny import overrides, read_jsonl
-from support.whole_runs import assert_each_step_sampled_from_the_last_update, assert_trained_as_the_reference_does
+from support.whole_runs import (
+    assert_each_step_sampled_from_the_last_update,
+    assert_trained_as_the_reference_does,
+    batch_of,
+)
 
+from megatron_easyppo.commands.convert import convert_adapter
+from megatron_easyppo.sampling.vllm.command import server_environment
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 
 pytestmark = pytest.mark.vllm
@@ -24,6 +33,50 @@ def test_a_tp2_pp2_trainer_keeps_a_colocated_server_in_step(settings, vllm_envir
         settings | layout(2, 2) | {"model.offload": True}, vllm_environment, 1e-4
     )
 
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "tolerance"),
+    [
+        ({"family": "qwen3"}, "float32", 1e-4),
+        pytest.param(
+            {"family": "qwen3_5", "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+            *("bfloat16", 0.03),
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["qwen3", "qwen3_5"],
+)
+def test_a_server_follows_a_lora_actor_and_vllm_loads_its_adapter(
+    tmp_path, vllm_environment, options, dtype, tolerance
+):
+    settings = tiny.run_settings(tmp_path, model := tiny.make_model(tmp_path / "model", **options))
+    settings |= {"actor.lora_rank": 8, "critic.own_layers": 1, "model.offload": True, "model.dtype": dtype}
+    assert_each_step_sampled_from_the_last_update(settings, vllm_environment, tolerance)
+    convert_adapter(str(settings["run.dir"] / "checkpoints/step_000003"), tmp_path / "adapter")
+    line = max(batch_of(settings["run.dir"], 4), key=lambda line: len(line["logprobs"]))
+    tokens = json.dumps(line["prompt_tokens"] + line["response_tokens"])
+    script = [sys.executable, "-c", SCORE_WITH_AN_ADAPTER, model, tmp_path / "adapter", tokens, dtype]
+    subprocess.run(script, env=vllm_environment | server_environment([], "files"), check=True)
+    found = json.loads((tmp_path / "adapter/logprobs.json").read_text())[-len(line["logprobs"]) :]
+    assert np.abs(np.subtract(found, line["logprobs"])).mean() < tolerance
+
+
+SCORE_WITH_AN_ADAPTER = """
+import json, os, pathlib, sys
+
+os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+
+model, adapter, tokens = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+options = {"dtype": sys.argv[4], "enforce_eager": True, "kv_cache_memory_bytes": 2**28, "max_model_len": 128}
+options |= {"language_model_only": True, "max_num_seqs": 4}
+llm = LLM(model, enable_lora=True, skip_tokenizer_init=True, distributed_executor_backend="uni", **options)
+scoring = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+(output,) = llm.generate({"prompt_token_ids": tokens}, scoring, lora_request=LoRARequest("trained", 1, adapter))
+logprobs = [entry[token].logprob for token, entry in zip(tokens[1:], output.prompt_logprobs[1:])]
+pathlib.Path(adapter, "logprobs.json").write_text(json.dumps(logprobs))
+"""
 
 SAVE_UPDATES = """
 import sys

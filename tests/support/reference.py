@@ -260,29 +260,36 @@ class Trainer:
         values = [value for response in responses for value in self.values(response)]
         return {"logprobs": torch.cat(logprobs), "entropy": torch.cat(entropy), "values": torch.tensor(values)}
 
+    @torch.no_grad()
+    def rows(self, responses):
+        """With their targets, under the present weights."""
+        rows = [
+            formulas.Row(r, self.policy(r)[0].tolist(), self.policy(r, self.reference)[0].tolist(), self.values(r))
+            for r in responses
+        ]
+        for row in rows if self.config.critic.spread == "predicted" else ():
+            row.spread = formulas.spread(self.config, self.head(row.response)[0])
+        formulas.fill_targets(self.config, rows)
+        return rows
+
     def step(self, responses, train_actor=True, returns=None, tolerance=1e-4):
         """The trainer's `returns`, if they are given, must be within `tolerance` of ours, and then replace them."""
-        with torch.no_grad():
-            rows = [
-                formulas.Row(r, self.policy(r)[0].tolist(), self.policy(r, self.reference)[0].tolist(), self.values(r))
-                for r in responses
-            ]
-            for row in rows if self.config.critic.spread == "predicted" else ():
-                row.spread = formulas.spread(self.config, self.head(row.response)[0])
-        formulas.fill_targets(self.config, rows)
+        rows = self.rows(responses)
         if returns is not None:
             check_and_adopt_returns(rows, returns, tolerance)
-        metrics = {}
-        if "critic" in self.models:
-            metrics |= self._update("critic", rows, self.head, formulas.critic_terms, self.config.critic.epochs)
-        if train_actor:
-            metrics |= self._update("actor", rows, self.policy, formulas.actor_terms, self.config.actor.epochs)
-        return metrics
+        metrics = self.update_critic(rows) if "critic" in self.models else {}
+        return metrics | (self.update_actor(rows) if train_actor else {})
 
-    def _update(self, name, rows, outputs_of, terms_of, epochs):
+    def update_critic(self, rows):
+        return self._update("critic", rows, self.head, formulas.critic_terms)
+
+    def update_actor(self, rows):
+        return self._update("actor", rows, self.policy, formulas.actor_terms)
+
+    def _update(self, name, rows, outputs_of, terms_of):
         model, options = self.models[name], getattr(self.config, name)
         rows, count, reports = formulas.kept(rows, options.filter_truncated), options.mini_batches, []
-        for mini_batch in filter(None, [rows[start::count] for start in range(count)] * epochs):
+        for mini_batch in filter(None, [rows[start::count] for start in range(count)] * options.epochs):
             means = terms_of(self.config, mini_batch, [outputs_of(row.response) for row in mini_batch])
             model.zero_grad()
             means["loss"] += 0 * sum(map(torch.sum, model.parameters()))  # with every action clipped, a plain number

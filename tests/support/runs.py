@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_easyppo.weights.folder import ModelFolder
-from megatron_easyppo.weights.storage import MegatronWeights
+from megatron_easyppo.weights.trainable import Trainable
 from support.tiny import read_jsonl
 
 # Two epochs, with both warm-ups, the critic-only steps and an epoch's edge all in the middle of the run.
@@ -25,9 +25,11 @@ def final_state(run):
     folder = ModelFolder(run / "checkpoints" / saved_steps(run)[-1])
     state = {}
     for name in folder.manifest.keys() & {"actor", "critic"}:
-        rows, stored = ModelFolder(folder.path, name == "critic").rows, MegatronWeights(folder.path / name)
+        model = ModelFolder(folder.path, name == "critic")
+        trainable, read = model.base.trainable if model.base else Trainable(), model.saved_weights.read
         for prefix in ("", "optimizer.state.exp_avg.", "optimizer.state.exp_avg_sq."):
-            state[name, prefix] = [row.split(stored.read(prefix + row.key)) for row in rows]
+            state[name, prefix] = [row.split(read(prefix + row.key)) for row in filter(trainable.trains, model.rows)]
+            state[name, prefix] += [read(prefix + key) for own in trainable.adapters(model.rows) for key in own.keys]
     return state
 
 

@@ -66,6 +66,11 @@ def run_seconds(phases: dict[str, Phase], config: Config, first_step: int, growt
 
     on_batches = len(steps) * (seconds["rollout"] + seconds["values"] + seconds["critic"])
     on_batches += actor_steps * seconds["actor"] + probes * seconds["probe"]
+    # Replayed episodes are not rehearsed. An update on them first needs values and the actor's log-probs.
+    preparing = seconds["values"] + seconds["actor"] / 3
+    replaying = len(steps) * (preparing + seconds["critic"])
+    replaying += actor_steps * config.replay_buffer.train_actor * (preparing + seconds["actor"])
+    on_batches += replaying * config.replayed_per_step / config.responses_per_step
     on_batches *= config.responses_per_step / phases["rollout"].facts["responses"]
     evaluating = 0.0
     if evaluation := phases.get("eval"):
