@@ -106,7 +106,7 @@ def test_a_replay_is_refused_before_it_starts(unbroken, change, first_step, mess
     [
         (lambda lines: lines[1:], r"samples_per_prompt \(4\) lines"),
         (lambda lines: [], r"samples_per_prompt \(4\) lines"),
-        (lambda lines: [lines[0], {"reward": 1}], "line 2, is not a saved response: it has no 'prompt_tokens'"),
+        (lambda lines: [lines[0], {"reward": 1}], "line 2, is not a saved response: it has no 'later_segments'"),
         (lambda lines: [lines[0] | {"logprobs": []}], "do not agree"),
         (lambda lines: [lines[0] | {"prompt_tokens": [999]}], "not among the model's 259"),
         (lambda lines: [lines[0] | {"reward": json.loads("NaN")}], "not finite"),

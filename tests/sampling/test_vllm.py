@@ -174,7 +174,7 @@ def test_a_stop_abandons_sampling_and_leaves_a_colocated_server_asleep(connect, 
 def test_a_server_is_timed_by_its_tokens_and_not_by_its_answers(engine, server, monkeypatch):
     monkeypatch.setattr(client, "REQUESTS_IN_FLIGHT", 8)
     impatient = client.VllmClient(replace(server, timeout=5), StopRule(None, tiny.STOP_TOKENS))
-    engine = engine_of(lambda _: SimpleNamespace(generate=impatient.generate, close=lambda: None))
+    engine = engine_of(lambda *_: SimpleNamespace(generate=impatient.generate, close=lambda: None))
     started = time.monotonic()
 
     def check():
@@ -215,7 +215,7 @@ def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, server
         return completion
 
     # A stream that names no server has the worker's requests pass through this process.
-    recording = engine_of(lambda _: SimpleNamespace(server=None, generate=record, close=lambda: None))
+    recording = engine_of(lambda *_: SimpleNamespace(server=None, generate=record, close=lambda: None))
     for name in TEMPLATES:
         folder = ModelFolder(models[0])
         folder.tokenizer = tokenizer = released_tokenizer(public_data, name)

@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support import tiny
+import torch
+from support import reference, tiny
 from support.ranks import cli, layout, processes_of, running
 from support.runs import saved_steps
 from support.tasks import CHATTER
@@ -18,7 +18,6 @@ from support.tiny import overrides, read_jsonl
 from support.whole_runs import (
     assert_each_step_sampled_from_the_last_update,
     assert_trained_as_the_reference_does,
-    batch_of,
 )
 
 from megatron_easyppo.commands.convert import convert_adapter
@@ -53,12 +52,16 @@ def test_a_server_follows_a_lora_actor_and_vllm_loads_its_adapter(
     settings |= {"actor.lora_rank": 8, "critic.own_layers": 1, "model.offload": True, "model.dtype": dtype}
     assert_each_step_sampled_from_the_last_update(settings, vllm_environment, tolerance)
     convert_adapter(str(settings["run.dir"] / "checkpoints/step_000003"), tmp_path / "adapter")
-    line = max(batch_of(settings["run.dir"], 4), key=lambda line: len(line["logprobs"]))
-    tokens = json.dumps(line["prompt_tokens"] + line["response_tokens"])
-    script = [sys.executable, "-c", SCORE_WITH_AN_ADAPTER, model, tmp_path / "adapter", tokens, dtype]
+    tokens = list(range(0, 200, 5))
+    script = [sys.executable, "-c", SCORE_WITH_AN_ADAPTER, model, tmp_path / "adapter", json.dumps(tokens), dtype]
     subprocess.run(script, env=vllm_environment | server_environment([], "files"), check=True)
-    found = json.loads((tmp_path / "adapter/logprobs.json").read_text())[-len(line["logprobs"]) :]
-    assert np.abs(np.subtract(found, line["logprobs"])).mean() < tolerance
+    found = torch.tensor(json.loads((tmp_path / "adapter/logprobs.json").read_text()))
+    response = reference.Response([(tokens, [0] + [1] * 39)], 0, 0.0, False)
+    merged, base = (
+        reference.logprobs_and_entropy(reference.load_policy(folder), response, tiny.EMBEDDING_ROWS)[0]
+        for folder in (settings["run.dir"] / "export_3", model)
+    )
+    assert (found - merged).abs().mean() < tolerance and (found - base).abs().mean() > 0.1
 
 
 SCORE_WITH_AN_ADAPTER = """

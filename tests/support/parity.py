@@ -100,4 +100,4 @@ def assert_bfloat16_is_close(folder, settings, gpus=False):
     trainer.step(responses)
     for name in ("actor", "critic"):
         for key, expected in trainer.gradients[name][0].items():
-            assert (updates[name][0].gradient[key] - expected).norm() < 0.1 * expected.norm(), key
+            assert (updates[name][0].gradient[key] - expected).norm() <= 0.1 * expected.norm(), key

@@ -1,6 +1,7 @@
 """Roles that train only a part of their weights match transformers and peft in every layout, and share the rest."""
 
 from collections import Counter
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -96,8 +97,8 @@ def test_an_adapter_is_right_where_ranks_outnumber_the_key_value_heads(tmp_path)
     assert_parity(tiny.make_model(tmp_path, "qwen3_5", num_key_value_heads=1), LORA | layout(tensor=2))
 
 
-def test_a_shared_trunk_is_close_in_bfloat16(models):
-    assert_bfloat16_is_close(models["qwen3"], TRUNK | {"model.offload": True})
+def test_adapters_and_a_shared_trunk_are_close_in_bfloat16(models):
+    assert_bfloat16_is_close(models["qwen3"], LORA_ACTOR | {"actor.lr": 5e-4} | TRUNK | {"model.offload": True})
 
 
 def first_adapters(world, folder, config):
@@ -173,3 +174,13 @@ def test_lower_outputs_that_the_gpu_has_no_room_for_go_to_the_host(models):
     (expected, roomy), (values, cramped) = found
     assert roomy == {"cuda"} and "cpu" in cramped
     torch.testing.assert_close(values, expected, atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transformer_engine", [False, True])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_adapters_and_a_shared_trunk_are_close_on_a_gpu(models, family, transformer_engine):
+    if transformer_engine and not find_spec("transformer_engine"):
+        pytest.skip("needs Transformer Engine")
+    settings = {"model.transformer_engine": transformer_engine, "model.offload": True, "critic.own_layers": 2}
+    assert_bfloat16_is_close(models[family], LORA | settings, gpus=True)

@@ -10,13 +10,13 @@ from .findings import EXPLAINED, REWARD
 from .plan import SEEDS
 
 LAYERS = 6  # deeper than the other arms' model, so that one layer is a small part of it
-_RATES = ["actor.lr=5e-4", "critic.lr=1e-3"]
-_LORA_CRITIC = ["critic.lora_rank=8", "critic.lr=2e-3"]
+# From three trials with another seed, in which adapters at twice the learning rate kept pace with whole models.
+_RATES = ["actor.lr=1e-3", "critic.lr=3e-4"]
 ARMS = {
     "whole_critic": _RATES,
-    "grpo": ["algorithm/grpo", "actor.lr=5e-4", "actor.kl_coef=0.001", "actor.filter_truncated=true"],
+    "grpo": ["algorithm/grpo", "actor.lr=1e-3", "actor.kl_coef=0.001", "actor.filter_truncated=true"],
     "shared_trunk": [*_RATES, "critic.own_layers=1"],
-    "lora": ["actor.lora_rank=8", "actor.lr=1e-3", *_LORA_CRITIC],
+    "lora": ["actor.lora_rank=8", "actor.lr=2e-3", "critic.lora_rank=8", "critic.lr=6e-4"],
     "frozen_attention": [*_RATES, "critic.freeze=attention"],
     "two_epochs": [*_RATES, "critic.epochs=2"],
     "replay_buffer": [*_RATES, "replay_buffer.steps=4"],
