@@ -178,9 +178,10 @@ def test_lower_outputs_that_the_gpu_has_no_room_for_go_to_the_host(models):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("transformer_engine", [False, True])
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_adapters_and_a_shared_trunk_are_close_on_a_gpu(models, family, transformer_engine):
+@pytest.mark.parametrize("options", [{}, {"family": "qwen3_moe", "num_experts_per_tok": 4}], ids=str)
+def test_adapters_and_a_shared_trunk_are_close_on_a_gpu(tmp_path, options, transformer_engine):
+    """Every token takes all four experts, since rounding would change a router's choices."""
     if transformer_engine and not find_spec("transformer_engine"):
         pytest.skip("needs Transformer Engine")
-    settings = {"model.transformer_engine": transformer_engine, "model.offload": True, "critic.own_layers": 2}
-    assert_bfloat16_is_close(models[family], LORA | settings, gpus=True)
+    settings = {"model.transformer_engine": transformer_engine, "model.offload": True}
+    assert_bfloat16_is_close(tiny.make_model(tmp_path, **options), LORA | TRUNK | settings, gpus=True)
