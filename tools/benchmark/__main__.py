@@ -4,6 +4,7 @@ python tools/benchmark step quickstart --against algorithm/grpo
 python tools/benchmark step quickstart --trl trl/bin/python
 python tools/benchmark update --tokens 8192 --profile
 python tools/benchmark critic
+python tools/benchmark savings quickstart
 python tools/benchmark staleness
 python tools/benchmark logprobs
 python tools/benchmark overhead
@@ -32,7 +33,7 @@ def parser() -> argparse.ArgumentParser:
         own.add_argument("--profile", action="store_true", help="also show where the time goes, which slows the run")
         own.set_defaults(nodes=1, head=None, node_rank=0)
         if configured:
-            own.add_argument("settings", nargs="+" if name == "step" else "*", metavar="CONFIG|key=value")
+            own.add_argument("settings", nargs="+" if name in ("step", "savings") else "*", metavar="CONFIG|key=value")
             own.add_argument("--nodes", type=int, default=1)
             own.add_argument("--head", help="the node of rank 0")
             own.add_argument("--node-rank", type=int, default=int(os.environ.get("SLURM_NODEID", 0)))
@@ -45,6 +46,7 @@ def parser() -> argparse.ArgumentParser:
     update.add_argument("--tokens", type=int, default=512, help="of each sequence")
     update.add_argument("--sequences", type=int, default=8)
     command("critic", "EasyPPO's step against GRPO's, with vLLM on devices of its own").set_defaults(repeats=8)
+    command("savings", "a config with no critic, a shared trunk, a whole critic and LoRA", configured=True)
     command("staleness", "synchronous against asynchronous sampling, with a slow tool").set_defaults(repeats=16)
     logprobs = command("logprobs", "the memory that log-probs take")
     logprobs.add_argument("--tokens", type=int, default=32_768)

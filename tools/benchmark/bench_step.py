@@ -34,7 +34,6 @@ def main(options: argparse.Namespace) -> None:
         columns["TRL"] = _trl(options)
     for figures in list(columns.values())[1:]:
         figures["step over ours"] = ratios(figures[STEP], columns["ours"][STEP])
-        figures["peak memory over ours"] = ratios(figures[MEMORY], columns["ours"][MEMORY])
     show(columns, options)
 
 
