@@ -204,7 +204,9 @@ def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], 
     if resumed.has_same_rewards:
         replay_buffer.restore(resumed.path / "replay_buffer", counters, resumed.progress.step)
     else:
-        log.warning("the replay buffer starts empty, since its episodes are from another reward or task")
+        log.warning(
+            "the replay buffer starts empty, since its episodes are from another reward, task, data or length limit"
+        )
 
 
 @contextmanager
@@ -254,6 +256,8 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             actor, critic = build_models(models, config, world.device)
             replay_buffer = ReplayBuffer(config)
             if resumed:
+                if world.from_leader(lambda: inputs["data"]) != resumed.manifest["data"]:
+                    resumed = replace(resumed, has_same_rewards=False)
                 _restore(resumed, config, _optimizers(actor, critic), replay_buffer)
             latest = resumed.progress if resumed else Progress()
             checkpoints = Checkpoints(run, config, models, world, latest, inputs)

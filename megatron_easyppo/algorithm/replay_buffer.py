@@ -15,12 +15,12 @@ from torch import Tensor
 from megatron_easyppo.batch import Batch, Timeline
 from megatron_easyppo.config import Config
 from megatron_easyppo.losses.advantages import Targets
+from megatron_easyppo.trainer.memory import REPLAYED_EPISODE_BYTES
 
 log = logging.getLogger(__name__)
 
 _FILE = "episodes.safetensors"
 _LEAST_PRIORITY = 1e-3  # of the reward range, so that an episode that the critic once fitted can still be drawn
-_OBJECT_BYTES = 6000  # of the Python objects around one episode's numbers
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Entry:
 
     @property
     def bytes(self) -> int:
-        return _OBJECT_BYTES + sum(tensor.nbytes for tensor in _tensors_of(self.episode).values())
+        return REPLAYED_EPISODE_BYTES + sum(tensor.nbytes for tensor in _tensors_of(self.episode).values())
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import find_model
 from megatron_easyppo.trainer.libraries import hide_gpu_libraries
 from megatron_easyppo.weights.convert import convert, export_adapter
-from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.folder import MANIFEST, ModelFolder
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ def convert_adapter(name: str, destination: Path) -> None:
     source = find_model(name)
     export_adapter(source, destination.resolve())
     print(f"wrote {destination} in peft's format, from {source.root}")
+    if source.base and Path(source.base.path, MANIFEST).exists():
+        log.warning("its base, %s, is in Megatron's format: convert that too for peft or vLLM", source.base.path)
 
 
 def compare_logits(hf: Path, megatron: ModelFolder) -> None:

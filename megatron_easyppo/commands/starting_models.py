@@ -25,7 +25,7 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
     model = ModelFolder.find(config.model.path)
     check_layout(model.architecture, config.parallel, config.model, "parallel")
     check_servers(model.architecture, config.rollout)
-    Trainable.of("actor", config, model.architecture)
+    _check_frozen_weights("actor", config, model)
     _require_kernels(model, on_gpus)
     _ = model.weights, model.stop_tokens
     return model
@@ -55,8 +55,7 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
         _require_same_head(own, config, f"begin a new run in another run.dir, perhaps from model.path={saved}")
         critic = own if own.is_separate_critic else None
         if critic and own.base:
-            moved_to = None if Path(own.base.path).exists() else config.critic.path
-            critic = find_model(moved_to, critic=True) if moved_to else own.base_folder
+            critic = find_model(config.critic.path, critic=True) if config.critic.path else own.base_folder
     elif config.critic.path:
         critic = find_model(config.critic.path, critic=True)
         if "step" in (critic.manifest or {}) and not critic.has_value_head:
@@ -75,7 +74,7 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
         if critic.vocab_size < actor.vocab_size:
             raise UserError(f"critic.path has {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
     check_critic((critic or actor).architecture, actor.architecture, config)
-    Trainable.of("critic", config, (critic or actor).architecture)
+    _check_frozen_weights("critic", config, critic or actor)
     _require_kernels(critic or actor, on_gpus)
     return critic
 
@@ -109,6 +108,16 @@ def _require_same_head(critic: ModelFolder, config: Config, remedy: str) -> None
             f"the critic in {critic.root} predicts {described(critic.value_bins)}, "
             f"but critic.loss={config.critic.loss} needs {described(needed)}: "
             f"use its critic.loss, critic.bins and task.reward_range (or critic.value_range), or {remedy}"
+        )
+
+
+def _check_frozen_weights(name: str, config: Config, model: ModelFolder) -> None:
+    """This run's checkpoints will lack them, so they must be in a folder that no other run deletes."""
+    if not Trainable.of(name, config, model.architecture).is_whole and "step" in (model.manifest or {}):
+        key, flag = ("critic.path", " --critic") if model.has_value_head else ("model.path", "")
+        raise UserError(
+            f"the {name} would keep its frozen weights in the checkpoint {model.root}, which its own run may delete. "
+            f"Export that with `megatron-easyppo convert {model.root} FOLDER{flag}`, and set {key}=FOLDER"
         )
 
 

@@ -11,7 +11,7 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.credit import as_trajectories
-from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic, vtrace
+from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic, remaining_ratios, vtrace
 from megatron_easyppo.losses.formula import Formula
 
 
@@ -49,8 +49,9 @@ def compute_targets(
 ) -> Targets:
     """Only `critic.spread=predicted` needs `predicted_stds`.
 
-    `ratios` are the policy's probabilities over the sampler's. With them, the critic's targets are V-trace's. Unless
-    the result is `for_actor`, its advantages are of no use, and a user's estimator is not called.
+    `ratios` are the policy's probabilities over the sampler's. V-trace needs them. Under another estimator they
+    correct the critic's targets for an older policy. Unless the result is `for_actor`, a user's estimator is not
+    called, and the advantages are of no use.
     """
     options = config.advantage
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
@@ -65,14 +66,12 @@ def compute_targets(
     predicted_stds = nothing if predicted_stds is None else predicted_stds
     if values is None:
         values = nothing
-    elif ratios is not None:
+    elif options.estimator == "vtrace":
+        assert ratios is not None
         raw, returns = vtrace(credited, values, lengths, ratios, options.gamma, options.lambda_, options.vtrace_caps)
-        if options.estimator != "vtrace":  # the actor's loss then makes its own correction
-            raw = gae(credited, values, lengths, options.gamma, options.lambda_)
     else:  # whatever the actor's estimator is, the critic's targets are GAE's
-        assert options.estimator != "vtrace"
         raw = gae(credited, values, lengths, options.gamma, options.lambda_)
-        returns = raw + values
+        returns = values + (raw if ratios is None else raw * remaining_ratios(ratios, lengths))
     if len(values):
         weights = _critic_weights(batch, scores, predicted_stds, config)
     if for_actor and options.estimator not in ("gae", "vtrace"):

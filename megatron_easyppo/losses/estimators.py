@@ -49,6 +49,16 @@ def vtrace(
     return torch.cat(advantages).to(values.dtype), torch.cat(targets).to(values.dtype)
 
 
+def remaining_ratios(ratios: Tensor, lengths: Tensor) -> Tensor:
+    """[actions] The product of the ratios from each action to its trajectory's end, capped at 1.
+
+    V-trace caps each factor, so rounding alone fades its traces to 0 within a thousand tokens. In a product that is
+    capped once, the errors in either direction mostly cancel.
+    """
+    sums = [_discounted_sums(own, 1) for own in ratios.double().log().split(lengths.tolist())]
+    return torch.cat(sums).clamp(max=0).exp().to(ratios.dtype)
+
+
 def dr_grpo(scores: Tensor, groups: Tensor) -> Tensor:
     return scores - group_statistic(torch.mean, scores, groups)
 

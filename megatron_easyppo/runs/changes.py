@@ -48,6 +48,10 @@ _BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "task.reward_model": None,
     "data.prompt_template": None,
     "data.template_args": {},
+    "actor.lora_rank": 0,
+    "critic.lora_rank": 0,
+    "critic.own_layers": None,
+    "critic.freeze": None,
     "replay_buffer.steps": 0,
 }
 

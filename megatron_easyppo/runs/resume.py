@@ -29,6 +29,7 @@ _HARM_TO_THE_CRITIC = {
     "task.reward_range": _WRONG_VALUES,
     "critic.path": "the run would go on with its saved critic, and not start from this one",
 }
+_LENGTH_LIMITS = ("rollout.max_response_tokens", "data.max_prompt_tokens")
 _TRAINABLE_KEYS = ("own_layers", "freeze", "lora_rank", "lora_alpha", "lora_target_modules")  # of a model's section
 # Each has its entry in the manifest, the key that names its files, and the part of the experiment that they make.
 _FINGERPRINTED_FILES = [
@@ -77,11 +78,12 @@ class ResumePoint:
                 f"{path} has its copies of {', '.join(files)}"
             )
         unchanged = {"run.dir", "run.fork"} if inherited else set()
-        if _place_of(saved_settings(manifest)["critic.path"]) == _place_of(config.critic.path):
+        has_hash = manifest.get("critic_weights")  # then it is the weights that must stay, wherever they are
+        if has_hash or _place_of(saved_settings(manifest)["critic.path"]) == _place_of(config.critic.path):
             unchanged.add("critic.path")
         changes = [change for change in find_changes(manifest, config) if change.key not in unchanged]
         descriptions = [change.description for change in changes] + [f"the model's {n} has changed" for n in files]
-        has_same_rewards = all(change.part not in ("reward", "task") for change in changes)
+        has_same_rewards = not any(own.part in ("reward", "task") or own.key in _LENGTH_LIMITS for own in changes)
         point = cls(path, manifest, inherited, descriptions, has_same_rewards)
         # The training files may move. It is their prompts that must stay, which `review_data` compares.
         point._refuse_unless_accepted([change for change in changes if change.key != "data.train"], config)
@@ -176,12 +178,10 @@ def _require_same_trainable_weights(checkpoint: Path, config: Config) -> None:
         before, settings = saved_settings(saved.manifest), flatten(config)
         keys = [key for key in (f"{name}.{own}" for own in _TRAINABLE_KEYS) if key in settings]
         changed = [key for key in keys if before.get(key, settings[key]) != settings[key]]
-        changed = changed or [key for key in keys if key not in before and settings[key]][:1]
         raise UserError(
             f"the run of {checkpoint} trains other weights of the {name} than this job would: "
-            + ", ".join(f"{key} was {before.get(key, 'not set')} and is now {settings[key]}" for key in changed)
-            + f". Undo that, or {_way_out(config)} from model.path={checkpoint}"
-            + (f" critic.path={checkpoint}" if config.critic.loss else "")
+            + ", ".join(f"{key} was {before[key]} and is now {settings[key]}" for key in changed)
+            + f". Undo that, or {_way_out(config)} from the models that `megatron-easyppo convert` exports from there"
         )
 
 

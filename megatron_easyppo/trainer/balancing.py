@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import random
 from collections.abc import Sequence
 
 
@@ -12,14 +13,19 @@ def distribute(
     count_multiple: int = 1,
     costs: Sequence[float] | None = None,
     owners: Sequence[int] | None = None,
+    seed: int | None = None,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as indices into `lengths`. The ranks' sums of `costs` are nearly equal.
 
     A sequence longer than the budget goes alone. Every rank has the same number of micro-batches, some perhaps empty.
-    With `owners`, each sequence goes to that rank, whatever it costs.
+    With `owners`, each sequence goes to that rank, whatever it costs. With a `seed`, ties are broken at random.
     """
     if owners is None:
-        shares = _balance(range(len(lengths)), costs or lengths, ranks)
+        order = list(range(len(lengths)))
+        if seed is not None:
+            random.Random(seed).shuffle(order)
+        shares = _balance(order, costs or lengths, ranks)
+        shares = [shares[(rank + (seed or 0)) % ranks] for rank in range(ranks)]
     else:
         shares = [[] for _ in range(ranks)]
         for index, owner in enumerate(owners):

@@ -37,6 +37,10 @@ class LowerOutputs:
         self._columns: dict[bytes, Tensor] = {}  # [tokens, own columns]
         self._device_bytes = 0
 
+    @property
+    def segment_count(self) -> int:
+        return len(self._owners)
+
     def attach(self, chunks: list[HybridModel]) -> None:
         """From now on, each of a role's passes runs either the lower layers or the others."""
         for half in (half for chunk in chunks for half in chunk.decoder.layers):

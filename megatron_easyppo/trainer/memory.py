@@ -22,6 +22,7 @@ from megatron_easyppo.weights.trainable import Trainable
 GIB = 2**30
 ADAM_BYTES = 12  # for a parameter: its fp32 copy and two moments
 LOWER_OUTPUT_DEVICE_BYTES = GIB  # on each rank, of the output of a shared trunk. The rest waits in host memory.
+REPLAYED_EPISODE_BYTES = 6000  # in the replay buffer, for the Python objects around its numbers
 _REPLAYED_TOKEN_BYTES = 13  # its id, its mask, its reward and its log-prob
 
 
@@ -250,8 +251,11 @@ class _Saved:
 
 
 def replay_buffer_bytes(config: Config, longest: int) -> float:
-    tokens = config.replay_buffer.steps * config.responses_per_step * longest
-    return min(_REPLAYED_TOKEN_BYTES * tokens, config.replay_buffer.max_megabytes * 2**20)
+    episodes = config.replay_buffer.steps * config.responses_per_step
+    return min(
+        episodes * (REPLAYED_EPISODE_BYTES + _REPLAYED_TOKEN_BYTES * longest),
+        config.replay_buffer.max_megabytes * 2**20,
+    )
 
 
 def _trunk_bytes(parts: dict[str, Footprint], config: Config) -> np.ndarray:

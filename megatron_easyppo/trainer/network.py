@@ -119,7 +119,9 @@ class Network(Role):
             chunk.zero_grad_buffer()
         pp, lower = self.groups.pp, self.lower_outputs
         owners = lower.owners(batch, episodes) if lower and finish else None
-        micro_batches = MicroBatches(batch, episodes, self._split, self.device, owners)
+        # This pass binds segments to ranks. Mini-batches take episodes in turn, so the ranks must not do so too.
+        seed = lower.segment_count if lower and not finish else None
+        micro_batches = MicroBatches(batch, episodes, self._split, self.device, owners, seed)
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
             micro = next(remaining)

@@ -200,7 +200,7 @@ class Optimizer:
                     pieces += [
                         replace(p, key=key, replica_id=(*p.replica_id[:2], 0)) for p in shard.pieces(local.cpu())
                     ]
-        return lambda folder: dist_checkpointing.save({"tensors": pieces}, str(folder))
+        return lambda folder: dist_checkpointing.save({"tensors": pieces} if pieces else {}, str(folder))
 
     def restore(self, folder: Path, counters: dict[str, int]) -> None:
         """Only state is restored: every setting comes from the config."""

@@ -54,12 +54,16 @@ class MicroBatches:
         split: Split,
         device: torch.device,
         owners: Mapping[int, int] | None = None,
+        seed: int | None = None,
     ) -> None:
-        """`owners` has the data-parallel rank that each segment must go to. Without it, the ranks are balanced."""
+        """`owners` has the data-parallel rank that each segment must go to. Without it, the ranks are balanced.
+
+        With a `seed`, segments of one length go to the ranks in a random order, and not in turn.
+        """
         self._split, self._device = split, device
         self._tokens, self._masks = batch.segment_tokens, batch.segment_masks
         self._parts = 2 * split.context_ranks if split.context_ranks > 1 else 1
-        by_rank = self._plan(batch.segments(episodes), owners)
+        by_rank = self._plan(batch.segments(episodes), owners, seed)
         self.owners = {segment: rank for rank, packs in enumerate(by_rank) for pack in packs for segment in pack}
         packs = by_rank[split.data_rank]
         if split.shares_prefixes:  # in this order, no sequence has more in common with another than with its neighbour
@@ -84,7 +88,7 @@ class MicroBatches:
         sequences = [np.empty(0), *(self._tokens[segment][:-1] for segment in segments)]
         return [_common_length(*neighbours) for neighbours in pairwise(sequences)]
 
-    def _plan(self, selected: list[int], owners: Mapping[int, int] | None) -> list[list[list[int]]]:
+    def _plan(self, selected: list[int], owners: Mapping[int, int] | None, seed: int | None) -> list[list[list[int]]]:
         """For each data-parallel rank, the segments of each of its micro-batches."""
         selected = sorted(selected, key=owners.__getitem__) if owners else selected
         split, lengths, shared = self._split, list(map(self._length, selected)), self._shared(selected)
@@ -103,7 +107,7 @@ class MicroBatches:
         ]
         sizes = [sum(lengths[i] for i in own) for own in bundles]
         bundle_owners = [owners[selected[own[0]]] for own in bundles] if owners else None
-        by_rank = distribute(sizes, split.data_ranks, budget, split.interleaved_ranks or 1, costs, bundle_owners)
+        by_rank = distribute(sizes, split.data_ranks, budget, split.interleaved_ranks or 1, costs, bundle_owners, seed)
         return [[[selected[i] for own in pack for i in bundles[own]] for pack in packs] for packs in by_rank]
 
     def _build(self, segments: list[int], shared: list[int], size: int) -> MicroBatch:

@@ -14,6 +14,8 @@ _NUMBERS_AT_ONCE = 2**24
 
 def weights_fingerprint(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> str:
     """Checkpoints store the result, so it must never change for a given model."""
+    if model.base:
+        return _fingerprint_over_base(model, parallel_map)
     weights, trained_in = model.weights, (model.manifest or {}).get("dtype")
 
     def hash_row(row: Row) -> str:
@@ -28,6 +30,16 @@ def weights_fingerprint(model: ModelFolder, parallel_map: ParallelMap = on_threa
     trained = zip((row.key for row in model.rows), parallel_map(hash_row, model.rows), strict=True)
     (untrained,) = parallel_map(hash_untrained, [None])  # so that only one process reads them
     return _hash_by_name([*trained, ("untrained", untrained)])
+
+
+def _fingerprint_over_base(model: ModelFolder, parallel_map: ParallelMap) -> str:
+    """Of what the checkpoint stores, since the last bits of a merged adapter differ between processors."""
+    assert model.base
+    trainable = model.base.trainable
+    keys = [row.key for row in filter(trainable.trains, model.rows)]
+    keys += [key for adapter in trainable.adapters(model.rows) for key in adapter.keys]
+    hashes = parallel_map(lambda key: _hash_tensor(model.saved_weights.read(key)), keys)
+    return _hash_by_name([*zip(keys, hashes, strict=True), ("base", model.base.weights)])
 
 
 def _hash_tensor(tensor: Tensor) -> str:

@@ -166,6 +166,8 @@ class ModelFolder:
         """A hash of the first layer's input projection alone, the same in either format. Checkpoints record it."""
         if self.architecture.is_foreign:  # it is never resumed, and only compared between nodes
             return hashlib.sha256(self._description[Path("config.json")]).hexdigest()[:16]
+        if self.base:  # the last bits of a merged adapter differ between processors
+            return self.base_folder.fingerprint
         _embedding, _norm, first_projection, *_ = self.rows
         tensor = self.weights.read(first_projection.key)
         return hashlib.sha256(tensor.float().numpy().tobytes()).hexdigest()[:16]

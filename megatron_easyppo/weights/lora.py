@@ -81,7 +81,7 @@ class Adapter:
 
         An update is often far smaller than the gap between two bf16 numbers, so rounding to the nearest would give
         back the old weight. It is rounded up or down at random instead, with the chances that keep its mean. The
-        random numbers depend on the weight's key alone, so the same adapter always gives the same result.
+        random numbers depend on the weight's key alone, so on one kind of device the result always is the same.
         """
         wide_b = widened(b.to(dtype).float(), self.membership.to(b.device))
         exact = torch.addmm(weight.to(dtype).float(), wide_b, a.to(dtype).float(), alpha=self.scale)

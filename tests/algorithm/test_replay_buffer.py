@@ -1,5 +1,6 @@
 """The replay buffer's draws against the paper's formulas, its updates against a plain loop, and its saved state."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import replace
@@ -7,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import formulas, reference, tiny
-from support.batches import to_batch, uneven_responses
+from support import reference, tiny
+from support.batches import make_response, to_batch, uneven_responses
 from support.parity import ALGORITHM
 from support.ranks import build_models, config_from, layout, on_ranks, prepare_step, rank_count, train
 from support.runs import SCHEDULE, assert_same_run
@@ -16,7 +17,7 @@ from support.updates import watch_updates
 
 from megatron_easyppo.batch import Timeline
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.losses.advantages import Targets
+from megatron_easyppo.losses.advantages import Targets, compute_targets
 
 ERRORS = torch.tensor([0.0, 0.1, 0.2, 0.4, 0.8, 1.6, 0.3, 0.3])
 BUFFER = {"replay_buffer.steps": 2}
@@ -124,11 +125,22 @@ def test_replayed_updates_are_those_of_a_plain_loop(model, settings):
     trainer.update_actor(rows)
     rows = trainer.rows(replayed)
     for row, weight, index in zip(rows, weights, drawn, strict=True):
-        row.returns, row.weight = formulas.vtrace(config, row)[1], weight * first_rows[index].weight
+        row.weight = weight * first_rows[index].weight
+        drift = np.subtract(row.old, row.response.sampler_logprobs)
+        for t in range(len(drift)) if config.advantage.estimator != "vtrace" else ():
+            row.returns[t] = row.values[t] + min(1, math.exp(drift[t:].sum())) * (row.returns[t] - row.values[t])
     trainer.update_critic(rows)
     trainer.assert_same_updates()
     assert errors == pytest.approx([np.abs(np.subtract(row.returns, row.values)).mean() for row in rows], abs=1e-4)
     assert counts == [1, 1]  # the warm-up counts rollout steps
+
+
+def test_rounding_in_the_logprobs_leaves_a_long_response_most_of_its_reward():
+    """A gap of 0.01 is usual in bf16. V-trace's targets would average 0.03 here."""
+    generator, actions, config = torch.Generator().manual_seed(0), 8192, config_from({})
+    batch = to_batch([make_response(random.Random(0), group, 1.0, False, [1, actions]) for group in range(16)])
+    ratios = (0.0125 * torch.randn(16 * actions, generator=generator)).exp()
+    assert compute_targets(batch, torch.zeros(16 * actions), config, ratios=ratios).returns.mean() > 0.6
 
 
 def test_a_resumed_run_repeats_an_unbroken_one_and_another_reward_empties_the_buffer(settings, tmp_path):

@@ -77,7 +77,7 @@ def test_a_fork_in_any_layout_repeats_its_parent(finished, tmp_path, parallel, t
 def test_a_fork_cannot_change_which_weights_train(finished, tmp_path, change):
     settings, (key,) = finished[0], change
     fork = {"run.dir": tmp_path / "fork", "run.fork": settings["run.dir"], "run.accept_changes": f"[{key}]"}
-    with pytest.raises(RankFailed, match=f"trains other weights .*: {key} was .* from model.path="):
+    with pytest.raises(RankFailed, match=f"trains other weights .*: {key} was .* convert"):
         train(settings | fork | change)
 
 
@@ -118,9 +118,11 @@ def test_a_critic_with_adapters_over_a_model_of_its_own_resumes_only_over_that_m
     train(settings | {"run.steps": 1})
     train(settings)
     assert_same_run(settings["run.dir"], unbroken["run.dir"])
+    (tmp_path / "critic").rename(tmp_path / "moved")
+    train(settings | {"run.steps": 4, "critic.path": tmp_path / "moved"})
     tiny.make_model(tmp_path / "critic", "llama", seed=2)
     with pytest.raises(RankFailed, match="trained over other frozen weights"):
-        train(settings | {"run.steps": 4})
+        train(settings | {"run.steps": 5})
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen3_5_moe"])
@@ -174,6 +176,13 @@ def test_a_merge_in_bfloat16_keeps_an_update_that_rounding_to_the_nearest_would_
 def test_settings_that_do_not_fit_the_model_are_refused(tmp_path, family, change, message):
     with pytest.raises(UserError, match=message):
         check_model(tiny.make_model(tmp_path, family), change)
+
+
+def test_frozen_weights_are_not_left_in_a_checkpoint_that_another_run_may_delete(unbroken, model):
+    with pytest.raises(UserError, match=r"may delete.* FOLDER --critic`, and set critic.path"):
+        check_model(model, {"critic.path": unbroken, "critic.own_layers": 1})
+    with pytest.raises(UserError, match=r"may delete.* FOLDER`, and set model.path"):
+        check_model(unbroken / "checkpoints/step_000002", {"actor.lora_rank": 4})
 
 
 def test_a_whole_checkpoint_has_no_adapter_to_export(unbroken, tmp_path):

@@ -1,12 +1,13 @@
 """Roles that train only a part of their weights match transformers and peft in every layout, and share the rest."""
 
+import random
 from collections import Counter
 from importlib.util import find_spec
 
 import pytest
 import torch
 from support import tiny
-from support.batches import to_batch, uneven_responses
+from support.batches import make_response, to_batch, uneven_responses
 from support.parity import ALGORITHM, LAYOUTS, MODELS, assert_bfloat16_is_close, assert_matches_reference, run_steps
 from support.ranks import build_models, config_from, layout, on_ranks, prepare_step, rank_count
 
@@ -153,6 +154,20 @@ def tokens_through_each_layer(world, folder, config):
 def test_the_lower_layers_run_once_for_the_reference_the_values_the_probe_and_every_epoch(models):
     config = config_from(TRUNK | {"critic.epochs": 2, "model.micro_batch_tokens": 1})
     assert on_ranks(1, tokens_through_each_layer, models["qwen3"], config) == [1, 1, 1, 5]
+
+
+def owners_of_equal_responses(world, folder, config):
+    _, critic = build_models(world, folder, config)
+    rng = random.Random(0)
+    batch = to_batch([make_response(rng, 0, 0.0, False, [3, 3]) for _ in range(64)])
+    critic.predict_values(batch)
+    halves = batch.mini_batches(batch.episode_mask(), 2)
+    return [Counter(critic.network.lower_outputs.owners(batch, half).values()) for half in halves]
+
+
+def test_no_mini_batch_of_equally_long_responses_falls_on_one_rank(models):
+    for counts in on_ranks(2, owners_of_equal_responses, models["qwen3"], config_from(TRUNK | layout(data=2))):
+        assert max(counts.values()) <= 24
 
 
 def values_with_little_room(world, folder, config):
