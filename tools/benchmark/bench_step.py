@@ -91,9 +91,10 @@ def measure(launch: Launch, world: World) -> None:
         figures["tokens in a response"].append(metrics["response/mean_tokens"])
         figures["truncated, %"].append(100 * metrics["response/truncated_fraction"])
         figures["tokens/s/device, prompts included"].append(counts["tokens"] / metrics["time/step"] / devices)
-        figures["actor's useful FLOPs, % of the matmul rate"].append(
-            100 * counts["flops"] / metrics["time/actor"] / rate
-        )
+        if not config.actor.lora_rank and config.critic.own_layers is None:  # or the actor's phase has fewer passes
+            figures["actor's useful FLOPs, % of the matmul rate"].append(
+                100 * counts["flops"] / metrics["time/actor"] / rate
+            )
     figures["frozen weights, in copies of the model"] = [frozen / size]
     figures["trained weights, in copies of the model"] = [trained_bytes / size]
     if copy and figures["sync, s"]:
