@@ -1,7 +1,7 @@
 #!/bin/bash
 # sbatch [--nodes=N --time=... --partition=...] launch/train.sbatch CONFIG... key=value...
 #
-# Trains to the end, over as many time limits as that takes. Flags to sbatch override the lines below.
+# Trains to the end, over as many time limits and lost nodes as that takes. Flags to sbatch override the lines below.
 # It runs in the active virtual environment, else in ./.venv. For a container, set EASYPPO_IMAGE to an Apptainer .sif
 # or a Pyxis image, and EASYPPO_MOUNTS to the folders that it needs beside this one, separated by commas.
 #SBATCH --job-name=easyppo --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem=0
@@ -34,17 +34,19 @@ if [[ $deadline =~ ^[0-9]+$ ]]; then options+=(--deadline="$deadline"); fi
 stop=$PWD/.easyppo-stop-$SLURM_JOB_ID
 rm -f "$stop"
 trap 'touch "$stop"' USR1 TERM
+# The launcher leaves this one behind when a node or a process has died or hangs, and attempts remain.
+restart=$PWD/.easyppo-restart-$SLURM_JOB_ID
 
 # The launchers end each other. --wait is for one that fails before they have met.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=60 "${inside[@]}" \
-  megatron-easyppo train "${options[@]}" --stop-file="$stop" "$@" &
+  megatron-easyppo train "${options[@]}" --stop-file="$stop" --restart-file="$restart" "$@" &
 step=$! status=0
 while kill -0 $step 2>/dev/null; do wait $step || true; done # a trapped signal interrupts wait
 wait $step || status=$?
 rm -f "$stop"
 
 # 75 and 143: stopped with steps to go. A job that is no longer running was cancelled, or is Slurm's to requeue.
-if [[ ($status == 75 || $status == 143) && $(ask %T) == RUNNING ]]; then
+if [[ ($status == 75 || $status == 143 || -e $restart) && $(ask %T) == RUNNING ]]; then
   echo "requeueing job $job"
   trap - TERM
   retry scontrol requeue "$job"

@@ -1,19 +1,26 @@
-"""A step's scored episodes as flat tensors, the form in which every rank holds them."""
+"""A step's scored episodes as flat tensors, the form in which the ranks hold them."""
 
 import hashlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_JOINED_AS_THEY_ARE = (
-    *("tokens", "action_mask", "segment_lengths", "rewards"),
-    *("sampler_logprobs", "truncated", "observation_tokens"),
-)
+from megatron_easyppo.team import Team
+
+# The fields that are laid end to end when episodes are joined.
+JOINED_FIELDS = {
+    "tokens": torch.int32,
+    "action_mask": torch.bool,
+    "segment_lengths": torch.int64,
+    "rewards": torch.float32,
+    "sampler_logprobs": torch.float32,
+}
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class Batch:
     slot in a per-action tensor, so they cannot reach a loss or count as time steps.
 
     Failed episodes are not in it, so groups may differ in size, down to a single episode.
+
+    With a `team`, tensors of [episodes] are the table of the whole batch, which every rank has. Those of [tokens],
+    [segments] and [actions] cover only the episodes that this team holds, which may be none. Every rank must then
+    build the batch, and call the methods that add up over teams, together.
     """
 
     tokens: Tensor  # [tokens] every segment, end to end
@@ -51,14 +62,28 @@ class Batch:
     observation_tokens: Tensor | int = 0  # [episodes] what counts towards the length limit beside the actions
     # By episode. One without a timeline is a single trajectory, whose actions are listed in the order of time.
     timelines: Mapping[int, Timeline] = field(default_factory=dict)
+    team: Team | None = None  # None if every rank holds the whole batch
+
+    def __post_init__(self) -> None:
+        if self.team:  # now, so that no later use of them waits for other ranks
+            _ = self.episode_action_counts, self.episode_rewards
+
+    def total(self, own: Tensor) -> Tensor:
+        """The sum over all teams of what each has computed from its own episodes."""
+        return self.team.total(own) if self.team else own
+
+    @cached_property
+    def held_episodes(self) -> Tensor:
+        """The indices of the episodes whose tokens are here, ascending."""
+        return self.segment_episodes.unique_consecutive()
 
     @cached_property
     def segment_tokens(self) -> list[np.ndarray]:
-        return np.split(self.tokens.numpy(), self.segment_lengths.cumsum(0)[:-1].numpy())
+        return [own.numpy() for own in self.tokens.split(self.segment_lengths.tolist())]
 
     @cached_property
     def segment_masks(self) -> list[np.ndarray]:
-        return np.split(self.action_mask.numpy(), self.segment_lengths.cumsum(0)[:-1].numpy())
+        return [own.numpy() for own in self.action_mask.split(self.segment_lengths.tolist())]
 
     @cached_property
     def segment_digests(self) -> list[bytes]:
@@ -68,7 +93,7 @@ class Batch:
 
     @cached_property
     def segment_action_counts(self) -> Tensor:
-        return torch.tensor([np.count_nonzero(mask) for mask in self.segment_masks])
+        return torch.tensor([np.count_nonzero(mask) for mask in self.segment_masks], dtype=torch.int64)
 
     @cached_property
     def segment_spans(self) -> list[slice]:
@@ -76,15 +101,27 @@ class Batch:
         return [slice(*ends) for ends in pairwise(accumulate(self.segment_action_counts.tolist(), initial=0))]
 
     @cached_property
+    def held_action_counts(self) -> Tensor:
+        """[held episodes]"""
+        places = torch.searchsorted(self.held_episodes, self.segment_episodes)
+        return torch.zeros_like(self.held_episodes).index_add(0, places, self.segment_action_counts)
+
+    @cached_property
     def episode_action_counts(self) -> Tensor:
-        return torch.zeros_like(self.groups).index_add(0, self.segment_episodes, self.segment_action_counts)
+        return self.for_all_episodes(self.held_action_counts)
+
+    @cached_property
+    def first_actions(self) -> Tensor:
+        """[held episodes] Where each one's first action is in a per-action tensor."""
+        return self.held_action_counts.cumsum(0) - self.held_action_counts
 
     @cached_property
     def final_actions(self) -> Tensor:
-        """[episodes] Where the action that each one took last is in a per-action tensor."""
-        places = self.episode_action_counts.cumsum(0) - 1
-        for episode, timeline in self.timelines.items():
-            places[episode] -= int(timeline.last_actions[-1] - timeline.last_actions[timeline.turn_numbers.argmax()])
+        """[held episodes] Where the action that each one took last is in a per-action tensor."""
+        places = self.held_action_counts.cumsum(0) - 1
+        for index, episode in enumerate(self.held_episodes.tolist()):
+            if timeline := self.timelines.get(episode):
+                places[index] -= int(timeline.last_actions[-1] - timeline.last_actions[timeline.turn_numbers.argmax()])
         return places
 
     @cached_property
@@ -96,15 +133,27 @@ class Batch:
     def episode_rewards(self) -> Tensor:
         return self.sum_by_episode(self.rewards)
 
-    def by_episode(self, per_action: Tensor) -> tuple[Tensor, ...]:
-        """Views. Work on one stays in the processor's cache, which work on a whole batch does not."""
-        return per_action.split(self.episode_action_counts.tolist())
+    def by_episode(self, per_action: Tensor) -> dict[int, Tensor]:
+        """Views, by held episode. Work on one stays in the processor's cache, which work on a whole batch does not."""
+        return dict(zip(self.held_episodes.tolist(), per_action.split(self.held_action_counts.tolist()), strict=True))
+
+    def for_all_episodes(self, per_held_episode: Tensor) -> Tensor:
+        """[episodes] Each one's number, from the team that holds it."""
+        return self.total(
+            per_held_episode.new_zeros(len(self.groups)).index_copy(0, self.held_episodes, per_held_episode)
+        )
 
     def sum_by_episode(self, per_action: Tensor) -> Tensor:
-        return torch.stack([own.sum() for own in self.by_episode(per_action)])
+        """[episodes]"""
+        return self.for_all_episodes(per_action.new_tensor([own.sum() for own in self.by_episode(per_action).values()]))
+
+    def mean_over_actions(self, per_action: Tensor, episodes: Tensor) -> float:
+        """Of the selected episodes, on whichever team they are."""
+        own = per_action[self.for_each_action(episodes)].sum(dtype=torch.float64)
+        return float(self.total(own) / self.episode_action_counts[episodes].sum())
 
     def for_each_action(self, per_episode: Tensor) -> Tensor:
-        return torch.from_numpy(per_episode.numpy().repeat(self.episode_action_counts.numpy()))
+        return torch.from_numpy(per_episode[self.held_episodes].numpy().repeat(self.held_action_counts.numpy()))
 
     def successes(self, reward_range: list[float]) -> Tensor:
         """[episodes] True where the task's reward is in the upper half of its range."""
@@ -115,18 +164,18 @@ class Batch:
         return ~self.truncated if without_truncated else torch.ones_like(self.truncated)
 
     def segments(self, episodes: Tensor) -> list[int]:
-        """The indices of the selected episodes' segments."""
+        """The indices of the selected episodes' segments, as far as they are held here."""
         return episodes[self.segment_episodes].nonzero()[:, 0].tolist()
 
-    def lacking(self, episodes: Tensor, known: Container[bytes]) -> Tensor:
-        """Those of the selected episodes that have a segment whose digest is not among the `known`."""
-        unknown = [segment for segment in self.segments(episodes) if self.segment_digests[segment] not in known]
-        selection = torch.zeros_like(episodes)
-        selection[self.segment_episodes[unknown]] = True
-        return selection
+    def lacking(self, episodes: Tensor, known: Collection[bytes]) -> Tensor:
+        """Those of the selected episodes that have a segment whose digest is not among their team's `known`."""
+        unknown = self.segments(episodes)
+        if known:  # which spares most batches their digests
+            unknown = [segment for segment in unknown if self.segment_digests[segment] not in known]
+        return self.total(self.segment_episodes[unknown].bincount(minlength=len(episodes))) > 0
 
     def episode(self, index: int) -> "Batch":
-        """A copy of one episode, as a batch of its own."""
+        """A copy of one held episode, as a batch of its own."""
         bounds = torch.searchsorted(self.segment_episodes, torch.tensor([index, index + 1]))
         segments = slice(*bounds.tolist())
         actions = slice(self.segment_spans[segments.start].start, self.segment_spans[segments.stop - 1].stop)
@@ -144,20 +193,31 @@ class Batch:
         )
 
     @classmethod
-    def of_episodes(cls, episodes: Sequence["Batch"]) -> "Batch":
-        """The inverse of `episode`, except that each episode is a group of its own."""
+    def of_episodes(
+        cls, held: Mapping[int, "Batch"], truncated: Tensor, observation_tokens: Tensor, team: Team | None
+    ) -> "Batch":
+        """The inverse of `episode`, except that each episode is a group of its own. `held` is by ascending index."""
+        joined: dict[str, Any] = {
+            name: torch.cat([torch.empty(0, dtype=dtype), *(getattr(episode, name) for episode in held.values())])
+            for name, dtype in JOINED_FIELDS.items()
+        }
+        segment_episodes = [index for index, episode in held.items() for _ in episode.segment_lengths]
         return cls(
-            **{name: torch.cat([getattr(episode, name) for episode in episodes]) for name in _JOINED_AS_THEY_ARE},
-            segment_episodes=torch.cat([episode.segment_episodes + index for index, episode in enumerate(episodes)]),
-            groups=torch.arange(len(episodes)),
-            timelines={index: episode.timelines[0] for index, episode in enumerate(episodes) if episode.timelines},
+            **joined,
+            segment_episodes=torch.tensor(segment_episodes, dtype=torch.int64),
+            groups=torch.arange(len(truncated)),
+            truncated=truncated,
+            observation_tokens=observation_tokens,
+            timelines={index: episode.timelines[0] for index, episode in held.items() if episode.timelines},
+            team=team,
         )
 
     def mini_batches(self, episodes: Tensor, count: int, keep_groups_whole: bool = False) -> list[Tensor]:
-        """Assign the selected episodes, or their groups, round-robin to `count` selections, and drop empty ones."""
-        if keep_groups_whole:
-            places = torch.searchsorted(self.groups[episodes].unique(), self.groups)
-        else:
-            places = episodes.cumsum(0) - 1
-        selections = [episodes & (places % count == index) for index in range(count)]
-        return [selection for selection in selections if selection.any()]
+        return split_into_mini_batches(self.groups, episodes, count, keep_groups_whole)
+
+
+def split_into_mini_batches(groups: Tensor, episodes: Tensor, count: int, keep_groups_whole: bool) -> list[Tensor]:
+    """Assign the selected episodes, or their groups, round-robin to `count` selections, and drop empty ones."""
+    places = torch.searchsorted(groups[episodes].unique(), groups) if keep_groups_whole else episodes.cumsum(0) - 1
+    selections = [episodes & (places % count == index) for index in range(count)]
+    return [selection for selection in selections if selection.any()]

@@ -17,8 +17,16 @@ class UserError(RunError):
     exit_status = 2
 
 
+class Fault(RunError):
+    """A node or a process has died or hangs. Nothing suggests that the same job would fail again."""
+
+
 class ServerFailed(RunError):
     """A vLLM server has failed. The trainer's models are unharmed, so they can still be saved."""
+
+
+class ServerLost(ServerFailed, Fault):
+    """It has died or hangs, as opposed to giving a wrong answer."""
 
 
 class NoRoomToWake(RunError):

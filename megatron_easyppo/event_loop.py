@@ -33,6 +33,17 @@ async def gather[T](*works: Coroutine[Any, Any, T]) -> list[T]:
             task.cancel()
 
 
+async def first_of[T](*works: Coroutine[Any, Any, T]) -> T:
+    """The result or the error of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 async def interruptible[T](work: Coroutine[Any, Any, T], check: Callable[[], None]) -> T:
     """`check` is called several times a second, and ends the work by raising."""
     task = asyncio.create_task(work)

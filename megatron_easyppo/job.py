@@ -21,14 +21,17 @@ from megatron_easyppo.cluster.parallel_map import on_ranks
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.episodes.archive import Archive
-from megatron_easyppo.episodes.batches import Batches, Rollout
+from megatron_easyppo.episodes.batches import Batches, Rollout, Tables
+from megatron_easyppo.episodes.dealing import Dealer
 from megatron_easyppo.episodes.evaluation import never_cancel
 from megatron_easyppo.episodes.fresh_samples import FreshSamples
 from megatron_easyppo.episodes.live import LiveSource
+from megatron_easyppo.episodes.nodes import EpisodeNodes, Fetcher
 from megatron_easyppo.episodes.replay import ReplaySource
-from megatron_easyppo.episodes.setup import Sampling, open_sampling
+from megatron_easyppo.episodes.setup import Sampling, open_fetcher, open_sampling
 from megatron_easyppo.episodes.source import EpisodeSource
 from megatron_easyppo.errors import RunError
+from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.guard.guard import Guard
 from megatron_easyppo.progress import Stopwatch, showing, step_line
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
@@ -41,7 +44,9 @@ from megatron_easyppo.runs.probes import PromptGradient, save_probe
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.runs.saver import Saver, is_due
 from megatron_easyppo.runs.sources import read_sources
+from megatron_easyppo.sampling.vllm.speculation import AcceptanceRate
 from megatron_easyppo.tasks.prompts import Prompts
+from megatron_easyppo.team import join_team
 from megatron_easyppo.trainer.groups import create_groups
 from megatron_easyppo.trainer.memory_watch import MemoryWatch
 from megatron_easyppo.trainer.optimizer import Optimizer
@@ -160,12 +165,19 @@ def _optimizers(*models: Actor | Critic | None) -> list[Optimizer]:
     return [model.optimizer for model in models if model]
 
 
-def build_models(models: dict[str, ModelFolder], config: Config, device: torch.device) -> tuple[Actor, Critic | None]:
-    """The critic shares the actor's trunk, unless it starts from another model or has another layout."""
-    trunk = critic_trunk = Trunk(models["actor"], config.model, create_groups(config, config.parallel, device))
+def build_models(
+    models: dict[str, ModelFolder], config: Config, device: torch.device, is_resumed: bool = False
+) -> tuple[Actor, Critic | None]:
+    """The critic shares the actor's trunk, unless it starts from another model or has another layout.
+
+    If the job `is_resumed`, the weights that train are left for the optimizers to restore.
+    """
+    trunk = critic_trunk = Trunk(
+        models["actor"], config.model, create_groups(config, config.parallel, device), is_resumed
+    )
     if config.critic.loss and ("critic" in models or config.critic.parallel):
         groups = create_groups(config, config.critic.parallel, device) if config.critic.parallel else trunk.groups
-        critic_trunk = Trunk(models.get("critic", models["actor"]), config.model, groups)
+        critic_trunk = Trunk(models.get("critic", models["actor"]), config.model, groups, is_resumed)
     critic = Critic(critic_trunk, config) if config.critic.loss else None
     actor = Actor(trunk, config, critic.network.lower_outputs if critic and critic_trunk is trunk else None)
     trunk.load()
@@ -199,34 +211,50 @@ def _find_start(
 def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], replay_buffer: ReplayBuffer) -> None:
     for optimizer in optimizers:
         optimizer.restore(resumed.path / optimizer.name, resumed.manifest[optimizer.name])
-    if not (config.replay_buffer.steps and (counters := resumed.manifest.get("replay_buffer"))):
+    if not (config.replay_buffer.steps and "replay_buffer" in resumed.manifest):
         return
     if resumed.has_same_rewards:
-        replay_buffer.restore(resumed.path / "replay_buffer", counters, resumed.progress.step)
+        replay_buffer.restore(resumed.path / "replay_buffer", resumed.progress.step)
     else:
         log.warning(
             "the replay buffer starts empty, since its episodes are from another reward, task, data or length limit"
         )
 
 
+@dataclass(frozen=True)
+class _Episodes:
+    """Only rank 0 has the nodes and the source. A replay samples nothing."""
+
+    fetcher: Fetcher
+    nodes: EpisodeNodes | None
+    source: EpisodeSource | None
+    sampling: Sampling | None = None
+    fresh_samples: FreshSamples | None = None
+
+
 @contextmanager
 def _open_episodes(
     launch: Launch, world: World, model: ModelFolder, prompts: Prompts | None, deadline: Deadline
-) -> Iterator[tuple[Sampling | None, EpisodeSource | None, FreshSamples | None]]:
-    """A replay has only a source. Only rank 0 has one."""
+) -> Iterator[_Episodes]:
     config, check = launch.config, deadline.require_time_for_the_updates
     if config.run.replay:
-        world.wait_for_all()
-        yield None, ReplaySource(config, model.vocab_size) if world.is_leader else None, None
+        nodes = EpisodeNodes([], WaitingThread()) if world.is_leader else None
+        with open_fetcher(launch, world, nodes) as fetcher:
+            yield _Episodes(fetcher, nodes, ReplaySource(config, model.vocab_size, nodes) if nodes else None)
         return
     with open_sampling(launch, world, model, prompts) as sampling, ExitStack() as stack:
         leader, source = sampling.leader, None
-        if prompts and sampling.sampler:
+        if prompts and sampling.nodes and sampling.sampler:
             versions, ranks = sampling.weight_sync.versions, len(launch.placement.ranks)
-            source = LiveSource(config, prompts, sampling.sampler, leader.main_thread, versions, ranks, check)
+            acceptance = None
+            if config.rollout.speculative_tokens:
+                acceptance = AcceptanceRate(launch.servers, sampling.nodes.ask_servers)
+            source = LiveSource(
+                config, prompts, sampling.sampler, leader.main_thread, versions, ranks, check, acceptance
+            )
             stack.callback(source.close)
-        widths = [server.width for server in launch.servers]
-        yield sampling, source, FreshSamples(config, leader, prompts, sampling.engine, widths, check)
+        fresh_samples = FreshSamples(config, leader, prompts, sampling.engine, len(launch.servers), check)
+        yield _Episodes(sampling.fetcher, sampling.nodes, source, sampling, fresh_samples)
 
 
 @contextmanager
@@ -240,21 +268,25 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             resumed, inputs = _find_start(launch, world, models, report_settings)
             # First, so that bad data is reported before any model is built, and so that the servers have measured
             # their GPUs' free memory before the trainer takes any.
-            prompts, archive = None, None
+            prompts = None
             if world.is_leader:
                 positions = model.architecture.hf.max_position_embeddings
                 prompts = Prompts(config, model.tokenizer, model.vocab_size, positions, with_eval=config.eval.every > 0)
                 inputs["data"] = prompts.training_summary()
-                archive = stack.enter_context(closing(Archive(config, run, model.tokenizer)))
                 for change in resumed.review_data(config, inputs["data"]) if resumed else ():
                     log.warning(change)
-            sampling, source, fresh_samples = stack.enter_context(
-                _open_episodes(launch, world, model, prompts, deadline)
-            )
+            episodes = stack.enter_context(_open_episodes(launch, world, model, prompts, deadline))
+            sampling = episodes.sampling
 
             memory = MemoryWatch(models, config, world)
-            actor, critic = build_models(models, config, world.device)
-            replay_buffer = ReplayBuffer(config)
+            actor, critic = build_models(models, config, world.device, is_resumed=resumed is not None)
+            team = join_team(config, actor.network.groups.intra_dist_opt, world.device)
+            archive, tables = None, None
+            if episodes.nodes and episodes.source:
+                archive = stack.enter_context(closing(Archive(config, run, model.tokenizer, episodes.nodes)))
+                dealer = Dealer(config, team.count if team else 1, model.architecture.pair_cost)
+                tables = Tables(episodes.source, episodes.nodes, archive, dealer)
+            replay_buffer = ReplayBuffer(config, team)
             if resumed:
                 if world.from_leader(lambda: inputs["data"]) != resumed.manifest["data"]:
                     resumed = replace(resumed, has_same_rewards=False)
@@ -282,10 +314,12 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             world=world,
             actor=actor,
             critic=critic,
-            batches=Batches(sampling.leader.sample if sampling else world.from_leader, source, archive),
+            batches=Batches(
+                world, sampling.leader.sample if sampling else world.from_leader, tables, episodes.fetcher, team
+            ),
             replay_buffer=replay_buffer,
             sampling=sampling,
-            sampler_check=SamplerCheck(config, actor, fresh_samples),
+            sampler_check=SamplerCheck(config, actor, episodes.fresh_samples),
             checkpoints=checkpoints,
             saver=Saver(config.run, world, checkpoints, parts, lambda: guard.last_calm_step, bool(launch.deadline)),
             deadline=deadline,

@@ -101,5 +101,4 @@ class Actor:
 
 
 def _mean_gap(batch: Batch, episodes: Tensor, logprobs: Tensor) -> float:
-    actions = batch.for_each_action(episodes)
-    return float((logprobs[actions] - batch.sampler_logprobs[actions]).abs().mean())
+    return batch.mean_over_actions((logprobs - batch.sampler_logprobs).abs(), episodes)

@@ -36,8 +36,8 @@ class Critic:
     def predict_values(self, batch: Batch, known: SegmentOutputs | None = None) -> tuple[Tensor, Tensor | None]:
         """Each action's value and, from a categorical head, the standard deviation of each episode's first return."""
         outputs = forward_unless_known(self.network, batch, batch.episode_mask(), known or {})
-        first_actions = batch.episode_action_counts.cumsum(0) - batch.episode_action_counts
-        return outputs[:, 0].contiguous(), outputs[first_actions, 1] if self.config.value_bins else None
+        stds = batch.for_all_episodes(outputs[batch.first_actions, 1]) if self.config.value_bins else None
+        return outputs[:, 0].contiguous(), stds
 
     def update(self, batch: Batch, episodes: Tensor, prepared: PreparedStep) -> dict[str, float]:
         """In each epoch, one optimizer step for each mini-batch of the selected episodes."""

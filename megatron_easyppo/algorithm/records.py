@@ -46,11 +46,8 @@ def by_digest(batch: Batch, episodes: Tensor, outputs: Tensor) -> SegmentOutputs
 
 def forward_unless_known(network: Network, batch: Batch, episodes: Tensor, known: SegmentOutputs) -> Tensor:
     """As `network.forward`, but an episode whose segments are all in `known` costs no pass."""
-    if not known:  # which spares the batch its digests
-        return network.forward(batch, episodes)
-    digests = batch.segment_digests
     outputs = network.forward(batch, batch.lacking(episodes, known))
-    for segment in batch.segments(episodes):
-        if digests[segment] in known:
-            outputs[batch.segment_spans[segment]] = known[digests[segment]]
+    for segment in batch.segments(episodes) if known else ():
+        if (digest := batch.segment_digests[segment]) in known:
+            outputs[batch.segment_spans[segment]] = known[digest]
     return outputs

@@ -65,7 +65,7 @@ def prepare_step(
         if actor.reference and _has_kl_penalty(actor):
             reference = forward_unless_known(actor.reference, batch, episodes, known.reference)[:, 0]
             kl_penalties = config.actor.kl_coef * (logprobs - reference)
-            metrics["actor/kl"] = float(kl_estimate(logprobs, reference).mean())
+            metrics["actor/kl"] = batch.mean_over_actions(kl_estimate(logprobs, reference), episodes)
 
     values, predicted_stds = critic.predict_values(batch, known.critic) if critic else (None, None)
     for_actor = not is_replayed or config.replay_buffer.train_actor

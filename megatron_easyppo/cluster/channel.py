@@ -1,4 +1,4 @@
-"""Calls between a process and a child that it has started, in both directions and any number at once."""
+"""Calls between two processes of a job, in both directions and any number at once."""
 
 import asyncio
 import pickle
@@ -6,12 +6,15 @@ import socket
 import sys
 import traceback
 from asyncio.subprocess import PIPE, Process
+from contextlib import suppress
+from contextvars import ContextVar
 from itertools import count
 from typing import Any, Self
 
 from megatron_easyppo.errors import RunError
 
 _LENGTH_BYTES = 8
+_calling: ContextVar["Channel"] = ContextVar("calling")
 
 
 class ChannelClosed(Exception):
@@ -19,7 +22,7 @@ class ChannelClosed(Exception):
 
 
 class Channel:
-    """The other end may call the coroutines of `handler`. The socket is private to the two, so pickles are safe."""
+    """The other end may call the coroutines of `handler`. It is a child or knows the secret, so pickles are safe."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handler: object) -> None:
         self._reader = reader
@@ -32,7 +35,12 @@ class Channel:
 
     @classmethod
     async def open(cls, connection: socket.socket, handler: object) -> Self:
-        return cls(*await asyncio.open_unix_connection(sock=connection), handler)
+        return cls(*await asyncio.open_connection(sock=connection), handler)
+
+    @staticmethod
+    def calling() -> "Channel":
+        """In a handler's coroutine: the channel that its call came through."""
+        return _calling.get()
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """A RunError at the other end is raised here. Cancelling the call cancels it there too."""
@@ -52,6 +60,15 @@ class Channel:
     def close(self) -> None:
         self._writer.transport.abort()
 
+    async def close_when_frozen(self, hang_timeout: float) -> None:
+        """The other end must have a coroutine `ping`."""
+        with suppress(ChannelClosed, TimeoutError):
+            await self.call("ping")  # its imports have no time limit
+            while True:
+                await asyncio.sleep(hang_timeout / 10)
+                await asyncio.wait_for(self.call("ping"), hang_timeout / 2)
+        self.close()
+
     def _send(self, kind: str, number: int, content: Any) -> None:
         if not self._writer.is_closing():
             self._writer.write(_framed(kind, number, content))
@@ -61,7 +78,7 @@ class Channel:
             while True:
                 length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
                 self._handle(*pickle.loads(await self._reader.readexactly(length)))
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except (asyncio.IncompleteReadError, OSError):
             pass
         finally:
             self.close()
@@ -82,10 +99,21 @@ class Channel:
             (future.set_exception if kind == "error" else future.set_result)(content)
 
     async def _answer(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        _calling.set(self)
         try:
             self._send("result", number, await getattr(self._handler, method)(*arguments))
         except Exception as error:
             self._send("error", number, _fit_to_send(error))
+
+
+class Shortcut:
+    """In the place of a Channel whose other end would be this same process."""
+
+    def __init__(self, handler: object) -> None:
+        self._handler = handler
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._handler, method)(*arguments)
 
 
 def answer_next_call(connection: socket.socket, handler: object) -> bool:

@@ -1,12 +1,13 @@
 """What a launcher tells the ranks on its node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_easyppo.cluster.mailbox import Mailbox
 from megatron_easyppo.cluster.nodes import Node
 from megatron_easyppo.cluster.placement import Placement
+from megatron_easyppo.cluster.remote import Listener
 from megatron_easyppo.config import Config
 from megatron_easyppo.runs.folder import RunFolder
 
@@ -30,6 +31,7 @@ class Launch:
     # What the launchers have already read, so that the ranks need not.
     fingerprints: "Fingerprints | None" = None
     verified_checkpoint: Path | None = None
+    listeners: list[Listener] = field(default_factory=list)  # the episode processes of the nodes after the head
 
     @property
     def mailbox(self) -> Mailbox:

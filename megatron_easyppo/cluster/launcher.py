@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import sys
 import tempfile
@@ -20,20 +21,23 @@ from megatron_easyppo.cluster.environment import (
 )
 from megatron_easyppo.cluster.hardware import count_gpus, gpu_memory_bytes
 from megatron_easyppo.cluster.launch import Launch
-from megatron_easyppo.cluster.nodes import Allocation, Peers, join
+from megatron_easyppo.cluster.nodes import LOOPBACK, Allocation, Peers, join
 from megatron_easyppo.cluster.placement import Placement
 from megatron_easyppo.cluster.processes import Child, Children
 from megatron_easyppo.cluster.rank import ENDING, rank_command
+from megatron_easyppo.cluster.remote import Listener
 from megatron_easyppo.cluster.supervisor import Signals, Supervisor
 from megatron_easyppo.cluster.world import host_store
 from megatron_easyppo.config import Config
+from megatron_easyppo.episodes.node import node_command
 from megatron_easyppo.runs.fingerprints import Fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.sampling.vllm.cache_size import most_sequences
-from megatron_easyppo.sampling.vllm.command import server_command, server_environment
+from megatron_easyppo.sampling.vllm.command import Part, server_command, server_environment
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.sampling.vllm.speculation import write_draft
 from megatron_easyppo.trainer.memory import Model, trained_models
 from megatron_easyppo.weights.folder import ModelFolder
 
@@ -79,48 +83,88 @@ class Launcher:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="easyppo-")))
             store = host_store(peers.nodes[0].address) if peers.is_head and len(peers.nodes) > 1 else None
             store_port, secret = peers.exchange((store.port if store else None, secrets.token_urlsafe()))[0]
-            servers = self._reserve_ports(plan, run, stack)
+            servers, meeting_ports = self._reserve_ports(plan, run, stack)
+            if servers and config.rollout.speculative_tokens:
+                stack.callback(lambda: peers.is_head and shutil.rmtree(run.draft, ignore_errors=True))
+                peers.from_head(lambda: write_draft(plan.model, run.draft))
+            children = stack.enter_context(Children())
+            listeners, helpers = self._start_episode_node(children, config, secret)
             launch = Launch(
                 work, config, plan.model.path, peers.nodes, plan.placement, servers, store_port,
                 self.allocation.deadline, scratch, plan.critic.root if plan.critic else None,
-                plan.fingerprints, plan.resumed.path if plan.resumed else None,
+                plan.fingerprints, plan.resumed.path if plan.resumed else None, listeners,
             )  # fmt: skip
-            children = stack.enter_context(Children())
-            own_servers = self._start_servers(children, launch, plan.model, secret)
+            helpers += self._start_servers(children, launch, plan.model, secret, meeting_ports)
             own_ranks = self._start_ranks(children, launch, secret)
             timeout = config.run.hang_timeout_seconds
-            Supervisor(self.allocation, peers, self._signals, launch.mailbox, timeout).watch(own_ranks, own_servers)
+            Supervisor(self.allocation, peers, self._signals, launch.mailbox, timeout).watch(own_ranks, helpers)
 
-    def _reserve_ports(self, plan: Plan, run: RunFolder, stack: ExitStack) -> list[Server]:
-        """A port that is bound but not listened on is given to no other job, yet vLLM can still take it."""
-        own = {}
+    def _reserve_ports(self, plan: Plan, run: RunFolder, stack: ExitStack) -> tuple[list[Server], list[int]]:
+        """The servers, and for each the port at which its parts meet if it spans nodes."""
+        node, own = self.peers.nodes[self.peers.rank], {}
+
+        def reserve() -> int:
+            """A port that is bound but not listened on is given to no other job, yet vLLM can still take it."""
+            holder = stack.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((node.address, 0))
+            return holder.getsockname()[1]
+
         for index, devices in enumerate(plan.placement.servers):
             if devices[0].node == self.peers.rank:
-                node, holder = self.peers.nodes[self.peers.rank], stack.enter_context(socket.socket())
-                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                holder.bind((node.address, 0))
                 name, timeout = f"vLLM server {index} on {node.name}", plan.config.run.hang_timeout_seconds
-                own[index] = Server(
-                    name, node.address, holder.getsockname()[1], len(devices), run.server_log(index), timeout
+                own[index] = (
+                    Server(name, node.address, reserve(), len(devices), run.server_log(index), timeout),
+                    reserve(),
                 )
-        everyone = {index: server for servers in self.peers.exchange(own) for index, server in servers.items()}
-        return [everyone[index] for index in sorted(everyone)]
+        everyone = sorted(entry for by_index in self.peers.exchange(own) for entry in by_index.items())
+        return [server for _, (server, _) in everyone], [port for _, (_, port) in everyone]
 
-    def _start_servers(self, children: Children, launch: Launch, model: ModelFolder, secret: str) -> list[Child]:
-        placed = zip(launch.servers, launch.placement.servers, strict=True)
-        own = [(server, devices) for server, devices in placed if devices[0].node == self.peers.rank]
+    def _start_episode_node(
+        self, children: Children, config: Config, secret: str
+    ) -> tuple[list[Listener], list[Child]]:
+        """Those of all nodes but the head, where rank 0 does that work, and this node's process if it has one."""
+        node, own, started = self.peers.nodes[self.peers.rank], None, []
+        if not (self.peers.is_head or config.run.replay):
+            name, log = (
+                f"the episode process on {node.name}",
+                RunFolder(Path(config.run.dir)).episodes_log(self.peers.rank),
+            )
+            variables = (
+                HOST_ALLOCATOR_VARIABLES | {"OMP_NUM_THREADS": "1"} | users_variables() | {SECRET_VARIABLE: secret}
+            )
+            # It listens from now on, so the head need not wait to connect.
+            with socket.create_server((node.address, 0), backlog=socket.SOMAXCONN) as listening:
+                own = Listener(name, node.address, listening.getsockname()[1], log)
+                command = node_command(self.peers.rank, listening)
+                started.append(children.start(name, command, variables, log, ENDING, [listening.fileno()]))
+        return list(filter(None, self.peers.exchange(own))), started
+
+    def _start_servers(
+        self, children: Children, launch: Launch, model: ModelFolder, secret: str, meeting_ports: list[int]
+    ) -> list[Child]:
+        config, transport, here = launch.config, launch.placement.transport, self.peers.rank
         visible, started = os.environ.get("CUDA_VISIBLE_DEVICES"), []
-        for server, devices in own:
-            gpus = [visible.split(",")[d.gpu] if visible else str(d.gpu) for d in devices if d.gpu is not None]
+        draft = launch.run.draft if config.rollout.speculative_tokens else None
+        for index, (server, devices) in enumerate(zip(launch.servers, launch.placement.servers, strict=True)):
+            if here not in (nodes := sorted({device.node for device in devices})):
+                continue
+            own = [device.gpu for device in devices if device.node == here and device.gpu is not None]
+            gpus = [visible.split(",")[gpu] if visible else str(gpu) for gpu in own]
+            part = Part(nodes.index(here), len(nodes), meeting_ports[index]) if len(nodes) > 1 else None
             caches = compile_caches(f"gpu-{gpus[0]}" if gpus else "cpu")
             variables = without_expandable_segments(caches | self._environment(launch, secret, of_server=True))
-            variables |= server_environment(gpus, launch.placement.transport)
+            variables |= server_environment(gpus, transport, launch.nodes[here].address if part else LOOPBACK)
             sequences = REQUESTS_IN_FLIGHT
             if gpus and not model.architecture.is_foreign:
                 actor = Model(model.architecture, is_policy=True)
-                sequences = most_sequences(actor, launch.config, server.width, gpu_memory_bytes())
-            command = server_command(server, launch.config, model, launch.placement.transport, bool(gpus), sequences)
-            started.append(children.start(server.name, command, variables, server.log))
+                sequences = most_sequences(actor, config, server.width, gpu_memory_bytes())
+            command = server_command(server, config, model, transport, bool(gpus), sequences, part, draft)
+            name, log = (
+                f"vLLM server {index} on {launch.nodes[here].name}",
+                launch.run.server_log(index, nodes.index(here)),
+            )
+            started.append(children.start(name, command, variables, log))
         return started
 
     def _start_ranks(self, children: Children, launch: Launch, secret: str) -> dict[int, Child]:

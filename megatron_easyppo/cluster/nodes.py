@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from megatron_easyppo.errors import RunError, UserError, attempt, unwrap
+from megatron_easyppo.errors import Fault, RunError, UserError, attempt, unwrap
 
 LOOPBACK = "127.0.0.1"
 JOIN_TIMEOUT_SECONDS = 600
@@ -38,6 +38,7 @@ class Allocation:
     head: str = LOOPBACK  # node 0's name or address
     deadline: float | None = None  # Unix time
     stop_file: Path | None = None
+    restart_file: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Peers:
         return NodeLost(f"the launcher on node {rank}{name} {what}. Its log is that node's standard output")
 
 
-class NodeLost(RunError):
+class NodeLost(Fault):
     """The launchers can do nothing more together."""
 
 
@@ -136,9 +137,9 @@ def _admit_all(allocation: Allocation, invitation: Path, deadline: float) -> tup
         listener.settimeout(1)
         while missing := [rank for rank in range(1, allocation.nodes) if rank not in links]:
             if time.monotonic() > deadline:
-                raise RunError(f"the nodes of rank {missing} did not join within {JOIN_TIMEOUT_SECONDS} s")
+                raise Fault(f"the nodes of rank {missing} did not join within {JOIN_TIMEOUT_SECONDS} s")
             with suppress(OSError, EOFError, AuthenticationError):
-                link, local_address = _authenticate(listener.accept()[0], key, deliver_challenge, answer_challenge)
+                link, local_address = authenticate(listener.accept()[0], key, deliver_challenge, answer_challenge)
                 rank, nodes = link.recv()
                 if rank not in missing or nodes != allocation.nodes:
                     raise UserError(
@@ -154,7 +155,7 @@ def _follow(allocation: Allocation, invitation: Path, deadline: float) -> tuple[
         try:  # until the head has replaced it, the invitation may be absent, or an earlier job's
             details = json.loads(invitation.read_bytes())
             connection = socket.create_connection((head, details["port"]), _HANDSHAKE_SECONDS)
-            link, address = _authenticate(connection, details["key"], answer_challenge, deliver_challenge)
+            link, address = authenticate(connection, details["key"], answer_challenge, deliver_challenge)
             link.send((allocation.node_rank, allocation.nodes))
             return [link], address
         except (OSError, ValueError, EOFError, AuthenticationError) as error:
@@ -166,11 +167,13 @@ def _follow(allocation: Allocation, invitation: Path, deadline: float) -> tuple[
             time.sleep(0.5)
 
 
-def _authenticate(connection: socket.socket, key: str, *steps: Callable) -> tuple[Connection, str]:
+def authenticate(
+    connection: socket.socket, key: str, *steps: Callable, seconds: float = _HANDSHAKE_SECONDS
+) -> tuple[Connection, str]:
     """Both sides prove that they know the key before either unpickles anything. Returns this side's address too."""
     address = connection.getsockname()[0]
     connection.setblocking(True)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_SECONDS, 0))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), 0))
     link = Connection(connection.detach())
     for step in steps:
         step(link, key.encode())

@@ -20,7 +20,7 @@ class Device:
 @dataclass(frozen=True)
 class Placement:
     ranks: list[Device]  # rank 0 is on node 0
-    servers: list[list[Device]]  # a server's devices are on one node
+    servers: list[list[Device]]  # a server that spans nodes has equally many devices on each
     transport: Transport
 
 
@@ -29,7 +29,7 @@ def place(config: Config, gpus: list[int]) -> Placement:
     if any(gpus) and not all(gpus):
         raise UserError(f"node {gpus.index(0)} has no GPU, while others have")
     ranks, servers = _on_gpus(config, gpus) if any(gpus) else _on_cpus(config, len(gpus))
-    training, sampling = {device.node for device in ranks}, {server[0].node for server in servers}
+    training, sampling = {device.node for device in ranks}, {device.node for server in servers for device in server}
     if idle := sorted(set(range(len(gpus))) - training - sampling):
         raise UserError(
             f"the nodes of rank {idle} would be idle: raise parallel.data or rollout.replicas, or ask for fewer"
@@ -96,7 +96,9 @@ def _on_gpus(config: Config, gpus: list[int]) -> tuple[list[Device], list[list[D
     else:
         room = gpus[-(len(gpus) // 2) :]
     # Separate servers fill the nodes from the end, and leave the trainer the start.
-    servers = _pack(_widths(config, sum(count // rollout.widths[0] for count in room)), gpus, from_the_end=separate)
+    span = _span(config, rollout.widths[0], gpus)
+    widths = _widths(config, sum(count // (rollout.widths[0] // span) for count in room) // span)
+    servers = _pack(config, widths, gpus, from_the_end=separate)
 
     taken = {device for server in servers for device in server} if separate else set()
     available = [device for device in devices if device not in taken]
@@ -122,28 +124,51 @@ def _on_gpus(config: Config, gpus: list[int]) -> tuple[list[Device], list[list[D
     return ranks, servers
 
 
-def _pack(widths: list[int], gpus: list[int], from_the_end: bool) -> list[list[Device]]:
-    """Widest first, each on the first node with room."""
+def _span(config: Config, width: int, gpus: list[int]) -> int:
+    """The number of nodes that a server of this width takes."""
+    if not config.starts_vllm:
+        return 1
+    if not (span := config.rollout.nodes_per_server):
+        return next(
+            count for count in range(1, width + 1) if width % count == 0 and width / count <= (max(gpus) or width)
+        )
+    if width % span or span > len(gpus):
+        raise UserError(
+            f"rollout.nodes_per_server ({span}) must divide rollout.tensor_parallel ({width}), "
+            f"and not exceed the job's {len(gpus)} node(s)"
+        )
+    return span
+
+
+def _pack(config: Config, widths: list[int], gpus: list[int], from_the_end: bool) -> list[list[Device]]:
+    """Widest first, each on the first nodes with room."""
     free = [[Device(node, gpu) for gpu in range(count)] for node, count in enumerate(gpus)]
     if from_the_end:
         free = [devices[::-1] for devices in free[::-1]]
     servers = []
     for width in sorted(widths, reverse=True):
-        if not (devices := next((devices for devices in free if len(devices) >= width), None)):
+        span = _span(config, width, gpus)
+        share = width // span
+        if len(nodes := [devices for devices in free if len(devices) >= share][:span]) < span:
             raise UserError(
                 f"rollout.replicas x rollout.tensor_parallel is {sum(widths)}, but there are {sum(gpus)} GPUs"
-                + (f", at most {max(gpus)} on a node, and a server cannot span nodes" if len(gpus) > 1 else "")
+                + (f", and a server needs {share} free ones on each of {span} node(s)" if len(gpus) > 1 else "")
             )
-        servers.append(devices[:width])
-        del devices[:width]
+        servers.append([device for devices in nodes for device in devices[:share]])
+        for devices in nodes:
+            del devices[:share]
     return [server[::-1] for server in servers[::-1]] if from_the_end else servers
 
 
 def _on_cpus(config: Config, nodes: int) -> tuple[list[Device], list[list[Device]]]:
     """Ranks are spread from the first node, and servers from the last."""
-    widths = _widths(config, 1)
-    servers = [[Device(nodes - 1 - index % nodes, None)] * width for index, width in enumerate(widths)]
-    to_fill = max(1, nodes - len(servers)) if config.rollout.placement == "separate" else nodes
+    servers, taken = [], 0
+    for width in _widths(config, 1):
+        span = _span(config, width, [0] * nodes)
+        spanned = sorted(nodes - 1 - (taken + part) % nodes for part in range(span))
+        servers.append([Device(node, None) for node in spanned for _ in range(width // span)])
+        taken += span
+    to_fill = max(1, nodes - taken) if config.rollout.placement == "separate" else nodes
     count = ranks_asked(config) or math.ceil(to_fill / fewest_ranks(config)) * fewest_ranks(config)
     return [Device(rank * min(nodes, count) // count, None) for rank in range(count)], servers
 

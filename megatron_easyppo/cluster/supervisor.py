@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from megatron_easyppo.cluster.mailbox import Mailbox
 from megatron_easyppo.cluster.nodes import Allocation, Peers
 from megatron_easyppo.cluster.processes import Child
-from megatron_easyppo.errors import RunError, ServerFailed, Stopped
+from megatron_easyppo.errors import Fault, RunError, ServerFailed, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class _Status:
     """Of one node."""
 
     lost_rank: RunError | None  # killed or frozen, so it has left no report
-    lost_server: RunError | None
+    lost_helper: str | None  # how a vLLM server or an episode process has ended
     report: tuple[float, RunError] | None
     signal: int | None
     stop_requested: bool
@@ -65,30 +65,33 @@ class Supervisor:
         self._timeout = timeout
         self._beats: dict[int, tuple[float | None, float]] = {}  # by rank: its last beat, and when we first saw that
 
-    def watch(self, ranks: dict[int, Child], servers: list[Child]) -> None:
-        """Return once every rank of the job has finished. Otherwise raise the first cause."""
-        lost_server, stopping, give_up_at = None, False, float("inf")
+    def watch(self, ranks: dict[int, Child], helpers: list[Child]) -> None:
+        """Return once every rank of the job has finished. Otherwise raise the first cause.
+
+        The ranks can still save after the loss of one of the `helpers`, which are servers and episode processes.
+        """
+        lost_helper, stopping, give_up_at = None, False, float("inf")
         while True:
-            nodes = self._compare_notes(ranks, servers)
+            nodes = self._compare_notes(ranks, helpers)
             if failed := any(node.lost_rank or node.report for node in nodes):
                 time.sleep(_ROUND_SECONDS)  # the cause may be on a node that looked just before it happened
-                nodes = self._compare_notes(ranks, servers)
+                nodes = self._compare_notes(ranks, helpers)
             if all(node.finished for node in nodes):
                 return
             number = next((node.signal for node in nodes if node.signal), None)
             # A signal to the whole job may end the servers too, which is then no failure.
             if not stopping and not number:
-                lost_server = next((node.lost_server for node in nodes if node.lost_server), None)
+                lost_helper = _lost_helper(nodes)
             if failed:
-                raise lost_server or _first_cause(nodes, number)
+                raise lost_helper or _first_cause(nodes, number)
 
-            if not stopping and (number or lost_server or any(node.stop_requested for node in nodes)):
+            if not stopping and (number or lost_helper or any(node.stop_requested for node in nodes)):
                 if not any(node.training for node in nodes):
-                    raise lost_server or _stopped("stopped before training began", number)
+                    raise lost_helper or _stopped("stopped before training began", number)
                 self._request_stop(number)
-                stopping, give_up_at = True, time.monotonic() + self._timeout if lost_server else give_up_at
-            if lost_server and self._peers.exchange(time.monotonic() > give_up_at, self._timeout / 2)[0]:
-                raise lost_server
+                stopping, give_up_at = True, time.monotonic() + self._timeout if lost_helper else give_up_at
+            if lost_helper and self._peers.exchange(time.monotonic() > give_up_at, self._timeout / 2)[0]:
+                raise lost_helper
             if any(node.out_of_time for node in nodes):
                 raise Stopped("the time limit came before the work in hand could be saved")
             time.sleep(_ROUND_SECONDS)
@@ -99,11 +102,11 @@ class Supervisor:
             "stopping as soon as the run can be saved%s", "; Ctrl-C again stops at once" * (number == signal.SIGINT)
         )
 
-    def _compare_notes(self, ranks: dict[int, Child], servers: list[Child]) -> list[_Status]:
+    def _compare_notes(self, ranks: dict[int, Child], helpers: list[Child]) -> list[_Status]:
         deadline, stop_file = self._allocation.deadline, self._allocation.stop_file
         status = _Status(
             lost_rank=next(filter(None, (self._fate(rank, child) for rank, child in ranks.items())), None),
-            lost_server=next((RunError(s.exit_report()) for s in servers if s.process.poll() is not None), None),
+            lost_helper=next((each.exit_report() for each in helpers if each.process.poll() is not None), None),
             report=self._mailbox.first_report(),
             signal=self._signals.received,
             stop_requested=self._mailbox.stop_is_requested() or bool(stop_file and stop_file.exists()),
@@ -116,13 +119,19 @@ class Supervisor:
     def _fate(self, rank: int, child: Child) -> RunError | None:
         """Half the timeout, so that a frozen rank is named before those that wait for it give up."""
         if (status := child.process.poll()) is not None:
-            return RunError(child.exit_report()) if status else None
+            return Fault(child.exit_report()) if status else None
         beat = self._mailbox.last_beat(rank)
         if beat is None or beat != self._beats.get(rank, (None,))[0]:
             self._beats[rank] = beat, time.monotonic()
         if time.monotonic() - self._beats[rank][1] > self._timeout / 2:
-            return RunError(f"{child.name} has been frozen for {self._timeout / 2:g} s. Its log is {child.log}")
+            return Fault(f"{child.name} has been frozen for {self._timeout / 2:g} s. Its log is {child.log}")
         return None
+
+
+def _lost_helper(nodes: list[_Status]) -> RunError | None:
+    """One that ends before training begins has most likely been given settings that it cannot run with."""
+    kind = Fault if any(node.training for node in nodes) else RunError
+    return next((kind(node.lost_helper) for node in nodes if node.lost_helper), None)
 
 
 def _first_cause(nodes: list[_Status], number: int | None) -> RunError:

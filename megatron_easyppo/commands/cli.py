@@ -78,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", parents=[on_nodes, configured], help="train, or resume the run in run.dir")
     train.add_argument("--deadline", type=float, metavar="UNIX_TIME", help="save and stop in time for this moment")
     train.add_argument("--stop-file", type=Path, help="save and stop when this file appears")
+    train.add_argument(
+        "--restart-file", type=Path, help="leave this file behind if the job ends by a fault and should start again"
+    )
     train.set_defaults(command=_train)
 
     evaluate = commands.add_parser(

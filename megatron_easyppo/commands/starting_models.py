@@ -10,6 +10,7 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import find_model, model_in
 from megatron_easyppo.runs.fork import starting_checkpoint
+from megatron_easyppo.sampling.vllm.speculation import require_an_mtp_head
 from megatron_easyppo.trainer import fp8
 from megatron_easyppo.trainer.layouts import check_critic, check_layout, check_servers
 from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
@@ -28,6 +29,7 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
     _check_frozen_weights("actor", config, model)
     _require_kernels(model, on_gpus)
     _ = model.weights, model.stop_tokens
+    require_an_mtp_head(model, config.rollout)
     return model
 
 
@@ -38,6 +40,7 @@ def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
         check_servers(model.architecture, config.rollout)
         _ = model.weights
     _ = model.stop_tokens
+    require_an_mtp_head(model, config.rollout)
     return model
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_easyppo.cluster.launcher import Plan, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation
+from megatron_easyppo.cluster.restarts import restarting_after_faults
 from megatron_easyppo.commands.preflight import check_memory, check_training_job
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.replay import require_saved_batches
@@ -21,13 +22,17 @@ _NEAR_THE_LIMIT_SECONDS = 120
 
 def train(config: Config, allocation: Allocation) -> None:
     run, deadline = RunFolder(Path(config.run.dir)), allocation.deadline
-    with open_launcher(allocation, run) as launcher:
+
+    def saved_step() -> int:
+        return max(map(step_of, run.complete_checkpoints()), default=0)
+
+    restart_file = allocation.restart_file if allocation.node_rank == 0 else None
+    with (
+        restarting_after_faults(restart_file, config.run.max_restarts, saved_step),
+        open_launcher(allocation, run) as launcher,
+    ):
         plan = check_training_job(launcher, config)
         first = plan.resumed.progress.step if plan.resumed else 0
-
-        def has_saved_a_step() -> bool:
-            return any(step_of(checkpoint) > first for checkpoint in run.complete_checkpoints())
-
         if first >= config.run.steps:
             if not launcher.peers.from_head(run.complete_checkpoints):
                 raise UserError(f"run.fork is at step {first}, so run.steps ({config.run.steps}) must be higher")
@@ -47,7 +52,7 @@ def train(config: Config, allocation: Allocation) -> None:
             if (
                 near_the_limit
                 and stopped.exit_status == Stopped.exit_status
-                and not launcher.peers.from_head(has_saved_a_step)
+                and launcher.peers.from_head(saved_step) <= first
             ):
                 raise RunError("the time limit is too short to start, finish one step and save it") from None
             raise

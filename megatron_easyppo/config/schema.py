@@ -99,6 +99,13 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def require_vllm_for_its_settings(self) -> Self:
+        for key in ("speculative_tokens", "expert_parallel", "nodes_per_server"):
+            if getattr(self.rollout, key) and self.rollout.given_engine == "transformers":
+                raise ValueError(f"rollout.{key} is a setting of vLLM's servers: set rollout.engine=vllm")
+        return self
+
+    @model_validator(mode="after")
     def require_layouts_that_megatron_can_run(self) -> Self:
         for key, layout in self.layouts.items():
             if layout.virtual_pipeline > layout.pipeline == 1:

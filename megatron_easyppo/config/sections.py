@@ -23,6 +23,8 @@ from megatron_easyppo.config.values import (
     one_of,
 )
 
+_USUAL_CALLS_AT_ONCE = 128
+_LOOPBACK_URL = re.compile(r"://([^/\s]*@)?(localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1\])(?![\w.-])", re.IGNORECASE)
 _ONE_TURN_TASKS = ("math", "frontiercs", "humaneval")
 TaskName = Annotated[str, one_of(*_ONE_TURN_TASKS, "math_python", "search", "tools", own="CLASS")]
 Dtype = Literal["bfloat16", "float32"]
@@ -48,6 +50,12 @@ class RunConfig(Section):
     save_every: CountOrZero = 10
     """The number of steps between checkpoints. With 0, no periodic checkpoint is saved. The last step is always
     saved."""
+    save_every_minutes: PositiveFloat | None = None
+    """The time after which a checkpoint is saved at the end of a step, if none has been saved meanwhile, in minutes.
+    It limits the work that a lost node can take with it. With null, only `run.save_every` decides."""
+    max_restarts: CountOrZero = 3
+    """The most times in a row that a Slurm job [starts again after a fault](cluster.md#failures) without having saved
+    a new checkpoint. With 0, a fault ends the job."""
     keep_last: Count = 2
     """The number of recent checkpoints to keep, in addition to any that [the guard](collapse.md#what-is-kept) has
     pinned."""
@@ -250,11 +258,14 @@ class TaskConfig(Section):
     """The text that asks the model for a summary under `task.compaction=summary`. It follows the observation that fills
     the context."""
     workers: Annotated[int, Field(gt=0, le=1024)] | None = None
-    """The number of episode workers, and also of the calls to a reward or a tool that may compute at once. Null means
-    one for each core, up to 16."""
-    concurrency: SmallCount = 128
-    """The most calls to rewards and tools that may be under way at once, however few the workers are. It is also
-    the most episodes of [agents](agents.md#processes) that are open at once."""
+    """The number of episode workers on each node, and also of the calls to a reward or a tool that may compute there at
+    once. Null means one for each core, up to 16."""
+    concurrency: SmallCount | None = None
+    """The most calls to rewards and tools that may be under way at once in the whole job, however few the workers are.
+    It is also the most episodes of [agents](agents.md#processes) that are open at once. Null means 128 on each node."""
+    nodes: SmallCount | None = None
+    """The most nodes that [play episodes and run rewards and tools](tasks.md#on-several-nodes), counted from the head
+    node. Null means all of them, or only the head node for a task with a server that other nodes cannot share."""
     timeout_seconds: Seconds = 30.0
     """The time limit for one call to a reward or a tool, in seconds."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
@@ -304,6 +315,26 @@ class TaskConfig(Section):
                 "change one of them"
             )
         return self
+
+    @property
+    def calls_at_once(self) -> int:
+        """On one node."""
+        return self.concurrency or _USUAL_CALLS_AT_ONCE
+
+    def divided_among(self, nodes: int) -> list[Self]:
+        """The settings of each node that plays episodes, whose limits add up to `concurrency`."""
+        nodes = min(nodes, self.nodes or (1 if self._has_a_server_for_one_node else nodes), self.concurrency or nodes)
+        limits = [self.concurrency and len(range(node, self.concurrency, nodes)) for node in range(nodes)]
+        return [self.model_copy(update={"concurrency": limit}) for limit in limits]
+
+    @property
+    def _has_a_server_for_one_node(self) -> bool:
+        """Frontier-CS's and Search-R1's must get one request at a time, and no other node reaches one on loopback."""
+        return bool(
+            self.judge_url
+            or self.retriever_url
+            or _LOOPBACK_URL.search(str([self.reward_model, self.tools, self.args]))
+        )
 
     @property
     def replaces_the_tasks_rewards(self) -> bool:
@@ -368,6 +399,15 @@ class RolloutConfig(Section):
     """The number of vLLM servers. With null, it [follows from the placement](rollouts.md#placement)."""
     tensor_parallel: SmallCount | Annotated[list[SmallCount], Field(min_length=1)] = 1
     """The tensor parallel size of every vLLM server, or a list with one size for each server."""
+    nodes_per_server: SmallCount | None = None
+    """The number of nodes that each vLLM server [spans](rollouts.md#servers-for-large-models), with an equal share of
+    its tensor parallel ranks on each. Null means the fewest that have enough GPUs."""
+    expert_parallel: bool = False
+    """Whether each vLLM server gives its GPUs whole experts (expert parallelism), instead of a slice of every
+    expert."""
+    speculative_tokens: Annotated[int, Field(ge=0, le=16)] = 0
+    """The number of tokens that the model's own multi-token prediction (MTP) head drafts at a time, for [speculative
+    decoding](rollouts.md#speculative-decoding) in vLLM. With 0, nothing is drafted."""
     fp8: Literal["per_tensor", "per_channel", "per_block"] | None = None
     """The scaling with which vLLM [samples in FP8](precision.md#fp8-rollouts): `per_tensor`, `per_channel` or
     `per_block`. With null, it samples in `model.dtype`."""

@@ -1,7 +1,7 @@
 """Pickles of plain data and NumPy arrays. They are much faster than JSON, and reading one runs no code from it."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,15 @@ class RunLengthEncoded:
         return np.repeat, (numbers[starts], np.diff(starts, append=len(numbers)))
 
 
-def write_pickle(path: Path, data: Any) -> None:
-    with path.open("wb") as file:
-        pickle.dump(data, file, protocol=5)  # which writes contiguous arrays without a copy
+def pickled(data: Any) -> bytes:
+    return pickle.dumps(data, protocol=5)  # whose form of an array is the one that the reader allows
 
 
-def read_pickle(path: Path) -> Any:
+def read_pickles(path: Path) -> Iterator[Any]:
+    """From a file that holds one or more, end to end."""
     with path.open("rb") as file:
-        return _ArrayUnpickler(file).load()
+        while file.peek(1):
+            yield _ArrayUnpickler(file).load()
 
 
 class _NumberType:

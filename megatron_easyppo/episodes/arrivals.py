@@ -2,7 +2,7 @@
 
 from threading import Condition
 
-from megatron_easyppo.episodes.episode import Episode
+from megatron_easyppo.episodes.rows import EpisodeRow
 
 
 class Arrivals:
@@ -10,15 +10,15 @@ class Arrivals:
         self._least_tokens = least_tokens
         self._tokens = 0
         self._closed = False
-        self._episodes: list[Episode] = []
+        self._episodes: list[EpisodeRow] = []
         self._changed = Condition()
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: EpisodeRow) -> None:
         if episode.is_left_out:
             return
         with self._changed:
             self._episodes.append(episode)
-            self._tokens += sum(len(segment.tokens) for segment in episode.segments)
+            self._tokens += sum(episode.segment_lengths)
             self._changed.notify()
 
     def close(self) -> None:
@@ -26,11 +26,11 @@ class Arrivals:
             self._closed = True
             self._changed.notify()
 
-    def take(self) -> list[Episode]:
+    def take(self) -> list[EpisodeRow]:
         """Waits until there are enough to be worth a pass. Empty once the whole batch is there, or has failed."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._tokens >= self._least_tokens)
             if self._closed:
                 return []
             episodes, self._episodes, self._tokens = self._episodes, [], 0
-        return sorted(episodes, key=lambda episode: episode.group)
+        return sorted(episodes, key=lambda episode: episode.number)

@@ -1,4 +1,4 @@
-"""What rank 0 tells an episode worker: once as it starts, and then for each group."""
+"""What the head tells a node and its episode workers: once as they start, and then for each group."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,20 @@ from megatron_easyppo.sampling.vllm.server import Server
 class WorkerSettings:
     task: TaskConfig
     policy: PolicyFormat
-    servers: int
+    servers: list[Server]
     has_weight_versions: bool  # false if the servers have read their weights from disk
+    most_groups: int  # that the node is given in a step, and so the most workers that it needs
+    hang_timeout: float
 
 
 @dataclass(frozen=True)
 class Assignment:
     index: int  # of the group in its batch
     prompt: Prompt
-    seeds: dict[int, int]  # of the episodes to play, by their places in the group
+    seeds: dict[int, int]  # of the episodes to play, by their numbers
+    servers: dict[int, int]  # each episode's place in the list of servers; empty if the head itself samples
     params: SamplingParams
     rules: TurnRules
     is_agent: bool  # its task has a `run` of its own
     has_a_scorer: bool  # false for an agent whose only rewards are those of its `run`
     is_scored_together: bool
-    server: Server | None  # None if rank 0 itself samples

@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import batched
 
 from megatron_easyppo.config.sections import RolloutConfig
-from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.metrics import training_metrics
+from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.episodes.source import Draw
 
 log = logging.getLogger(__name__)
 
 
-async def draw_batch(sample: Callable[[int], Awaitable[list[Episode]]], config: RolloutConfig) -> Draw:
+async def draw_batch(sample: Callable[[int], Awaitable[list[EpisodeRow]]], config: RolloutConfig) -> Draw:
     """`sample(n)` gives the episodes of the nth whole batch of prompts from the data position on."""
     wanted, sampled = config.prompts_per_step, await sample(0)
     if not config.dynamic_sampling:
@@ -37,8 +37,9 @@ async def draw_batch(sample: Callable[[int], Awaitable[list[Episode]]], config: 
         )
     episodes = [replace(episode, group=place) for place, index in enumerate(kept) for episode in groups[index]]
     metrics = {"rollout/refills": refills, "rollout/equal_groups_fraction": 1 - len(mixed) / len(groups)}
-    return Draw(episodes, used, training_metrics(sampled) | metrics)
+    discarded = [episode for index in set(range(len(groups))) - set(kept) for episode in groups[index]]
+    return Draw(episodes, used, training_metrics(sampled) | metrics, discarded)
 
 
-def _rewards_differ(group: Iterable[Episode]) -> bool:
+def _rewards_differ(group: Iterable[EpisodeRow]) -> bool:
     return len({episode.reward for episode in group if not episode.is_left_out}) > 1

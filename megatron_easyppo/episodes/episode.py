@@ -56,10 +56,3 @@ class Episode:
         if segments:
             max(reversed(segments), key=lambda segment: segment.turn_numbers[-1:]).rewards[-1] += reward
         return replace(self, segments=segments)
-
-
-def scored_only(episodes: list[Episode]) -> list[Episode]:
-    """Without those that are left out, and with the remaining groups numbered from 0 in their order."""
-    scored = [episode for episode in episodes if not episode.is_left_out]
-    numbers = {group: number for number, group in enumerate(sorted({episode.group for episode in scored}))}
-    return [replace(episode, group=numbers[episode.group]) for episode in scored]

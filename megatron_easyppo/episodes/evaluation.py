@@ -1,7 +1,8 @@
 """The policy's episodes on the evaluation files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from itertools import islice
+from typing import Any
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
@@ -33,20 +34,29 @@ class Evaluation:
 
         def evaluate() -> dict[str, float]:
             metrics: dict[str, float] = {}
-            for name, episodes in self.episodes(step, check, most_prompts):
-                metrics |= evaluation_metrics(name, episodes)
+            assert self._sampler
+            for name, rows in self._by_file(self._sampler.sample_rows, step, check, most_prompts):
+                metrics |= evaluation_metrics(name, rows)
             return metrics
 
         return self._leader.sample(evaluate)
 
-    def episodes(
-        self, step: int, check: Callable[[], None] = never_cancel, most_prompts: int | None = None
-    ) -> Iterator[tuple[str, list[Episode]]]:
+    def episodes(self, step: int) -> Iterator[tuple[str, list[Episode]]]:
         """File by file, on rank 0 and within `Leader.sample`."""
-        assert self._prompts and self._sampler
+        assert self._sampler
+        return self._by_file(self._sampler.sample_whole, step, never_cancel, None)
+
+    def _by_file[T](
+        self,
+        sample: Callable[..., Coroutine[Any, Any, T]],
+        step: int,
+        check: Callable[[], None],
+        most_prompts: int | None,
+    ) -> Iterator[tuple[str, T]]:
+        assert self._prompts
         options = self._config.eval
         params = SamplingParams(self._config.rollout.max_response_tokens, options.temperature, options.top_p)
         for name, file in self._prompts.eval.items():
             prompts = islice(file, most_prompts)
-            sampling = self._sampler.sample(prompts, options.samples_per_prompt, params, f"eval/{name}/{step}")
+            sampling = sample(prompts, options.samples_per_prompt, params, f"eval/{name}/{step}")
             yield name, self._leader.main_thread.wait_for(event_loop.submit(event_loop.interruptible(sampling, check)))

@@ -1,6 +1,5 @@
 """A few tokens from each server's latest weights, with no tool and no reward, by which to check the weight sync."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import chain, product
@@ -19,6 +18,7 @@ from megatron_easyppo.sampling.engine import Engine, Stream
 from megatron_easyppo.sampling.requests import Request, SamplingParams
 from megatron_easyppo.tasks.prompts import Prompts
 
+_MOST_SERVERS_IN_A_STEP = 32  # so that the check costs the same in a larger job, whose servers take turns
 _STREAMS_IN_A_GROUP = 4
 _MOST_TOKENS_IN_A_SAMPLE = 32
 _FEWEST_TOKENS_IN_A_STREAM = 8  # so that one token's rounding cannot decide a group's mean
@@ -33,15 +33,14 @@ class FreshSamples:
         leader: Leader,
         prompts: Prompts | None,
         engine: Engine | None,
-        server_widths: list[int],
+        servers: int,
         check: Callable[[], None],
     ) -> None:
         self._config = config
         self._leader = leader
         self._prompts = prompts
         self._engine = engine
-        # Enough for every server to get one.
-        self._groups = math.ceil(sum(server_widths) / min(server_widths)) if server_widths else 1
+        self._servers = max(1, servers)
         self._check = check
         self._under_way: dict[Progress, Future[list[Episode]]] = {}
 
@@ -62,8 +61,11 @@ class FreshSamples:
         assert self._prompts and self._engine
         (prompt,) = self._prompts.training_slice(progress.data_position, 1)
         async with self._engine.sampling() as open_stream:
-            places = product(range(self._groups), range(_STREAMS_IN_A_GROUP))
-            streams = [self._begin(open_stream(group), prompt, progress.step + 1, group, n) for group, n in places]
+            groups, step = min(self._servers, _MOST_SERVERS_IN_A_STEP), progress.step + 1
+            places = product(range(groups), range(_STREAMS_IN_A_GROUP))
+            streams = [
+                self._begin(open_stream((step * groups + g) % self._servers), prompt, step, g, n) for g, n in places
+            ]
             return list(chain.from_iterable(await event_loop.gather(*streams)))
 
     async def _begin(self, stream: Stream, prompt: Prompt, step: int, group: int, number: int) -> list[Episode]:

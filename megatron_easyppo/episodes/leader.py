@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config.secrets import without_secrets
-from megatron_easyppo.episodes.sampler import Conversation
+from megatron_easyppo.episodes.nodes import Fetcher, Place
+from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.errors import RunError, unwrap
 from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
@@ -18,15 +19,24 @@ from megatron_easyppo.trainer.reward_model import RewardModel
 
 @dataclass(frozen=True)
 class _ScoreRequest:
-    conversations: list[Conversation]
+    places: list[Place]
+    lengths: list[int]  # in tokens
 
 
 class Leader:
-    def __init__(self, world: World, gpus: SharedGpus, reward_model: RewardModel | None) -> None:
+    def __init__(
+        self,
+        world: World,
+        gpus: SharedGpus,
+        reward_model: RewardModel | None,
+        fetcher: Fetcher,
+        main_thread: WaitingThread,
+    ) -> None:
         self._world = world
         self._gpus = gpus
         self._reward_model = reward_model
-        self.main_thread = WaitingThread()
+        self._fetcher = fetcher
+        self.main_thread = main_thread
 
     def sample[T](self, compute: Callable[[], T]) -> T:
         """As `World.from_leader`, for work that samples. `compute` waits for its coroutines through `main_thread`."""
@@ -39,14 +49,17 @@ class Leader:
                 self._score(message)
         return unwrap(message)
 
-    async def score_on_all_ranks(self, conversations: list[Conversation]) -> list[float | str]:
+    async def score_on_all_ranks(self, rows: list[EpisodeRow]) -> list[float | str]:
         """For a coroutine on rank 0. It is answered once the ranks are in `sample`."""
-        request = _ScoreRequest(conversations)
+        request = _ScoreRequest([(row.node, row.number) for row in rows], [sum(row.segment_lengths) for row in rows])
         return await asyncio.wrap_future(self.main_thread.submit(lambda: self._score(self._world.broadcast(request))))
 
     def _score(self, request: _ScoreRequest) -> list[float | str]:
         assert self._reward_model
-        scores = self._reward_model.score(request.conversations)
+        scores = self._reward_model.score(
+            request.lengths,
+            lambda share: self._fetcher.get("conversations", (request.places[index] for index in share)),
+        )
         self._gpus.hand_over()  # more sampling may follow at once
         return scores
 

@@ -9,12 +9,13 @@ from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.arrivals import Arrivals
 from megatron_easyppo.episodes.dynamic_sampling import draw_batch
-from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.metrics import staleness_metrics
+from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.episodes.sampler import EpisodeSampler
 from megatron_easyppo.episodes.source import Draw, EpisodeSource
 from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.sampling.requests import SamplingParams
+from megatron_easyppo.sampling.vllm.speculation import AcceptanceRate
 from megatron_easyppo.tasks.prompts import Prompts
 
 
@@ -34,6 +35,7 @@ class LiveSource(EpisodeSource):
         loaded_versions: Sequence[int],
         ranks: int,
         check: Callable[[], None],
+        acceptance: AcceptanceRate | None = None,
     ) -> None:
         """`loaded_versions` grows with each weight sync. `check` ends the sampling by raising."""
         self._config = config
@@ -43,6 +45,7 @@ class LiveSource(EpisodeSource):
         self._loaded_versions = loaded_versions
         self._tokens_for_a_pass = config.model.micro_batch_tokens * ranks
         self._check = check
+        self._acceptance = acceptance
         self._under_way: dict[Progress, _UnderWay] = {}
 
     def prefetch(self, progress: Progress) -> None:
@@ -55,7 +58,7 @@ class LiveSource(EpisodeSource):
             for ahead in range(min(1 + rollout.max_staleness_steps, self._config.run.steps - progress.step)):
                 self._start(Progress(progress.step + ahead, progress.data_position + ahead * rollout.prompts_per_step))
 
-    def take_early(self, progress: Progress) -> list[Episode]:
+    def take_early(self, progress: Progress) -> list[EpisodeRow]:
         """Timing decides which episodes come together, and so the rounding, as it does within vLLM anyway.
 
         Dynamic sampling would throw most of them away, and a reward model of the job's own scores them all at the end.
@@ -69,9 +72,10 @@ class LiveSource(EpisodeSource):
     def collect(self, progress: Progress) -> Draw:
         draw = self._main_thread.wait_for(self._start(progress).draw)
         del self._under_way[progress]
-        if not self._config.rollout.max_staleness_steps:
-            return draw
-        return replace(draw, metrics=draw.metrics | staleness_metrics(draw.episodes, self._loaded_versions))
+        metrics = draw.metrics | (event_loop.run(self._acceptance.metrics()) if self._acceptance else {})
+        if self._config.rollout.max_staleness_steps:
+            metrics |= staleness_metrics(draw.episodes, self._loaded_versions)
+        return replace(draw, metrics=metrics)
 
     def close(self) -> None:
         for batch in self._under_way.values():
@@ -86,7 +90,7 @@ class LiveSource(EpisodeSource):
             self._under_way[progress] = _UnderWay(draw, arrivals)
         return self._under_way[progress]
 
-    async def _sample(self, progress: Progress, arrivals: Arrivals, refill: int) -> list[Episode]:
+    async def _sample(self, progress: Progress, arrivals: Arrivals, refill: int) -> list[EpisodeRow]:
         rollout, step = self._config.rollout, progress.step + 1
         position = progress.data_position + refill * rollout.prompts_per_step
         prompts = self._prompts.training_slice(position, rollout.prompts_per_step)

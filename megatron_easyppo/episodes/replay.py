@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
-from megatron_easyppo.episodes.archive import read_batch, saved_batch
+from megatron_easyppo.episodes.archive import saved_batch
 from megatron_easyppo.episodes.metrics import training_metrics
+from megatron_easyppo.episodes.nodes import EpisodeNodes
+from megatron_easyppo.episodes.saved_lines import read_batch
 from megatron_easyppo.episodes.source import Draw, EpisodeSource
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import Progress
@@ -27,7 +30,8 @@ def require_saved_batches(config: Config, first_step: int) -> None:
 
 
 class ReplaySource(EpisodeSource):
-    def __init__(self, config: Config, vocab_size: int) -> None:
+    def __init__(self, config: Config, vocab_size: int, nodes: EpisodeNodes) -> None:
+        self._nodes = nodes
         self._run = RunFolder(Path(str(config.run.replay)))
         self._rollout = config.rollout
         self._vocab_size = vocab_size
@@ -36,5 +40,7 @@ class ReplaySource(EpisodeSource):
         step = progress.step + 1
         if not (path := saved_batch(self._run, step)):
             raise UserError(f"run.replay: {self._run.path} no longer has a batch of step {step}")
-        episodes = read_batch(path, self._rollout.samples_per_prompt, self._vocab_size)
+        episodes = event_loop.run(
+            self._nodes.hold(read_batch(path, self._rollout.samples_per_prompt, self._vocab_size))
+        )
         return Draw(episodes, self._rollout.prompts_per_step, training_metrics(episodes))

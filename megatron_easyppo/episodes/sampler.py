@@ -1,8 +1,8 @@
 """A batch of prompts as scored episodes. All are played at once, so that tools and rewards overlap with sampling."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
-from itertools import chain
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
@@ -10,35 +10,43 @@ from megatron_easyppo.config.sections import TaskConfig
 from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.episodes.assignment import Assignment
 from megatron_easyppo.episodes.episode import Episode
-from megatron_easyppo.episodes.scoring import PlayedEpisode
+from megatron_easyppo.episodes.nodes import EpisodeNodes
+from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.episodes.session import seed_from
 from megatron_easyppo.episodes.turn_loop import TurnRules
-from megatron_easyppo.episodes.workers import EpisodeWorkers
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.sampling.engine import Engine, Stream
+from megatron_easyppo.sampling.engine import Engine
 from megatron_easyppo.sampling.requests import SamplingParams
+from megatron_easyppo.sampling.vllm.loads import ServerLoads
+from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.tasks.catalog import Tasks, is_agent, takes_turns
 from megatron_easyppo.tasks.failures import Failure
-from megatron_easyppo.tasks.reward_function import conversation_of
 from megatron_easyppo.tasks.scores import Score, describe_reward_out_of_range
 
 log = logging.getLogger(__name__)
 
-type Conversation = list[dict[str, str]]
-type ScoreConversations = Callable[[list[Conversation]], Awaitable[list[float | str]]]  # a text says why it failed
+type ScoreEpisodes = Callable[[list[EpisodeRow]], Awaitable[list[float | str]]]  # a text says why it failed
 
 
 class EpisodeSampler:
     """It lives on rank 0, and its coroutines run on the lasting event loop there."""
 
     def __init__(
-        self, config: Config, tasks: Tasks, engine: Engine, workers: EpisodeWorkers, reward_model: ScoreConversations
+        self,
+        config: Config,
+        tasks: Tasks,
+        engine: Engine,
+        nodes: EpisodeNodes,
+        reward_model: ScoreEpisodes,
+        servers: Iterable[Server] = (),
     ) -> None:
+        """The workers ask the `servers` themselves. With none, their requests come to the engine in this process."""
         self._config = config
         self._tasks = tasks
         self._engine = engine
-        self._workers = workers
+        self._nodes = nodes
         self._reward_model = reward_model
+        self._loads = ServerLoads(list(servers))
 
     async def sample(
         self,
@@ -46,63 +54,88 @@ class EpisodeSampler:
         samples: int,
         params: SamplingParams,
         occasion: str,
-        on_finish: Callable[[Episode], None] = lambda _: None,
-    ) -> list[Episode]:
-        """`samples` consecutive episodes for each prompt. Their seeds follow from the run's and the `occasion`."""
+        on_finish: Callable[[EpisodeRow], None] = lambda _: None,
+    ) -> list[EpisodeRow]:
+        """`samples` consecutive episodes for each prompt. Their seeds follow from the run's and the `occasion`.
+
+        The nodes hold the episodes until they are told to forget them.
+        """
         prompts = list(prompts)
         limits = _BatchLimits(self._config.task, len(prompts) * samples)
+        are_scored = not self._config.task.local_reward_model
+        by_number: dict[int, EpisodeRow] = {}
 
-        def deliver(episode: Episode | PlayedEpisode) -> None:
-            if isinstance(episode, Episode):
-                limits.add(episode)
-                on_finish(episode)
+        def receive(row: EpisodeRow) -> None:
+            by_number[row.number] = row
+            self._loads.release(row.number)
+            if are_scored:
+                limits.add(row)
+                on_finish(row)
 
         async with self._engine.sampling() as open_stream:
             plays = []
             for index, prompt in enumerate(prompts):
-                task = self._tasks.of(prompt.problem.data_source)
-                streams = [open_stream(index, is_agent(task)) for _ in range(samples)]
-                plays.append(
-                    self._workers.play(self._assign(index, prompt, streams, params, occasion), streams, deliver)
-                )
-            episodes = list(chain.from_iterable(await event_loop.gather(*plays)))
-        if self._config.task.local_reward_model:  # only now, when a colocated engine has left the GPUs
-            episodes = await self._score_by_the_reward_model(episodes, prompts)
-            for episode in episodes:
-                deliver(episode)
+                group = self._assign(index, prompt, samples, len(prompts), params, occasion)
+                streams = {} if group.servers else {n: open_stream(index, group.is_agent) for n in group.seeds}
+                plays.append(self._nodes.play(group, streams, receive))
+            await self._while_draining_queues(event_loop.gather(*plays))
+        rows = [by_number[number] for number in sorted(by_number)]
+        if not are_scored:  # only now, when a colocated engine has left the GPUs
+            rows = await self._score_by_the_reward_model(rows)
+            for row in rows:
+                limits.add(row)
         limits.warn_of_failures()
+        return rows
+
+    async def sample_rows(self, *arguments: Any) -> list[EpisodeRow]:
+        """As `sample`, for episodes whose tokens and texts nobody needs."""
+        await self._nodes.forget(rows := await self.sample(*arguments))
+        return rows
+
+    async def sample_whole(self, *arguments: Any) -> list[Episode]:
+        """As `sample`, but the episodes themselves come to this process."""
+        episodes = await self._nodes.fetch(rows := await self.sample(*arguments))
+        await self._nodes.forget(rows)
         return episodes
 
+    async def _while_draining_queues(self, playing: Coroutine[Any, Any, Any]) -> None:
+        if len(self._loads.servers) > 1:
+            await event_loop.first_of(playing, self._loads.drain_queues(self._nodes.move))
+        else:
+            await playing
+
     def _assign(
-        self, index: int, prompt: Prompt, streams: list[Stream], params: SamplingParams, occasion: str
+        self, index: int, prompt: Prompt, samples: int, groups: int, params: SamplingParams, occasion: str
     ) -> Assignment:
         config, name = self._config.task, self._tasks.name_for(prompt.problem.data_source)
-        task = self._tasks.by_name[name]
+        task, numbers = self._tasks.by_name[name], self._nodes.new_numbers(samples)
         limits = (config.max_turns, config.max_turn_tokens) if takes_turns(task) else (1, None)
+        servers = {}
+        if self._loads.servers:
+            # A prompt's responses are alike in length, so they are spread out, unless its prefill is the larger cost.
+            fair_share = max(1, groups * samples // len(self._loads.servers))
+            servers = self._loads.place(numbers, together=fair_share if len(prompt.tokens) > params.max_tokens else 1)
         return Assignment(
             index=index,
             prompt=prompt,
-            seeds={sample: seed_from(self._config.run.seed, occasion, index, sample) for sample in range(len(streams))},
+            seeds={n: seed_from(self._config.run.seed, occasion, index, sample) for sample, n in enumerate(numbers)},
+            servers=servers,
             params=params,
             rules=TurnRules(*limits, tuple(task.stop)),
             is_agent=is_agent(task),
             has_a_scorer=self._tasks.has_a_scorer(name),
             is_scored_together=self._tasks.scores_groups(name),
-            server=streams[0].server,
         )
 
-    async def _score_by_the_reward_model(self, played: list[PlayedEpisode], prompts: list[Prompt]) -> list[Episode]:
-        config, conversations = self._config.task, {}
-        for index, each in enumerate(played):
-            if each.needs_a_score(config):
-                problem = prompts[each.episode.group].problem
-                conversations[index] = conversation_of(self._tasks.of(problem.data_source), problem, each.turns)
-        results = await self._reward_model(list(conversations.values())) if conversations else []
-        scores: dict[int, Score | Failure] = {
-            index: Failure(result) if isinstance(result, str) else Score(result)
-            for index, result in zip(conversations, results, strict=True)
+    async def _score_by_the_reward_model(self, rows: list[EpisodeRow]) -> list[EpisodeRow]:
+        needs = await self._nodes.for_each(rows, "needs_a_score")
+        shown = [row for row, needs_a_score in zip(rows, needs, strict=True) if needs_a_score]
+        results = await self._reward_model(shown) if shown else []
+        scores = {
+            row.number: Failure(result) if isinstance(result, str) else Score(result)
+            for row, result in zip(shown, results, strict=True)
         }
-        return [each.scored(scores.get(index), config) for index, each in enumerate(played)]
+        return await self._nodes.for_each(rows, "settle", [scores.get(row.number) for row in rows])
 
 
 class _BatchLimits:
@@ -111,9 +144,9 @@ class _BatchLimits:
     def __init__(self, config: TaskConfig, total: int) -> None:
         self._config = config
         self._total = total
-        self._failed: list[Episode] = []
+        self._failed: list[EpisodeRow] = []
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: EpisodeRow) -> None:
         config = self._config
         if episode.error is not None:
             self._failed.append(episode)

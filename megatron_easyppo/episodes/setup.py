@@ -1,31 +1,36 @@
 """Everything that samples from the policy, set up on one rank."""
 
-from collections.abc import Iterator
+import os
+import socket
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.launch import Launch
+from megatron_easyppo.cluster.remote import Listener, accept_channels
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.assignment import WorkerSettings
 from megatron_easyppo.episodes.evaluation import Evaluation
 from megatron_easyppo.episodes.leader import Leader
+from megatron_easyppo.episodes.nodes import EpisodeNodes, Fetcher
 from megatron_easyppo.episodes.sampler import EpisodeSampler
 from megatron_easyppo.episodes.session import PolicyFormat
-from megatron_easyppo.episodes.workers import EpisodeWorkers
+from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.sampling.engine import Engine
 from megatron_easyppo.sampling.requests import StopRule
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
 from megatron_easyppo.sampling.transformers_engine import TransformersEngine
 from megatron_easyppo.sampling.vllm.engine import VllmEngine
+from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
+from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.sampling.vllm.transports import Transport, open_transport
 from megatron_easyppo.sampling.weight_sync import WeightSync
 from megatron_easyppo.tasks.prompts import Prompts
-from megatron_easyppo.tasks.runner import TaskRunner, worker_count
 from megatron_easyppo.trainer.reward_model import RewardModel
 from megatron_easyppo.weights.folder import ModelFolder
 
@@ -35,51 +40,87 @@ class Sampling:
     leader: Leader
     weight_sync: WeightSync
     evaluation: Evaluation
-    engine: Engine | None  # on rank 0
-    sampler: EpisodeSampler | None  # on rank 0
+    fetcher: Fetcher
+    # These are on rank 0.
+    nodes: EpisodeNodes | None
+    engine: Engine | None
+    sampler: EpisodeSampler | None
 
 
 @contextmanager
 def open_sampling(launch: Launch, world: World, model: ModelFolder, prompts: Prompts | None) -> Iterator[Sampling]:
     """Waits for the servers. Only rank 0 has `prompts`."""
-    config, engine, sampler = launch.config, None, None
+    config, main_thread = launch.config, WaitingThread()
+    nodes, engine, sampler = None, None, None
     with ExitStack() as stack:
         if prompts:
-            workers = stack.enter_context(open_workers(config, model, prompts, len(launch.servers)))
-            event_loop.run(event_loop.gather(*(server.wait_until_ready() for server in launch.servers)))
+            nodes = stack.enter_context(
+                open_nodes(config, model, prompts, launch.servers, launch.listeners, main_thread)
+            )
+            event_loop.run(nodes.ask_servers(launch.servers, "wait_until_ready"))
         world.wait_for_all()
+        fetcher = stack.enter_context(open_fetcher(launch, world, nodes))
         gpus = SharedGpus(launch, world)
         transport = open_transport(launch, world, gpus) if launch.servers else None
-        leader = Leader(world, gpus, RewardModel(config, world) if config.task.local_reward_model else None)
-        if prompts:
-            engine = _open_engine(launch, world, model, transport, leader)
-            sampler = EpisodeSampler(config, prompts.tasks, engine, workers, leader.score_on_all_ranks)
+        reward_model = RewardModel(config, world) if config.task.local_reward_model else None
+        leader = Leader(world, gpus, reward_model, fetcher, main_thread)
+        if prompts and nodes:
+            engine = _open_engine(launch, world, model, transport, nodes, main_thread)
+            sampler = EpisodeSampler(config, prompts.tasks, engine, nodes, leader.score_on_all_ranks, launch.servers)
         world.wait_for_all()
-        weight_sync = WeightSync(world, gpus, engine, transport)
-        yield Sampling(leader, weight_sync, Evaluation(config, leader, prompts, sampler), engine, sampler)
+        weight_sync, evaluation = (
+            WeightSync(world, gpus, engine, transport),
+            Evaluation(config, leader, prompts, sampler),
+        )
+        yield Sampling(leader, weight_sync, evaluation, fetcher, nodes, engine, sampler)
 
 
 @contextmanager
-def open_workers(config: Config, model: ModelFolder, prompts: Prompts, servers: int) -> Iterator[EpisodeWorkers]:
-    """With the processes in which their tools and rewards run."""
+def open_nodes(
+    config: Config,
+    model: ModelFolder,
+    prompts: Prompts,
+    servers: Sequence[Server] = (),
+    others: Sequence[Listener] = (),
+    main_thread: WaitingThread | None = None,
+) -> Iterator[EpisodeNodes]:
+    """This node and the `others`, with their episode workers and the processes in which tools and rewards run."""
     stop_rule, window = StopRule(model.tokenizer, model.stop_tokens), model.architecture.longest_sequence(config)
-    policy = PolicyFormat(prompts.format, stop_rule, model.vocab_size, window)
-    settings = WorkerSettings(config.task, policy, servers, has_weight_versions=not model.architecture.is_foreign)
-    size = min(worker_count(config.task), config.rollout.prompts_per_step)
-    with closing(TaskRunner(config.task)) as tasks:
-        workers = EpisodeWorkers(size, settings, tasks, config.run.hang_timeout_seconds)
-        try:
-            event_loop.run(workers.start())
-            yield workers
-        finally:
-            event_loop.run(workers.close())
+    settings = WorkerSettings(
+        config.task,
+        PolicyFormat(prompts.format, stop_rule, model.vocab_size, window),
+        list(servers),
+        has_weight_versions=not model.architecture.is_foreign,
+        most_groups=config.rollout.prompts_per_step,
+        hang_timeout=config.run.hang_timeout_seconds,
+    )
+    main_thread = main_thread or WaitingThread()
+    nodes = EpisodeNodes(others, main_thread)
+    try:
+        main_thread.wait_for(event_loop.submit(nodes.start(settings)))
+        yield nodes
+    finally:
+        event_loop.run(nodes.close())
+
+
+@contextmanager
+def open_fetcher(launch: Launch, world: World, nodes: EpisodeNodes | None) -> Iterator[Fetcher]:
+    """On every rank. Rank 0, which has the `nodes`, listens for the other ranks on behalf of its own node."""
+    with ExitStack() as stack:
+        head, first = launch.nodes[0], None
+        if nodes and len(launch.placement.ranks) > 1:
+            listening = socket.create_server((head.address, 0), backlog=socket.SOMAXCONN)
+            stack.callback(event_loop.submit(accept_channels(listening, os.environ[SECRET_VARIABLE], nodes.own)).cancel)
+            first = Listener(launch.name_of(0), head.address, listening.getsockname()[1], launch.run.rank_log(0))
+        listeners = [world.broadcast(first), *launch.listeners]
+        yield Fetcher(listeners, nodes.own if nodes else None, launch.config.run.hang_timeout_seconds)
 
 
 def _open_engine(
-    launch: Launch, world: World, model: ModelFolder, transport: Transport | None, leader: Leader
+    launch: Launch, world: World, model: ModelFolder, transport: Transport | None, nodes: EpisodeNodes, main: Executor
 ) -> Engine:
     colocated = launch.config.rollout.placement == "colocated"
     if transport:
-        return VllmEngine(launch.servers, model, transport, colocated)
-    executor: Executor = leader.main_thread if colocated else ThreadPoolExecutor(1, initializer=world.claim_device)
+        return VllmEngine(launch.servers, model, transport, colocated, nodes.ask_servers)
+    executor = main if colocated else ThreadPoolExecutor(1, initializer=world.claim_device)
     return TransformersEngine(model, getattr(torch, launch.config.model.dtype), world.device, executor)

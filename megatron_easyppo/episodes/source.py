@@ -1,17 +1,18 @@
 """Where a step's episodes come from."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from megatron_easyppo.episodes.episode import Episode
+from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.runs.checkpoints import Progress
 
 
 @dataclass(frozen=True)
 class Draw:
-    episodes: list[Episode]  # whole groups, with any that are left out of training
+    episodes: list[EpisodeRow]  # whole groups, with any that are left out of training
     prompts_used: int  # how far the data position moves
     metrics: dict[str, float]  # of all that was sampled: the groups that are kept would hide progress
+    discarded: list[EpisodeRow] = field(default_factory=list)  # the groups that gave way to others
 
 
 class EpisodeSource(ABC):
@@ -23,6 +24,6 @@ class EpisodeSource(ABC):
     def prefetch(self, progress: Progress) -> None:  # noqa: B027 (a source need not work ahead)
         """Begin on the step's episodes, so that the trainer can do something else meanwhile."""
 
-    def take_early(self, progress: Progress) -> list[Episode]:
+    def take_early(self, progress: Progress) -> list[EpisodeRow]:
         """Wait for some more of the step's episodes. Empty once `collect` has all of them."""
         return []

@@ -21,63 +21,71 @@ from megatron_easyppo.episodes.scoring import PlayedEpisode
 from megatron_easyppo.episodes.session import Session
 from megatron_easyppo.episodes.turn_loop import take_turns
 from megatron_easyppo.sampling.requests import Generate
-from megatron_easyppo.sampling.vllm.client import VllmClient
-from megatron_easyppo.sampling.vllm.server import Server
+from megatron_easyppo.sampling.vllm.client import Route, VllmClient
 from megatron_easyppo.tasks.failures import Failure, with_retries
 from megatron_easyppo.tasks.scores import Score
 
 
 class _Worker:
-    """Rank 0 calls its public coroutines."""
+    """Its node calls its public coroutines."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._client_of = cache(self._new_client)
         self._topics_warned_of: set[str] = set()
-        self._head: Channel
+        self._routes: dict[int, Route] = {}  # by the number of each episode that is being played
+        self._node: Channel
 
     async def serve(self, connection: socket.socket) -> None:
-        self._head = await Channel.open(connection, self)
-        await self._head.receiving
+        self._node = await Channel.open(connection, self)
+        await self._node.receiving
 
     async def ping(self) -> None:
         """That it answers shows that the worker has not frozen."""
 
-    async def play_group(self, number: int, group: Assignment) -> None:
-        """An episode is scored and delivered as soon as it ends, unless its reward depends on the others."""
-        samples = list(group.seeds)
-        sets = [samples] if group.is_scored_together else [[sample] for sample in samples]
-        await event_loop.gather(*(self._play_and_deliver(number, group, samples) for samples in sets))
+    async def move(self, number: int, server: int) -> None:
+        if route := self._routes.get(number):
+            route.move_to(self._client_of(server))
 
-    async def _play_and_deliver(self, number: int, group: Assignment, samples: list[int]) -> None:
-        played = await event_loop.gather(*(self._play(number, group, sample) for sample in samples))
+    async def play_group(self, group: Assignment) -> None:
+        """An episode is scored and delivered as soon as it ends, unless its reward depends on the others."""
+        sets = [list(group.seeds)] if group.is_scored_together else [[number] for number in group.seeds]
+        self._routes |= {number: Route(self._client_of(server), number) for number, server in group.servers.items()}
+        try:
+            await event_loop.gather(*(self._play_and_deliver(group, numbers) for numbers in sets))
+        finally:
+            for number in group.servers:
+                del self._routes[number]
+
+    async def _play_and_deliver(self, group: Assignment, numbers: list[int]) -> None:
+        played = await event_loop.gather(*(self._play(group, number) for number in numbers))
         # The ranks run a reward model of the job's own, once the whole batch has been played.
         episodes = played if self._settings.task.local_reward_model else await self._score(group, played)
-        await self._head.call("deliver", number, dict(zip(samples, episodes, strict=True)))
+        await self._node.call("deliver", dict(zip(numbers, episodes, strict=True)))
 
-    async def _play(self, number: int, group: Assignment, sample: int) -> PlayedEpisode:
-        generate: Generate = partial(self._head.call, "generate", number, sample)
-        if group.server:
-            generate = self._client_of(group.server).generate
+    async def _play(self, group: Assignment, number: int) -> PlayedEpisode:
+        generate: Generate = partial(self._node.call, "generate", number)
+        if group.servers:
+            generate = self._routes[number].generate
         policy, config = self._settings.policy, self._settings.task
-        new_session = partial(Session, generate, group.params, group.seeds[sample], policy, config)
+        new_session = partial(Session, generate, group.params, group.seeds[number], policy, config)
         if group.is_agent:
             # An episode cannot be resumed, so a retry begins it anew.
             attempt = lambda: self._play_agent(group, new_session())  # noqa: E731
             return await with_retries(attempt, config.retries, result_of=lambda played: played.outcome)
         session = new_session()
         failure = await self._take_turns(group, session, session.seed)
-        if not group.server:
-            await self._head.call("close_stream", number, sample)
+        if not group.servers:
+            await self._node.call("close_stream", number)
         return self._played(group, session, failure)
 
     async def _take_turns(self, group: Assignment, session: Session, seed: int) -> Failure | None:
-        observe = partial(self._head.call, "observe", group.prompt.problem)
+        observe = partial(self._node.call, "observe", group.prompt.problem)
         return await take_turns(Dialogue(session, group.prompt, seed), group.rules, observe)
 
     async def _play_agent(self, group: Assignment, session: Session) -> PlayedEpisode:
         episode = AgentEpisode(session, partial(self._take_turns, group, session), group.has_a_scorer, self._warn)
-        outcome = await episode.play(self._endpoint, partial(self._head.call, "run_agent", group.prompt.problem))
+        outcome = await episode.play(self._endpoint, partial(self._node.call, "run_agent", group.prompt.problem))
         return self._played(group, session, outcome)
 
     def _played(self, group: Assignment, session: Session, outcome: Score | Failure | None) -> PlayedEpisode:
@@ -99,23 +107,23 @@ class _Worker:
         config, scores = self._settings.task, {}
         if any(each.needs_a_score(config) for each in played):
             shown = {index: each.turns for index, each in enumerate(played) if not each.has_failed}
-            results = await self._head.call("score", group.prompt.problem, list(shown.values()))
+            results = await self._node.call("score", group.prompt.problem, list(shown.values()))
             scores = dict(zip(shown, results, strict=True))
         return [each.scored(scores.get(index), config) for index, each in enumerate(played)]
 
     async def _warn(self, topic: str, warning: str) -> None:
         if topic not in self._topics_warned_of:
             self._topics_warned_of.add(topic)
-            await self._head.call("warn_once", topic, warning)
+            await self._node.call("warn_once", topic, warning)
 
     @cached_property
     def _endpoint(self) -> Endpoint:
         """A job without agents opens no port."""
         return Endpoint(self._settings.policy.window)
 
-    def _new_client(self, server: Server) -> VllmClient:
-        settings = self._settings
-        return VllmClient(server, settings.policy.stop_rule, settings.servers, settings.has_weight_versions)
+    def _new_client(self, server: int) -> VllmClient:
+        settings, servers = self._settings, self._settings.servers
+        return VllmClient(servers[server], settings.policy.stop_rule, len(servers), settings.has_weight_versions)
 
 
 def main() -> None:

@@ -1,73 +1,28 @@
-"""The episode workers as rank 0 sees them: which of them plays a group, and what they may ask of rank 0."""
+"""The episode workers as their node sees them: which of them plays a group, and what becomes of one that dies."""
 
 import asyncio
 import logging
+import socket
 from asyncio.subprocess import Process
-from collections.abc import Callable
+from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import Any
+from dataclasses import replace
 
 from megatron_easyppo.cluster.channel import Channel, ChannelClosed, start_child
 from megatron_easyppo.episodes.assignment import Assignment, WorkerSettings
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.sampling.engine import Stream
-from megatron_easyppo.sampling.requests import Completion, Request
-from megatron_easyppo.tasks.runner import TaskRunner
 
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3  # to play a group
 
 
-@dataclass(frozen=True)
-class _Group:
-    streams: list[Stream]
-    on_delivery: Callable[[Any], None]
-    delivered: dict[int, Any] = field(default_factory=dict)  # by place in the group
-
-
-class _Services:
-    """The workers call its coroutines."""
-
-    def __init__(self, tasks: TaskRunner, groups: dict[int, _Group]) -> None:
-        self.observe = tasks.observe
-        self.score = tasks.score
-        self.run_agent = tasks.run_agent
-        self._groups = groups
-        self._topics_warned_of: set[str] = set()
-
-    async def warn_once(self, topic: str, warning: str) -> None:
-        if topic not in self._topics_warned_of:
-            self._topics_warned_of.add(topic)
-            log.warning("%s", warning)
-
-    async def generate(self, number: int, sample: int, request: Request) -> Completion:
-        return await self._group(number).streams[sample].generate(request)
-
-    async def close_stream(self, number: int, sample: int) -> None:
-        self._group(number).streams[sample].close()
-
-    async def deliver(self, number: int, episodes: dict[int, Any]) -> None:
-        group = self._group(number)
-        group.delivered.update(episodes)
-        for episode in episodes.values():
-            group.on_delivery(episode)
-
-    def _group(self, number: int) -> _Group:
-        if number not in self._groups:
-            raise RunError("the group has been cancelled")  # and its worker is about to hear so
-        return self._groups[number]
-
-
 class _Slot:
     """A worker, and after its death its successor."""
 
-    def __init__(self, settings: WorkerSettings, services: _Services, hang_timeout: float) -> None:
+    def __init__(self, settings: WorkerSettings, services: object) -> None:
         self._settings = settings
         self._services = services
-        self._hang_timeout = hang_timeout
         self._restarting = asyncio.Lock()
         self._running: tuple[Process, Channel, asyncio.Task[None]] | None = None
         self.groups = 0
@@ -80,7 +35,8 @@ class _Slot:
             if not self._running:
                 process, connection = await start_child("megatron_easyppo.episodes.worker", self._settings)
                 channel = await Channel.open(connection, self._services)
-                self._running = process, channel, asyncio.create_task(self._close_when_frozen(channel))
+                watching = asyncio.create_task(channel.close_when_frozen(self._settings.hang_timeout))
+                self._running = process, channel, watching
             return self._running[1]
 
     async def close(self) -> None:
@@ -92,23 +48,14 @@ class _Slot:
                 process.kill()
             await process.wait()
 
-    async def _close_when_frozen(self, channel: Channel) -> None:
-        with suppress(ChannelClosed, TimeoutError):
-            await channel.call("ping")  # its imports have no time limit
-            while True:
-                await asyncio.sleep(self._hang_timeout / 10)
-                await asyncio.wait_for(channel.call("ping"), self._hang_timeout / 2)
-        channel.close()
-
 
 class EpisodeWorkers:
     """Its coroutines run on this process's lasting event loop."""
 
-    def __init__(self, size: int, settings: WorkerSettings, tasks: TaskRunner, hang_timeout: float) -> None:
-        self._groups: dict[int, _Group] = {}  # those that are being played
-        self._numbers = count()
-        services = _Services(tasks, self._groups)
-        self._slots = [_Slot(settings, services, hang_timeout) for _ in range(size)]
+    def __init__(self, size: int, settings: WorkerSettings, services: object) -> None:
+        """The workers call the coroutines of `services`."""
+        self._slots = [_Slot(settings, services) for _ in range(size)]
+        self._slot_of: dict[int, _Slot] = {}  # by the number of each episode that is being played
 
     async def start(self) -> None:
         for slot in self._slots:
@@ -118,27 +65,27 @@ class EpisodeWorkers:
         for slot in self._slots:
             await slot.close()
 
-    async def play(
-        self, assignment: Assignment, streams: list[Stream], on_delivery: Callable[[Any], None]
-    ) -> list[Any]:
-        """The group's episodes, in order. They are PlayedEpisodes if the job's own reward model is to score them.
-
-        If the worker dies, another plays the unfinished episodes again, from the same seeds.
-        """
-        number, slot = next(self._numbers), min(self._slots, key=lambda slot: slot.groups)
-        group = self._groups[number] = _Group(streams, on_delivery)
+    async def play(self, assignment: Assignment, delivered: Container[int]) -> None:
+        """If the worker dies, another plays the episodes that are not yet `delivered` again, from the same seeds."""
+        slot = min(self._slots, key=lambda slot: slot.groups)
         slot.groups += 1
+        self._slot_of |= dict.fromkeys(assignment.seeds, slot)
         try:
             for _ in range(_ATTEMPTS):
-                seeds = {sample: seed for sample, seed in assignment.seeds.items() if sample not in group.delivered}
+                seeds = {number: seed for number, seed in assignment.seeds.items() if number not in delivered}
                 with suppress(ChannelClosed):
-                    channel = await slot.channel()
-                    await channel.call("play_group", number, replace(assignment, seeds=seeds))
-                    return [group.delivered[sample] for sample in assignment.seeds]
+                    return await (await slot.channel()).call("play_group", replace(assignment, seeds=seeds))
         finally:
             slot.groups -= 1
-            del self._groups[number]
+            for number in assignment.seeds:
+                del self._slot_of[number]
         raise RunError(
-            f"an episode worker died {_ATTEMPTS} times while it played {assignment.prompt.id}, as happens when a node "
-            "runs out of host memory; what it printed is in the log of rank 0"
+            f"an episode worker on {socket.gethostname()} died {_ATTEMPTS} times while it played "
+            f"{assignment.prompt.id}, as happens when a node runs out of host memory; what it printed is in the log of "
+            "rank 0, or on another node in that node's episodes log"
         )
+
+    async def move(self, number: int, server: int) -> None:
+        if slot := self._slot_of.get(number):
+            with suppress(ChannelClosed):
+                await (await slot.channel()).call("move", number, server)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config
-from megatron_easyppo.episodes.archive import RECENT_STEPS, Archive, copy_batches
+from megatron_easyppo.episodes.archive import RECENT_STEPS, Archive
 from megatron_easyppo.errors import Collapsed, writing
 from megatron_easyppo.guard.alarms import Alarm, CollapseDetector
 from megatron_easyppo.guard.identical_rewards import IdenticalRewards
@@ -68,7 +68,6 @@ class Guard:
         early = self._steps_to_the_onset(alarm.last_healthy_step)
         late = range(early.start, alarm.step + 1)[-RECENT_STEPS:]
         assert self._archive
-        self._archive.finish()
         with writing(str(folder)):
             folder.mkdir(parents=True, exist_ok=True)
             record = {
@@ -76,7 +75,7 @@ class Guard:
                 "movements": list(map(asdict, alarm.movements)),
                 "checkpoint": checkpoint and checkpoint.name,
                 "suspect_steps": alarm.suspect_steps,
-                "batches": copy_batches(self._run, RunFolder(folder), sorted({*early, *late})),
+                "batches": self._archive.copy_batches(RunFolder(folder), sorted({*early, *late})),
             }
             self._run.rewrite(folder / "alarm.json", json.dumps(record, indent=2).encode() + b"\n")
         suspects = " and ".join(f"step {step}" for step in alarm.suspect_steps)

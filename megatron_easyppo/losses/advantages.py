@@ -1,9 +1,11 @@
-"""What a step trains towards. Everything is computed from the whole batch, so no layout can change it."""
+"""What a step trains towards. Every statistic is that of the whole batch, so no layout can change it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.credit import as_trajectories
-from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic, remaining_ratios, vtrace
+from megatron_easyppo.losses.estimators import ESTIMATORS, gae, group_statistic, remaining_ratios, vapo, vtrace
 from megatron_easyppo.losses.formula import Formula
 
 
@@ -56,7 +58,7 @@ def compute_targets(
     options = config.advantage
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
     rewards = batch.rewards.to(torch.float64, copy=True)
-    rewards[batch.final_actions] -= overlong_penalties(batch, config)
+    rewards[batch.final_actions] -= overlong_penalties(batch, config)[batch.held_episodes]
     scores = batch.sum_by_episode(rewards)  # the noise weights leave the KL penalty out
     if kl_penalties is not None:
         rewards -= kl_penalties
@@ -64,6 +66,8 @@ def compute_targets(
 
     raw = returns = weights = nothing = torch.empty(0)
     predicted_stds = nothing if predicted_stds is None else predicted_stds
+    if values is not None:
+        weights = _critic_weights(batch, scores, predicted_stds, config)
     if values is None:
         values = nothing
     elif options.estimator == "vtrace":
@@ -72,32 +76,44 @@ def compute_targets(
     else:  # whatever the actor's estimator is, the critic's targets are GAE's
         raw = gae(credited, values, lengths, options.gamma, options.lambda_)
         returns = values + (raw if ratios is None else raw * remaining_ratios(ratios, lengths))
-    if len(values):
-        weights = _critic_weights(batch, scores, predicted_stds, config)
-    if for_actor and options.estimator not in ("gae", "vtrace"):
-        trajectories = {"trajectory_rewards": credited, "trajectory_lengths": lengths}
-        raw = _estimate(estimator(config), batch, rewards, values, **trajectories).to(batch.rewards.dtype)
+    if options.estimator == "vapo":
+        raw = vapo(credited, values.double(), lengths, options.gamma, options.vapo_alpha).to(batch.rewards.dtype)
+    elif for_actor and options.estimator not in ("gae", "vtrace"):
+        per_action = {"rewards": rewards, "values": values.double(), "trajectory_rewards": credited}
+        raw = _estimate(estimator(config), batch, per_action, lengths).to(batch.rewards.dtype)
     # Truncated responses count unless both models drop them.
     trained = batch.episode_mask(without_truncated=config.actor.filter_truncated and config.critic.filter_truncated)
-    advantages = whiten(raw, batch.for_each_action(trained)) if options.whiten else raw
+    advantages = whiten(raw, batch.for_each_action(trained), batch.total) if options.whiten else raw
     return Targets(advantages, raw, values, returns, weights, predicted_stds, scores)
 
 
-def _estimate(formula: Formula, batch: Batch, rewards: Tensor, values: Tensor, **trajectories: Tensor) -> Tensor:
+def _estimate(formula: Formula, batch: Batch, per_action: dict[str, Tensor], trajectory_lengths: Tensor) -> Tensor:
+    """The formula sees the whole batch. Per-action numbers cross ranks only if it names them, as none of ours do."""
+    counts = batch.episode_action_counts
+    actions = int(counts.sum())
+    # Where each held action is among those of the whole batch.
+    shifts = (counts.cumsum(0) - counts)[batch.held_episodes] - batch.first_actions
+    places = shifts.repeat_interleave(batch.held_action_counts) + torch.arange(len(batch.rewards))
+
+    def whole(own: Tensor) -> Tensor:
+        return batch.total(own.new_zeros(actions).index_copy(0, places, own))
+
+    inputs = {name: whole(own) for name, own in per_action.items() if formula.takes(name)}
+    if formula.takes("trajectory_lengths"):
+        at_the_ends = torch.zeros_like(places).index_copy(0, trajectory_lengths.cumsum(0) - 1, trajectory_lengths)
+        inputs["trajectory_lengths"] = (lengths := whole(at_the_ends))[lengths > 0]
     advantages = formula(
-        {"responses": len(batch.groups), "actions": len(rewards)},
-        scores=batch.sum_by_episode(rewards),
+        {"responses": len(batch.groups), "actions": actions},
+        scores=batch.sum_by_episode(per_action["rewards"]),
         groups=batch.groups,
-        lengths=batch.episode_action_counts,
+        lengths=counts,
         truncated=batch.truncated,
-        rewards=rewards,
-        values=values.double(),
-        **trajectories,
+        **inputs,
     )
     if not advantages.isfinite().all():  # or whitening would carry it to all, and a filter might hide it
         lone = ": in this batch some groups have a single episode" if (batch.group_sizes == 1).any() else ""
         raise UserError(f"{formula.label} returned advantages that are not finite{lone}")
-    return advantages if len(advantages) == len(rewards) else batch.for_each_action(advantages)
+    return advantages[places] if len(advantages) == actions else batch.for_each_action(advantages)
 
 
 def _critic_weights(batch: Batch, scores: Tensor, predicted_stds: Tensor, config: Config) -> Tensor:
@@ -145,12 +161,15 @@ def overlong_penalties(batch: Batch, config: Config) -> Tensor:
     return config.advantage.overlong_penalty * ((used - 1) / share + 1).clamp(0, 1) if share else torch.zeros_like(used)
 
 
-def whiten(advantages: Tensor, counted: Tensor) -> Tensor:
-    """Standardise by the mean and the unbiased variance of the counted entries."""
+def whiten(advantages: Tensor, counted: Tensor, total: Callable[[Tensor], Tensor] = lambda own: own) -> Tensor:
+    """Standardise by the mean and the unbiased variance of the counted entries. `total` adds up over the ranks."""
     sample = advantages.numpy()[counted.numpy()]
-    if len(sample) < 2:
+    count, summed = total(torch.tensor([len(sample), sample.sum(dtype=float)], dtype=torch.float64)).tolist()
+    if count < 2:
         return torch.zeros_like(advantages)
-    return (advantages - float(sample.mean())).div_(math.sqrt(float(sample.var(ddof=1)) + 1e-8))
+    mean = summed / count
+    squares = float(total(torch.tensor(np.square(sample - mean).sum(dtype=float))))
+    return (advantages - mean).div_(math.sqrt(squares / (count - 1) + 1e-8))
 
 
 def group_stds(rewards: Tensor, groups: Tensor) -> Tensor:

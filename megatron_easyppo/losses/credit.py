@@ -17,10 +17,10 @@ def as_trajectories(batch: Batch, rewards: Tensor, gamma: float) -> tuple[Tensor
     An estimator can treat these as it would treat whole episodes.
     """
     if not batch.timelines:
-        return rewards, batch.episode_action_counts
+        return rewards, batch.held_action_counts
     rewards = rewards.clone()
     lengths: list[int] = []
-    for episode, own in enumerate(batch.by_episode(rewards)):
+    for episode, own in batch.by_episode(rewards).items():
         if timeline := batch.timelines.get(episode):
             own[timeline.last_actions] += torch.from_numpy(_paid_elsewhere(own.numpy(), timeline, gamma))
             lengths += np.diff(timeline.last_actions[timeline.ends_trajectory], prepend=-1).tolist()

@@ -59,7 +59,7 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
     gaps = np.zeros(_CALIBRATION_BINS)
     squared_gaps = 0.0
     outside = 0
-    for episode in episodes.nonzero()[:, 0].tolist():
+    for episode in batch.held_episodes[episodes[batch.held_episodes]].tolist():
         values = all_values[episode].numpy()
         returns = all_returns[episode].numpy().astype(float)
         moments += [(series.sum(), np.square(series).sum()) for series in (returns - values, returns)]
@@ -69,6 +69,8 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
         squared_gaps += float(np.square(predictions - outcomes[episode]).sum())
         outside += int(np.count_nonzero((returns < start - rounding) | (returns > end + rounding)))
 
+    sums = batch.total(torch.tensor([*moments.ravel(), *gaps, squared_gaps, outside], dtype=torch.float64)).numpy()
+    moments, gaps, squared_gaps, outside = sums[:4].reshape(2, 2), sums[4:-2], float(sums[-2]), int(sums[-1])
     actions = int(batch.episode_action_counts[episodes].sum())
     unexplained, variance = moments[:, 1] / actions - (moments[:, 0] / actions) ** 2
     metrics = {

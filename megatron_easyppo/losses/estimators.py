@@ -1,7 +1,7 @@
-"""The advantage estimators. Each sees the whole batch, and gives a number for each action or for each episode.
+"""The advantage estimators. Each gives a number for each action or for each episode.
 
-`rewards` and `values` are [actions], of episodes laid end to end. `scores`, `groups` and `lengths` are [episodes].
-Groups may differ in size, down to a single episode. GAE and V-trace are given trajectories in place of episodes.
+`rewards` and `values` are [actions], of the trajectories that a rank holds, laid end to end. `scores` and `groups` are
+[episodes], of the whole batch. Groups may differ in size, down to a single episode.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ def gae(
     """`lambda_` may differ between episodes. The value after an episode is 0, even after a truncated one."""
     sizes = torch.as_tensor(lengths).tolist()
     decays = torch.as_tensor(lambda_, dtype=torch.float64).expand(len(sizes)).tolist()
-    advantages = []
+    advantages = [values[:0]]
     for reward, value, decay in zip(rewards.split(sizes), values.split(sizes), decays, strict=True):
         errors = reward.double() - value
         errors[:-1] += gamma * value[1:].double()
@@ -37,8 +37,8 @@ def vtrace(
     rewards: Tensor, values: Tensor, lengths: Tensor, ratios: Tensor, gamma: float, lambda_: float, caps: list[float]
 ) -> tuple[Tensor, Tensor]:
     """The advantages, and the critic's targets. `ratios` are the trainer's probabilities over the sampler's."""
-    advantages = []
-    targets = []
+    advantages = [values[:0]]
+    targets = [values[:0]]
     for reward, value, ratio in zip(
         *(x.double().split(lengths.tolist()) for x in (rewards, values, ratios)), strict=True
     ):
@@ -56,7 +56,7 @@ def remaining_ratios(ratios: Tensor, lengths: Tensor) -> Tensor:
     capped once, the errors in either direction mostly cancel.
     """
     sums = [_discounted_sums(own, 1) for own in ratios.double().log().split(lengths.tolist())]
-    return torch.cat(sums).clamp(max=0).exp().to(ratios.dtype)
+    return torch.cat([ratios[:0], *sums]).clamp(max=0).exp().to(ratios.dtype)
 
 
 def dr_grpo(scores: Tensor, groups: Tensor) -> Tensor:
@@ -84,8 +84,9 @@ ESTIMATORS: dict[str, Callable[..., Tensor]] = {
 
 def group_statistic(statistic: Callable[[Tensor], Tensor], scores: Tensor, groups: Tensor) -> Tensor:
     """[episodes] Of each episode's own group."""
-    names, membership = groups.unique(return_inverse=True)
-    return scores.new_tensor([statistic(scores[groups == name]) for name in names])[membership]
+    _, membership, sizes = groups.unique(return_inverse=True, return_counts=True)
+    by_group = scores[groups.argsort(stable=True)].split(sizes.tolist())
+    return scores.new_tensor([statistic(own) for own in by_group])[membership]
 
 
 def _discounted_sums(terms: Tensor, discount: float | Tensor) -> Tensor:

@@ -37,6 +37,9 @@ class Formula:
             )
         self._settings = {name: settings[name] for name in required}
 
+    def takes(self, name: str) -> bool:
+        return name in self._inputs
+
     def __call__(self, sizes: Mapping[str, int], **inputs: Tensor) -> Tensor:
         """The result has one number for each of the things that one of `sizes` counts."""
         try:

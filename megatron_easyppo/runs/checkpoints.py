@@ -96,7 +96,8 @@ class Checkpoints:
         `inputs` are the manifest's entries on the data, code and weights that this job started with.
         """
         self._run, self._config, self._models, self._world = run, config, models, world
-        self._origin = {"base_model": models["actor"].fingerprint, **inputs, "config": flatten(config)}
+        base_model = models["actor"].fingerprint if world.is_leader else None  # which alone writes the manifest
+        self._origin = {"base_model": base_model, **inputs, "config": flatten(config)}
         self._bases = _bases(config, models, inputs)
         # In memory, like the model's description: the folder may be gone by the time of a save. A model that has a
         # base leaves these to it, unless a whole critic began as its copy.
@@ -172,7 +173,7 @@ class Checkpoints:
 
     def _hash_tensor_files(self, draft: Path) -> dict[Path, str]:
         """Each rank hashes the files that it has written, which its node is likely still to have in memory."""
-        own = {path: file_checksum(path) for path in draft.glob(f"*/__{self._world.rank}_*.distcp")}
+        own = {path: file_checksum(path) for path in draft.glob(f"*/__{self._world.rank}_*")}
         by_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(by_rank, own)
         return {path: checksum for checksums in by_rank for path, checksum in checksums.items()}

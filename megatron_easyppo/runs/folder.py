@@ -26,14 +26,19 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.last_save = path / "last_save.json"
         self.lease = path / ".lease"
+        self.draft = path / ".mtp_head"  # for the servers of a running job
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
     def rank_log(self, rank: int) -> Path:
         return self.logs / f"rank_{rank}.log"
 
-    def server_log(self, index: int) -> Path:
-        return self.logs / f"vllm_{index}.log"
+    def server_log(self, index: int, part: int = 0) -> Path:
+        """A server that spans nodes has a part on each."""
+        return self.logs / (f"vllm_{index}_part_{part}.log" if part else f"vllm_{index}.log")
+
+    def episodes_log(self, node: int) -> Path:
+        return self.logs / f"episodes_{node}.log" if node else self.rank_log(0)
 
     def problem_results(self, name: str) -> Path:
         return self.path / "eval" / f"{name}.jsonl"
@@ -128,8 +133,12 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 def write_lines(path: Path, lines: Iterable[dict[str, Any]]) -> None:
     path.parent.mkdir(exist_ok=True)
     with (draft := path.with_suffix(".partial")).open("w") as file:
-        file.writelines(json.dumps(line, default=lambda array: array.tolist()) + "\n" for line in lines)
+        file.writelines(map(json_line, lines))
     draft.replace(path)
+
+
+def json_line(line: dict[str, Any]) -> str:
+    return json.dumps(line, default=lambda array: array.tolist()) + "\n"
 
 
 def abridged(text: str, shown: int = _SHOWN_CHARACTERS) -> str:

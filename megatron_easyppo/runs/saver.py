@@ -1,6 +1,7 @@
 """When a job saves: on its schedule, and whenever it has to end."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -35,13 +36,18 @@ class Saver:
         self._parts = parts
         self._last_calm_step = last_calm_step
         self._has_deadline = has_deadline
+        self._saved_at = time.monotonic()
 
     def save_if_due(self, progress: Progress) -> None:
         self._checkpoints.poll()  # so that a failed save ends the job now
         # A job with a time limit has to know how long a save takes.
         to_measure = self._world.from_leader(lambda: self._has_deadline and not self._checkpoints.longest_save_seconds)
         waits = to_measure or progress.step == self._config.steps
-        if waits or is_due(self._config.save_every, progress.step):
+        if (
+            waits
+            or is_due(self._config.save_every, progress.step)
+            or self._world.from_leader(self._is_due_by_the_clock)
+        ):
             self._save(progress, waits)
 
     @contextmanager
@@ -68,6 +74,10 @@ class Saver:
             log.info(self._how_to_go_on(progress.step))
             raise
 
+    def _is_due_by_the_clock(self) -> bool:
+        minutes = self._config.save_every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
     def _counters(self) -> list[dict[str, int]]:
         return [part.counters for part in self._parts.values()]
 
@@ -80,5 +90,6 @@ class Saver:
         with showing("saving"):
             if progress.step > self._checkpoints.latest.step:
                 self._checkpoints.save(progress, self._parts, self._last_calm_step())
+                self._saved_at = time.monotonic()
             if wait:
                 self._checkpoints.finish()

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.requests import Completion, Request
-from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.weights.folder import ModelFolder
 
 Weights = Iterable[tuple[str, Tensor]]  # whole tensors under their HF names
@@ -18,10 +17,6 @@ NO_WEIGHTS = "refusing to sample: the engine does not hold a complete set of the
 
 class Stream(Protocol):
     """One episode's requests. Only an agent's may overlap."""
-
-    @property
-    def server(self) -> Server | None:
-        """Where another process may send them itself. None if only this process can answer them."""
 
     async def generate(self, request: Request) -> Completion: ...
 

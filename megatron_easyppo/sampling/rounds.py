@@ -90,7 +90,6 @@ class _Stream:
     rounds: Rounds
     place: _Place
     is_agent: bool
-    server: None = None
 
     async def generate(self, request: Request) -> Completion:
         return await self.rounds.ask(self, request)

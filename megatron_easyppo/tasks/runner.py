@@ -36,16 +36,16 @@ class TaskRunner:
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
-        self._tasks = Tasks(config)
+        self.tasks = Tasks(config)
         # Here, where a slow MCP server blocks no event loop.
         self.tool_names = [
-            name for task in self._tasks.by_name.values() if isinstance(task, Tools) for name in task.list_tools()
+            name for task in self.tasks.by_name.values() if isinstance(task, Tools) for name in task.list_tools()
         ]
-        self._under_way = asyncio.Semaphore(config.concurrency)
+        self._under_way = asyncio.Semaphore(config.calls_at_once)
         # Queries to a server wait here and not in a process, where waiting would count against the time limit.
         self._batchers = {
             task: Batcher(task.observe_queries, _MAX_QUERIES_PER_REQUEST)
-            for task in self._tasks.by_name.values()
+            for task in self.tasks.by_name.values()
             if isinstance(task, BuiltInTask) and config.retriever_url
         }
         self._starter = ProcessStarter(config)
@@ -58,8 +58,8 @@ class TaskRunner:
             raise
 
     async def observe(self, problem: Problem, turns: list[Turn]) -> Observation | Failure | None:
-        name = self._tasks.name_for(problem.data_source)
-        task = self._tasks.by_name[name]
+        name = self.tasks.name_for(problem.data_source)
+        task = self.tasks.by_name[name]
         if isinstance(task, Tools):
             return await self._answer_tool_calls(name, task, problem, turns[-1])
         if isinstance(task, BuiltInTask) and (query := task.server_query(turns[-1])):
@@ -68,11 +68,11 @@ class TaskRunner:
 
     async def run_agent(self, problem: Problem, address: Address) -> Score | Failure | None:
         """What the task's `run` returns. It has no time limit here, and is ended by cancelling it."""
-        return await self._agents[self._tasks.name_for(problem.data_source)].play(problem, address)
+        return await self._agents[self.tasks.name_for(problem.data_source)].play(problem, address)
 
     async def score(self, problem: Problem, episodes: list[list[Turn]]) -> list[Score | Failure]:
         """One result for each episode. A task's `score_group` is shown them together."""
-        method = self._reward_of(self._tasks.name_for(problem.data_source))
+        method = self._reward_of(self.tasks.name_for(problem.data_source))
         call = partial(self._call_in_process, method, problem)
         if method.method == "score":
             return await event_loop.gather(*(self._with_retries(partial(call, turns)) for turns in episodes))
@@ -89,10 +89,10 @@ class TaskRunner:
         await self._starter.close()
 
     async def _start(self) -> dict[str, str | None]:
-        size = min(worker_count(self._config), self._config.concurrency)
+        size = min(worker_count(self._config), self._config.calls_at_once)
         # Apart from the limit on calls, or open episodes could leave none for the tools that they wait for.
-        open_episodes = asyncio.Semaphore(self._config.concurrency)
-        for name, task in self._tasks.by_name.items():
+        open_episodes = asyncio.Semaphore(self._config.calls_at_once)
+        for name, task in self.tasks.by_name.items():
             if is_agent(task):
                 source = ProcessSource(MethodName("run", name), self._starter)
                 self._agents[name] = AgentPool(source, size, open_episodes)
@@ -100,24 +100,24 @@ class TaskRunner:
                 if method not in self._pools:
                     self._pools[method] = ProcessPool(ProcessSource(method, self._starter), self._config, size)
         by_pool = await event_loop.gather(*(pool.wait_until_started() for pool in self._all_pools()))
-        return dict.fromkeys(self._tasks.by_name) | {name: said for own in by_pool for name, said in own.items()}
+        return dict.fromkeys(self.tasks.by_name) | {name: said for own in by_pool for name, said in own.items()}
 
     def _all_pools(self) -> list[ProcessPool | AgentPool]:
         return [*self._pools.values(), *self._agents.values()]
 
     def _methods_of(self, name: str) -> Iterator[MethodName]:
-        task = self._tasks.by_name[name]
+        task = self.tasks.by_name[name]
         if isinstance(task, Tools):
             yield from (MethodName(method, name) for method in task.methods)
         elif takes_turns(task):
             yield MethodName("observe", name)
-        if self._tasks.has_a_scorer(name) and not self._config.local_reward_model:  # which the ranks run
+        if self.tasks.has_a_scorer(name) and not self._config.local_reward_model:  # which the ranks run
             yield self._reward_of(name)
 
     def _reward_of(self, task: str) -> MethodName:
         if self._config.replaces_the_tasks_rewards:
             return MethodName("score", None)
-        return MethodName("score_group" if self._tasks.scores_groups(task) else "score", task)
+        return MethodName("score_group" if self.tasks.scores_groups(task) else "score", task)
 
     async def _with_retries(self, call: Callable[[], Awaitable[Any]]) -> Any:
         return await with_retries(call, self._config.retries)
@@ -150,7 +150,7 @@ class TaskRunner:
             return Failure.of(error)
 
     async def _call_in_process(self, method: MethodName, problem: Problem, argument: Any) -> Any:
-        task = self._tasks.of(problem.data_source)
+        task = self.tasks.of(problem.data_source)
         seconds = self._config.timeout_seconds + (task.program_seconds(problem) if isinstance(task, BuiltInTask) else 0)
         async with self._under_way:
             return await self._pools[method].call((problem, argument), seconds)

@@ -3,7 +3,7 @@
 import heapq
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 
 def distribute(
@@ -14,11 +14,13 @@ def distribute(
     costs: Sequence[float] | None = None,
     owners: Sequence[int] | None = None,
     seed: int | None = None,
+    largest: Callable[[int], int] = lambda own: own,
 ) -> list[list[list[int]]]:
     """For each rank, its micro-batches, as indices into `lengths`. The ranks' sums of `costs` are nearly equal.
 
     A sequence longer than the budget goes alone. Every rank has the same number of micro-batches, some perhaps empty.
     With `owners`, each sequence goes to that rank, whatever it costs. With a `seed`, ties are broken at random.
+    `largest` gives the largest of the numbers that it is called with here and by ranks that have other sequences.
     """
     if owners is None:
         order = list(range(len(lengths)))
@@ -30,11 +32,12 @@ def distribute(
         shares = [[] for _ in range(ranks)]
         for index, owner in enumerate(owners):
             shares[owner].append(index)
-    count = max(1, *(math.ceil(sum(min(lengths[i], budget) for i in share) / budget) for share in shares))
+    count = largest(max(1, *(math.ceil(sum(min(lengths[i], budget) for i in share) / budget) for share in shares)))
     while True:
         count += -count % count_multiple
         packs = [_balance(share, lengths, count) for share in shares]
-        if all(len(pack) <= 1 or sum(lengths[i] for i in pack) <= budget for rank in packs for pack in rank):
+        overfull = sum(len(pack) > 1 and sum(lengths[i] for i in pack) > budget for rank in packs for pack in rank)
+        if not largest(overfull):
             return packs
         count += 1 + count // 64
 

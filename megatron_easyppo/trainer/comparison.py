@@ -75,7 +75,8 @@ def _from_megatron(folder: ModelFolder, tokens: Tensor) -> Tensor:
     def fill(module: Module) -> None:
         for shard in map(shards.__getitem__, module.parameters()):
             whole = folder.weights.read(shard.key)
-            shard.fill(shard.parameter, whole.to(rows[shard.key].dtype_in(exported_as)) if exported_as else whole)
+            whole = whole.to(rows[shard.key].dtype_in(exported_as)) if exported_as else whole
+            shard.fill(shard.parameter, whole.__getitem__)
 
     def head(hidden_states: Tensor, **_: Any) -> Tensor:
         layer = model.embedding.word_embeddings if tied else model.output_layer

@@ -33,7 +33,7 @@ class LowerOutputs:
         self._hidden_size = trunk.folder.architecture.hf.hidden_size
         self._dtype = getattr(torch, trunk.config.dtype)
         self._last_half = 2 * layers  # Megatron counts the halves of our layers, from 1
-        self._owners: dict[bytes, int] = {}  # the data-parallel rank, by segment digest
+        self._owners: dict[bytes, int] = {}  # the replica within this team, by segment digest
         self._columns: dict[bytes, Tensor] = {}  # [tokens, own columns]
         self._device_bytes = 0
 

@@ -12,6 +12,7 @@ import numpy as np
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.losses.vocab_parallel import tokens_in_a_chunk
+from megatron_easyppo.team import teams_of
 from megatron_easyppo.trainer.reward_model import offloads_reward_model
 from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.classifier import ClassifierFolder
@@ -322,6 +323,8 @@ class TrainerMemory:
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)
         host += np.max([part.offloaded_activations for part in parts.values()], axis=0)
         host += ADAM_BYTES * max(m.trained_parameters for m in models.values()) / ranks  # a save, one model at a time
-        host += offloaded_reward_model + lower_outputs - kept_on_device + replay_buffer_bytes(config, longest)
+        host += offloaded_reward_model + lower_outputs - kept_on_device
+        if config.replay_buffer.steps:
+            host += replay_buffer_bytes(config, longest) / len(teams_of(config, ranks))
         syncing = resting + (parts["actor"].weights + parts["actor"].frozen) * bool(settings.offload) + sending
         return cls(updates, resting, syncing, scoring, host, {name: part.micro_batches for name, part in parts.items()})

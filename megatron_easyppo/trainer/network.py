@@ -1,6 +1,7 @@
 """A role's passes over a batch, across all ranks."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,13 +52,13 @@ class Network(Role):
             groups.pp.size() if groups.virtual_stages > 1 else 0,
             # Only our own attention can put a shared token before several sequences.
             has_plain_attention(self.megatron_config) and groups.cp.size() == 1 and not architecture.has_delta_net,
-            architecture.flops_per_attended_pair / architecture.flops_per_token,
+            architecture.pair_cost,
         )
         self._calibrated: set[tuple[bool, bool]] = set()  # kinds of pass: with gradients, and of the lower layers
 
     @torch.no_grad()
     def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
-        """[actions, head width] Decoded, in batch order, on every rank's host; 0 outside the selected episodes."""
+        """[actions, head width] Decoded, on the host of each rank that holds them; 0 outside the selected episodes."""
         if not episodes.any():  # so that offloaded weights stay where they are
             return torch.zeros(len(batch.rewards), self.head.width)
         results = torch.zeros(len(batch.rewards), self.head.width, device=self.device)
@@ -73,7 +74,10 @@ class Network(Role):
             self._calibrate(batch, episodes, record)
             results.zero_()
             self._run(batch, episodes, record)
-        dist.all_reduce(results, group=self.groups.intra_dist_opt)  # one rank has written each row
+        if batch.team:
+            results = results.cpu()
+        # One rank has written each row.
+        dist.all_reduce(results, group=batch.team.members if batch.team else self.groups.intra_dist_opt)
         return results.cpu()
 
     def forward_backward(self, batch: Batch, episodes: Tensor, objective: Objective) -> Terms:
@@ -90,10 +94,29 @@ class Network(Role):
         self._calibrate(batch, episodes, loss)
         own.clear()
         self._run(batch, episodes, loss)
-        everyone: list[Any] = [None] * self.groups.intra_dist_opt.size()
-        on_host = {name: total.cpu() for name, total in add_up(own).items()}
-        dist.all_gather_object(everyone, on_host, group=self.groups.intra_dist_opt)
-        return add_up(everyone)
+        return self._add_up_over_ranks(add_up(own))
+
+    def _add_up_over_ranks(self, own: Terms) -> Terms:
+        """Only a rank that has computed a loss knows which terms there are, so one of them tells the others."""
+        everyone = self.groups.intra_dist_opt
+        teller = torch.tensor(dist.get_rank() if own else -1, device=self.device)
+        dist.all_reduce(teller, dist.ReduceOp.MAX, group=everyone)
+        shapes = [{name: total.shape for name, total in own.items()}]
+        dist.broadcast_object_list(shapes, int(teller), group=everyone)
+        sizes = [shape.numel() for shape in shapes[0].values()]
+        flat = torch.zeros(sum(sizes), dtype=torch.float64, device=self.device)
+        if own:
+            torch.cat([own[name].flatten() for name in shapes[0]], out=flat)
+        dist.all_reduce(flat, group=everyone)
+        totals = zip(shapes[0].items(), flat.cpu().split(sizes), strict=True)
+        return {name: total.view(shape) for (name, shape), total in totals}
+
+    def _split_of(self, batch: Batch) -> Split:
+        """A team divides its episodes among its own replicas of this role."""
+        if not batch.team:
+            return self._split
+        replicas = sorted({rank % self.groups.tp_dp_cp.size() // self.groups.tp_cp.size() for rank in batch.team.ranks})
+        return replace(self._split, data_rank=replicas.index(self.groups.dp.rank()), data_ranks=len(replicas))
 
     @torch.no_grad()
     def _run_lower_layers(self, batch: Batch, episodes: Tensor) -> None:
@@ -105,7 +128,8 @@ class Network(Role):
         """Delayed FP8 starts with every scale at 1, which would blur the weights and flush gradients to zero."""
         if self.config.fp8 == "delayed" and (kind := (torch.is_grad_enabled(), not finish)) not in self._calibrated:
             self._calibrated.add(kind)
-            one_for_each_rank = episodes & (episodes.cumsum(0) <= self.groups.dp.size())
+            held = batch.held_episodes[episodes[batch.held_episodes]]
+            one_for_each_rank = torch.zeros_like(episodes).index_fill(0, held[: self._split_of(batch).data_ranks], True)
             for _ in range(fp8.CALIBRATION_PASSES):
                 self._run(batch, one_for_each_rank, finish)
                 fp8.update_forward_scales()
@@ -121,7 +145,7 @@ class Network(Role):
         owners = lower.owners(batch, episodes) if lower and finish else None
         # This pass binds segments to ranks. Mini-batches take episodes in turn, so the ranks must not do so too.
         seed = lower.segment_count if lower and not finish else None
-        micro_batches = MicroBatches(batch, episodes, self._split, self.device, owners, seed)
+        micro_batches = MicroBatches(batch, episodes, self._split_of(batch), self.device, owners, seed)
 
         def forward_step(remaining: Iterator[MicroBatch], chunk: torch.nn.Module) -> tuple[Tensor, Callable]:
             micro = next(remaining)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -211,20 +212,24 @@ class Optimizer:
         stored = MegatronWeights(folder)
         with self.network.offload.on_device():
             for shard in self.network.trained_shards:
-                shard.fill(shard.parameter.detach(), stored.read(shard.key))
+                weights = shard.fill(
+                    torch.empty_like(shard.parameter, dtype=torch.float32), partial(stored.read, shard.key)
+                )
+                shard.parameter.detach().copy_(weights)
                 if share := self.shares.get(shard.parameter):
                     with share.offload.on_device():
-                        self._load(shard, share, stored)
+                        self._load(shard, share, weights, stored)
 
-    def _load(self, shard: Shard, share: _Share, stored: MegatronWeights) -> None:
+    def _load(self, shard: Shard, share: _Share, weights: Tensor, stored: MegatronWeights) -> None:
+        """Of Adam's moments, a rank reads only the rows that hold its own span."""
         for key, moment in self._stored_tensors(shard):
-            local = shard.fill(torch.empty_like(shard.parameter, dtype=torch.float32), stored.read(key))
             if moment:
+                local = shard.fill(torch.empty_like(weights), partial(stored.read, key), share.span)
                 share.state[moment] = local.view(-1)[share.span].clone()
                 # torch counts steps in a tensor for each parameter, which must not be shared.
                 share.state["step"] = share.main.new_tensor(self.adam_steps)
             else:
-                share.main.detach().copy_(local.view(-1)[share.span])
+                share.main.detach().copy_(weights.view(-1)[share.span])
 
     def _stored_tensors(self, shard: Shard) -> Iterator[tuple[str, str | None]]:
         """The checkpoint's keys for one parameter: its weights, then its moments once there are any."""

@@ -20,7 +20,7 @@ class Split:
     """How a batch is divided, and this rank's place in that."""
 
     budget: int  # tokens in a micro-batch, before any are shared and before context parallelism divides them
-    data_rank: int = 0
+    data_rank: int = 0  # among the replicas that hold the same episodes
     data_ranks: int = 1
     context_rank: int = 0
     context_ranks: int = 1
@@ -60,7 +60,7 @@ class MicroBatches:
 
         With a `seed`, segments of one length go to the ranks in a random order, and not in turn.
         """
-        self._split, self._device = split, device
+        self._split, self._device, self._team = split, device, batch.team
         self._tokens, self._masks = batch.segment_tokens, batch.segment_masks
         self._parts = 2 * split.context_ranks if split.context_ranks > 1 else 1
         by_rank = self._plan(batch.segments(episodes), owners, seed)
@@ -107,7 +107,9 @@ class MicroBatches:
         ]
         sizes = [sum(lengths[i] for i in own) for own in bundles]
         bundle_owners = [owners[selected[own[0]]] for own in bundles] if owners else None
-        by_rank = distribute(sizes, split.data_ranks, budget, split.interleaved_ranks or 1, costs, bundle_owners, seed)
+        # Expert parallelism spans teams, and needs as many micro-batches from each.
+        largest, multiple = self._team.largest if self._team else int, split.interleaved_ranks or 1
+        by_rank = distribute(sizes, split.data_ranks, budget, multiple, costs, bundle_owners, seed, largest)
         return [[[selected[i] for own in pack for i in bundles[own]] for pack in packs] for packs in by_rank]
 
     def _build(self, segments: list[int], shared: list[int], size: int) -> MicroBatch:

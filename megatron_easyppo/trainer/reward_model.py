@@ -6,7 +6,7 @@ will do, and the trainer's layout has no part in a score. This module does not i
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 
@@ -57,15 +57,20 @@ class RewardModel:
             tensor.data = tensor.data.to(device, copy=True)  # even on a CPU, as the mapped file may change
             self._offloads.append(_offload_of(tensor, is_offloaded))
 
-    def score(self, conversations: list[Messages]) -> list[Score]:
-        """Every rank passes the same conversations, and gets all of their scores or the same error."""
+    def score(self, lengths: list[int], read: Callable[[list[int]], list[Messages]]) -> list[Score]:
+        """Every rank passes the rough lengths of all conversations, and gets all of their scores or the same error.
+
+        Each rank reads only its own share of them, by their indices.
+        """
         ranks = dist.get_world_size()
-        by_length = sorted(range(len(conversations)), key=lambda index: len(str(conversations[index])))
-        shares = [{index: conversations[index] for index in by_length[rank::ranks]} for rank in range(ranks)]
+        by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
+        shares = [by_length[rank::ranks] for rank in range(ranks)]
         scores: dict[int, Score] = {}
-        for share in on_ranks(self._world)(self._score_share, shares):
+        for share in on_ranks(self._world)(
+            lambda own: self._score_share(dict(zip(own, read(own), strict=True))), shares
+        ):
             scores |= share
-        return [scores[index] for index in range(len(conversations))]
+        return [scores[index] for index in range(len(lengths))]
 
     def _score_share(self, conversations: dict[int, Messages]) -> dict[int, Score]:
         scores: dict[int, Score] = {}

@@ -41,19 +41,20 @@ class Role:
         shards = []
         for module in self.modules:
             shards += (own := shards_of(module)) + attach_adapters(module, own, self.adapters)
-        self.shards = Shards(shards, groups.intra_dist_opt)
+        self.shards = Shards(shards, groups)
         factors = {key: adapter for adapter in self.adapters.values() for key in adapter.keys}
         if unmatched := self.shards.keys ^ {*rows, *factors}:
             raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
 
         for shard in shards:
             if adapter := factors.get(shard.key):
-                shard.fill(shard.parameter.detach(), adapter.initial_value(shard.key, seed))
-            elif trainable and trainable.trains(rows[shard.key]):
-                whole = fresh[shard.key] if shard.key in fresh else folder.weights.read(shard.key)
-                shard.fill(shard.parameter.detach(), whole)
-            else:
+                shard.fill(shard.parameter.detach(), adapter.initial_value(shard.key, seed).__getitem__)
+            elif not (trainable and trainable.trains(rows[shard.key])):
                 trunk.freeze(shard)
+            elif shard.key in fresh:
+                shard.fill(shard.parameter.detach(), fresh[shard.key].__getitem__)
+            else:
+                trunk.copy_into(shard)
         self.trained_shards = [shard for shard in shards if shard.parameter.requires_grad]
         self.chunks = self._with_gradients() if trainable else [module.eval() for module in self.modules]
         self.offload = HostOffload(lambda: (shard.parameter for shard in self.trained_shards), self.config.offload)

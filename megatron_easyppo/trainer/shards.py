@@ -1,7 +1,7 @@
 """Between whole tensors and the pieces that ranks hold, as Megatron's own sharded state dict describes them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from torch import Tensor
 
-from megatron_easyppo.weights.families.table import Shape
+from megatron_easyppo.trainer.groups import Groups
+from megatron_easyppo.weights.families.experts import is_expert
+from megatron_easyppo.weights.families.table import Place, Shape
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,20 @@ class Shard:
             pieces = [replace(self.description, data=local, dtype=local.dtype)]
         return [_of_one_expert(p) if p.prepend_axis_num else p for p in _end_to_end(self.description.key, pieces)]
 
-    def fill(self, local: Tensor, whole: Tensor) -> Tensor:
-        """Layouts pad the vocabulary differently; rows that `whole` lacks are zeroed."""
+    def fill(self, local: Tensor, read: Callable[[Place], Tensor], span: slice = slice(None)) -> Tensor:
+        """`read` gives a block of the whole tensor. Only the rows that hold `span` of the flattened `local` are filled.
+
+        Layouts pad the vocabulary differently, so rows that the whole tensor lacks are zeroed.
+        """
+        wanted, width = range(local.numel())[span], local[0].numel()
         for piece in self.pieces(local):
-            rows = whole[_place(piece)]
-            piece.data[: len(rows)] = rows
-            piece.data[len(rows) :] = 0
+            first = (piece.data.storage_offset() - local.storage_offset()) // width  # its first row in `local`
+            start, stop = max(0, wanted.start // width - first), min(len(piece.data), -(-wanted.stop // width) - first)
+            if start < stop:
+                rows, *columns = _place(piece)
+                block = read((slice(rows.start + start, rows.start + stop), *columns))
+                piece.data[start : start + len(block)] = block
+                piece.data[start + len(block) : stop] = 0
         return local
 
 
@@ -52,14 +62,16 @@ def shards_of(chunk: HybridModel) -> list[Shard]:
 
 
 class Shards:
-    """All the parameters of one model on this rank. All the ranks, `everyone`, build it together."""
+    """All the parameters of one model on this rank. All the ranks build it together."""
 
-    def __init__(self, shards: list[Shard], everyone: dist.ProcessGroup) -> None:
-        self._shards, self._everyone = shards, everyone
+    def __init__(self, shards: list[Shard], groups: Groups) -> None:
+        self._shards = shards
+        # The ranks that hold one copy between them: of everything but the experts, and of the experts.
+        self._replicas = {False: groups.mp, True: groups.tp_ep_pp}
         self._by_key: dict[str, list[Shard]] = defaultdict(list)
         for shard in shards:
             self._by_key[shard.key].append(shard)
-        self._directory = self._survey()
+        self._directory = self._survey(of_experts=False) | self._survey(of_experts=True)
 
     @property
     def keys(self) -> set[str]:
@@ -70,37 +82,39 @@ class Shards:
         return iter(self._shards)
 
     def gather(self, key: str) -> Tensor:
-        """A whole parameter, on every rank. It may be the parameter itself."""
+        """A whole parameter, on every rank, from the ranks of its own replica. It may be the parameter itself."""
         shape, dtype, places = self._directory[key]
         rank, device = dist.get_rank(), self._shards[0].parameter.device
-        local, pieces = iter(self._main_pieces(key)), []
-        for holder, place in places:
+        replica, pieces = self._replicas[is_expert(key)], []
+        local = {_place(piece): piece.data for piece in self._pieces(key)}
+        for place, holder in places.items():
             size = [axis.stop - axis.start for axis in place]
-            mine = next(local).data.contiguous() if holder == rank else None
+            mine = local[place].contiguous() if holder == rank else None
             pieces.append(torch.empty(size, dtype=dtype, device=device) if mine is None else mine)
-            if self._everyone.size() > 1:
-                dist.broadcast(pieces[-1], holder, self._everyone)
+            if replica.size() > 1:
+                dist.broadcast(pieces[-1], holder, replica)
         if len(pieces) == 1:
             return pieces[0]
         whole = pieces[0].new_empty(shape)
-        for piece, (_, place) in zip(pieces, places, strict=True):
+        for piece, place in zip(pieces, places, strict=True):
             whole[place] = piece
         return whole
 
-    def _main_pieces(self, key: str) -> list[ShardedTensor]:
-        """Of the ranks that hold the same piece, exactly one lists it."""
-        pieces = (piece for shard in self._by_key.get(key, ()) for piece in shard.pieces(shard.parameter.detach()))
-        return [piece for piece in pieces if is_main_replica(piece.replica_id)]
+    def _pieces(self, key: str) -> list[ShardedTensor]:
+        return [piece for shard in self._by_key.get(key, ()) for piece in shard.pieces(shard.parameter.detach())]
 
-    def _survey(self) -> dict[str, tuple[Shape, torch.dtype, list[tuple[int, Any]]]]:
-        """For each whole tensor, its shape, its dtype, and the holder and place of each piece."""
-        own = [(p.key, p.global_shape, p.dtype, _place(p)) for key in self._by_key for p in self._main_pieces(key)]
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, own)
-        directory: dict[str, tuple[Shape, torch.dtype, list[tuple[int, Any]]]] = {}
-        for holder, pieces in enumerate(everyone):
+    def _survey(self, of_experts: bool) -> dict[str, tuple[Shape, torch.dtype, dict[Place, int]]]:
+        """For each whole tensor, its shape, its dtype, and by each piece's place the first rank that has it."""
+        keys = [key for key in self._by_key if is_expert(key) == of_experts]
+        own = [(p.key, p.global_shape, p.dtype, _place(p)) for key in keys for p in self._pieces(key)]
+        replica = self._replicas[of_experts]
+        by_rank: list[Any] = [own] * replica.size()
+        if replica.size() > 1:
+            dist.all_gather_object(by_rank, own, group=replica)
+        directory: dict[str, tuple[Shape, torch.dtype, dict[Place, int]]] = {}
+        for holder, pieces in zip(dist.get_process_group_ranks(replica), by_rank, strict=True):
             for key, shape, dtype, place in pieces:
-                directory.setdefault(key, (shape, dtype, []))[2].append((holder, place))
+                directory.setdefault(key, (shape, dtype, {}))[2].setdefault(place, holder)
         return directory
 
 
@@ -134,5 +148,5 @@ def _of_one_expert(piece: ShardedTensor) -> ShardedTensor:
     )
 
 
-def _place(piece: ShardedTensor) -> tuple[slice, ...]:
+def _place(piece: ShardedTensor) -> Place:
     return tuple(slice(start, start + size) for start, size in zip(piece.global_offset, piece.local_shape, strict=True))

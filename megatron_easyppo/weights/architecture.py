@@ -103,6 +103,11 @@ class Architecture:
         """For a token and one at or before it."""
         return 4 * layer_types(self.hf).count("full_attention") * self.hf.num_attention_heads * head_size(self.hf)
 
+    @property
+    def pair_cost(self) -> float:
+        """Of attending from one token to another, in tokens."""
+        return self.flops_per_attended_pair / self.flops_per_token
+
     def longest_sequence(self, config: Config) -> int:
         whole = config.data.max_prompt_tokens + config.rollout.max_response_tokens
         return min(whole, config.task.max_context_tokens or whole, self.hf.max_position_embeddings)

@@ -1,4 +1,4 @@
-"""Weights on disk in Hugging Face's format, read one whole Megatron tensor at a time."""
+"""Weights on disk in Hugging Face's format, read one Megatron tensor, or one block of it, at a time."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.weights.families.experts import unstacked
-from megatron_easyppo.weights.families.table import EMBEDDING, Family, Row, Shape
+from megatron_easyppo.weights.families.table import EMBEDDING, Family, Place, Row, Shape
 from megatron_easyppo.weights.json_files import read_json
 
 
@@ -24,7 +24,7 @@ class HuggingFaceWeights:
         self._family, self._untrained, self.stacked_experts = family, family.untrained, False
         self.prefix = family.prefix  # of the decoder's tensors in these files
         self._rows = {row.key: row for row in rows}
-        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._readers: dict[str, Callable[..., Tensor]] = {}
         self._outlines: dict[str, Tensor] = {}  # shapes and dtypes, with no memory
         for path in weight_files(folder):
             try:
@@ -43,7 +43,9 @@ class HuggingFaceWeights:
             self._add("score.bias", bias.to("meta"), bias.__getitem__)
         self._check(folder, {name: shape for row in rows for name, shape in row.parts.items()})
 
-    def read(self, key: str) -> Tensor:
+    def read(self, key: str, place: Place = ()) -> Tensor:
+        if place:
+            return self._rows[key].join_block(lambda name, block: self._readers[name](block), place)
         return self._rows[key].join(lambda name: self._readers[name]())
 
     def outline(self, key: str) -> Tensor:
@@ -68,7 +70,7 @@ class HuggingFaceWeights:
         parts = {name: ...} if name.startswith(self._untrained) else unstacked(name, outline.shape)
         self.stacked_experts |= name not in parts
         self._outlines |= {part: outline[index] for part, index in parts.items()}
-        self._readers |= {part: partial(read, index) for part, index in parts.items()}
+        self._readers |= {part: partial(_read_block, read, index) for part, index in parts.items()}
 
     def _check(self, folder: Path, expected: dict[str, Shape]) -> None:
         # Old checkpoints store the rotary frequencies, and some tied ones store the shared matrix twice.
@@ -110,6 +112,17 @@ def _outline(file: Any, name: str) -> Tensor:
     shape = file.get_slice(name).get_shape()
     sample = file.get_slice(name)[:0] if shape else file.get_tensor(name)
     return torch.empty(shape, dtype=sample.dtype, device="meta")
+
+
+def _read_block(read: Callable[[Any], Tensor], index: Any, place: Place = ()) -> Tensor:
+    """`index` says where a part is in a stored tensor: it is all of it, or one expert's rows in a stack."""
+    if not place:
+        return read(index)
+    if index is ...:
+        return read(place)
+    (expert, rows), (wanted, *columns) = index, place
+    first = rows.start or 0
+    return read((expert, slice(first + wanted.start, first + wanted.stop), *columns))
 
 
 def _read_safetensor(path: Path, name: str, index: Any) -> Tensor:

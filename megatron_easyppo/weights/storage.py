@@ -1,6 +1,9 @@
-"""Weights on disk in Megatron's format, read one whole tensor at a time."""
+"""Weights on disk in Megatron's format, read one tensor, or one block of it, at a time."""
 
-import io
+import math
+import mmap
+import struct
+import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +14,18 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.weights.families.table import Place
 from megatron_easyppo.weights.tensor_index import StoredPiece, StoredTensor, read_index
 
 _UNTRAINED_FILE_BYTES = 2**28
+_ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields between it and its entry's bytes
 
 
 class StoredWeights(Protocol):
     stacked_experts: bool  # how the HF model stored them, and so how an export does
 
-    def read(self, key: str) -> Tensor: ...
+    def read(self, key: str, place: Place = ()) -> Tensor:
+        """What indexing the whole tensor with `place` would give."""
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         """What the HF model has beside its language model, under HF names."""
@@ -33,17 +39,20 @@ class MegatronWeights:
         if not (folder / ".metadata").is_file():
             raise UserError(f"the checkpoint is damaged: {folder / '.metadata'} is missing")
 
-    def read(self, key: str) -> Tensor:
+    def read(self, key: str, place: Place = ()) -> Tensor:
         try:
             stored = self._index[key]
-            whole = torch.empty(stored.shape, dtype=stored.dtype)
+            wanted = [range(size)[place[n] if n < len(place) else slice(None)] for n, size in enumerate(stored.shape)]
+            block = torch.empty([len(axis) for axis in wanted], dtype=stored.dtype)
             for piece in stored.pieces:
-                part = self._read_piece(piece)
-                place = tuple(slice(start, start + size) for start, size in zip(piece.offsets, part.shape, strict=True))
-                whole[place] = part
+                axes = zip(wanted, piece.offsets, piece.shape, strict=True)
+                common = [range(max(axis.start, start), min(axis.stop, start + size)) for axis, start, size in axes]
+                if all(common):
+                    source = self._mapped(piece, stored.dtype)[_from(piece.offsets, common)]
+                    block[_from([axis.start for axis in wanted], common)] = source
         except Exception as error:
             raise UserError(f"the checkpoint {self._folder} is damaged: cannot read {key} ({error!r})") from None
-        return whole
+        return block
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         for path in self._untrained_files:
@@ -56,10 +65,22 @@ class MegatronWeights:
     def _index(self) -> dict[str, StoredTensor]:
         return read_index(self._folder / ".metadata")
 
-    def _read_piece(self, piece: StoredPiece) -> Tensor:
+    def _mapped(self, piece: StoredPiece, dtype: torch.dtype) -> Tensor:
+        """Only what is used of it is read from disk. A piece is a zip archive from torch.save, with no compression."""
+        lead = piece.start % mmap.ALLOCATIONGRANULARITY
         with (self._folder / piece.file).open("rb") as file:
-            file.seek(piece.start)
-            return torch.load(io.BytesIO(file.read(piece.length)), map_location="cpu", weights_only=True).detach()
+            archive: Any = mmap.mmap(
+                file.fileno(), lead + piece.length, access=mmap.ACCESS_COPY, offset=piece.start - lead
+            )
+        (numbers,) = (entry for entry in zipfile.ZipFile(archive).infolist() if entry.filename.endswith("/data/0"))
+        if numbers.file_size != (count := math.prod(piece.shape)) * dtype.itemsize:
+            raise ValueError(f"a piece of the shape {piece.shape} has {numbers.file_size} bytes")
+        start = numbers.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(archive, numbers.header_offset))
+        return torch.frombuffer(archive, dtype=dtype, count=count, offset=start).view(piece.shape)
+
+
+def _from(origin: Sequence[int], block: list[range]) -> Place:
+    return tuple(slice(axis.start - start, axis.stop - start) for start, axis in zip(origin, block, strict=True))
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Iterator[dict[str, Tensor]]:

@@ -17,6 +17,7 @@ _RECORD_MODULES = ("torch.distributed.checkpoint.", "megatron.core.dist_checkpoi
 @dataclass(frozen=True)
 class StoredPiece:
     offsets: tuple[int, ...]  # of its first element in the whole tensor
+    shape: tuple[int, ...]
     file: str
     start: int  # in bytes, like the length
     length: int
@@ -33,15 +34,17 @@ def read_index(path: Path) -> dict[str, StoredTensor]:
     """By key. Entries that are not tensors are left out: they are pickles too, and we need none of them."""
     with path.open("rb") as file:
         index = _RecordUnpickler(file).load().state
-    tensors = {}
+    tensors, shapes = {}, {}
     for key, entry in index["state_dict_metadata"].items():
         if "chunks" in entry.state:
             dtype, *_ = entry.state["properties"].state
             tensors[key] = StoredTensor(entry.state["size"], dtype, [])
+            shapes[key] = {chunk.state["offsets"]: chunk.state["sizes"] for chunk in entry.state["chunks"]}
     for piece, place in index["storage_data"].items():
         if tensor := tensors.get(piece.state["fqn"]):
             file_name, start, length = (place.state[name] for name in ("relative_path", "offset", "length"))
-            tensor.pieces.append(StoredPiece(piece.state["offset"], file_name, start, length))
+            offsets = piece.state["offset"]
+            tensor.pieces.append(StoredPiece(offsets, shapes[piece.state["fqn"]][offsets], file_name, start, length))
     return tensors
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from support import reference, tiny
-from support.batches import make_response, to_batch, uneven_responses
+from support.batches import make_response, share_of, to_batch, uneven_responses
 from support.parity import ALGORITHM
 from support.ranks import build_models, config_from, layout, on_ranks, prepare_step, rank_count, train
 from support.runs import SCHEDULE, assert_same_run
@@ -18,6 +18,7 @@ from support.updates import watch_updates
 from megatron_easyppo.batch import Timeline
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.losses.advantages import Targets, compute_targets
+from megatron_easyppo.team import join_team
 
 ERRORS = torch.tensor([0.0, 0.1, 0.2, 0.4, 0.8, 1.6, 0.3, 0.3])
 BUFFER = {"replay_buffer.steps": 2}
@@ -67,7 +68,7 @@ def draws_around_a_save(_world, config, folder):
     timeline = Timeline(np.array([3, 4]), np.array([1, 0]), np.array([True, True]))
     buffer = filled(config, [1, 2], replace(to_batch(uneven_responses()), timelines={6: timeline}))
     buffer.snapshot()(folder)
-    (restored := filled(config, [])).restore(folder, buffer.counters, 2)
+    (restored := filled(config, [])).restore(folder, 2)
     return [own.draw(3).batch for own in (buffer, restored)]
 
 
@@ -88,7 +89,9 @@ def a_step_and_its_replay(world, folder, config):
     from megatron_easyppo.algorithm.replayed_updates import update_actor_again, update_critic_again
 
     actor, critic = build_models(world, folder, config)
-    updates, batch, buffer = {"actor": [], "critic": []}, to_batch(drifted_responses()), ReplayBuffer(config)
+    team = join_team(config, actor.network.groups.intra_dist_opt, world.device)
+    updates, batch = {"actor": [], "critic": []}, share_of(to_batch(drifted_responses()), team)
+    buffer = ReplayBuffer(config, team)
     for model in (actor, critic):
         watch_updates(model.optimizer, updates[model.optimizer.name].append)
     prepared = prepare_step(actor, critic, batch)
@@ -155,6 +158,14 @@ def test_a_resumed_run_repeats_an_unbroken_one_and_another_reward_empties_the_bu
     fork = {"run.dir": tmp_path / "fork", "run.fork": settings["run.dir"], "run.steps": 6, "task.truncated_reward": 0.0}
     last = train(settings | fork)[-1]
     assert last["replay_buffer/episodes"] == 8 and "replay_buffer/critic_loss" not in last
+
+
+def test_a_buffer_that_one_number_of_replicas_has_saved_serves_another(settings, tmp_path):
+    settings |= FOR_BOTH | SCHEDULE | {"run.steps": 4}
+    train(settings | {"run.dir": tmp_path / "unbroken"})
+    for steps, replicas in {2: 3, 3: 2, 4: 3}.items():
+        train(settings | {"run.steps": steps} | layout(data=replicas))
+    assert_same_run(settings["run.dir"], tmp_path / "unbroken", tolerance=1e-4)
 
 
 @pytest.mark.parametrize(

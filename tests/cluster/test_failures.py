@@ -5,26 +5,27 @@ import os
 import signal
 import socket
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 
 import psutil
 import pytest
-from support.ranks import RankFailed, cli, has_reached, layout, processes_of, running, started, train, wait_for
+from support.ranks import (
+    RankFailed,
+    cli,
+    has_reached,
+    layout,
+    processes_of,
+    running,
+    started,
+    train,
+    two_nodes,
+    wait_for,
+)
 from support.runs import SCHEDULE, assert_same_run
 from support.tiny import overrides
 
 HOST = socket.gethostname()
-
-
-@contextmanager
-def two_nodes(settings, environment, second=None):
-    with ExitStack() as stack:
-        launchers = []
-        for rank, own in enumerate([settings, settings | (second or {})]):
-            flags = ["--nodes=2", f"--node-rank={rank}", "--head=127.0.0.1"]
-            launchers.append(stack.enter_context(started("train", *overrides(own), *flags, env=environment)))
-        yield launchers
 
 
 def rank_1(run):

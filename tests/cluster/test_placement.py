@@ -1,17 +1,17 @@
 """Which nodes and GPUs the trainer and the servers take."""
 
 from collections import Counter
-from itertools import batched, islice
+from itertools import batched
 
 import pytest
 from support.ranks import config_from, layout
 
 from megatron_easyppo.cluster.placement import Device, place
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.sampling.vllm.engine import balance
 
 VLLM = {"rollout.engine": "vllm"}
 SEPARATE = VLLM | {"rollout.placement": "separate"}
+SPANNING = {"rollout.tensor_parallel": 2, "rollout.nodes_per_server": 2}
 
 
 def spelt(devices):
@@ -37,6 +37,10 @@ def spelt(devices):
         ([2, 2], SEPARATE, "a0 a1", ["b0", "b1"], "nccl"),
         ([2, 2], SEPARATE | {"parallel.data": 1}, "a0", ["a1", "b0", "b1"], "nccl"),
         ([4, 4], SEPARATE | {"rollout.tensor_parallel": "[1, 4, 1]"}, "a0 a1", ["a2", "a3", "b0 b1 b2 b3"], "nccl"),
+        ([2, 2], VLLM | {"rollout.tensor_parallel": 4}, "a0 a1 b0 b1", ["a0 a1 b0 b1"], "ipc"),
+        ([2, 2, 2, 2], SEPARATE | {"rollout.tensor_parallel": 4}, "a0 a1 b0 b1", ["c0 c1 d0 d1"], "nccl"),
+        ([2, 2], VLLM | SPANNING, "a0 a1 b0 b1", ["a0 b0", "a1 b1"], "ipc"),
+        ([0, 0], VLLM | SPANNING, "a b", ["a b"], "files"),
     ],
 )
 def test_placement(gpus, settings, ranks, servers, transport):
@@ -69,7 +73,9 @@ def test_from_1_to_64_nodes_every_gpu_works_and_no_group_leaves_its_node(nodes):
         ([3], VLLM | {"parallel.tensor": 2}, "has 3 GPUs"),
         ([2], VLLM | {"parallel.data": 4}, "has 4 ranks, but the trainer has 2"),
         ([2], VLLM | {"rollout.tensor_parallel": 4}, "there are 2 GPUs"),
-        ([4, 4], VLLM | {"rollout.tensor_parallel": 8}, "a server cannot span nodes"),
+        ([4, 2, 2], VLLM | {"rollout.tensor_parallel": 8}, "needs 4 free ones on each of 2 node"),
+        ([4, 4], VLLM | {"rollout.tensor_parallel": 3, "rollout.nodes_per_server": 2}, "must divide"),
+        ([0], VLLM | {"rollout.tensor_parallel": 2, "rollout.nodes_per_server": 2}, "the job's 1 node"),
         ([6, 6], VLLM | {"parallel.tensor": 4}, r"straddle the nodes \[0, 1\]"),
         ([4, 4], VLLM | {"parallel.data": 4}, "no trainer rank to hand it weights"),
         ([4, 4], SEPARATE | {"rollout.sync_via_files": True}, "no trainer rank to hand it weights"),
@@ -81,8 +87,3 @@ def test_from_1_to_64_nodes_every_gpu_works_and_no_group_leaves_its_node(nodes):
 def test_what_does_not_fit_is_refused(gpus, settings, message):
     with pytest.raises(UserError, match=message):
         place(config_from(settings), gpus)
-
-
-def test_servers_get_groups_in_proportion_to_their_gpus():
-    assert Counter(islice(balance([1, 4, 2]), 14)) == {0: 2, 1: 8, 2: 4}
-    assert list(islice(balance([2, 2]), 5)) == [0, 1, 0, 1, 0]

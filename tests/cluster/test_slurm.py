@@ -3,12 +3,16 @@
 import json
 import re
 import sys
+from contextlib import suppress
+from pathlib import Path
 
+import psutil
 import pytest
 from conftest import unavailable
 from support import slurm as slurm_support
 from support import tiny
 from support.ranks import layout, processes_of
+from support.runs import assert_same_run
 from support.tiny import overrides, read_jsonl
 
 from megatron_easyppo.config import load_config
@@ -74,6 +78,60 @@ def test_a_job_on_two_nodes_is_signalled_saves_requeues_and_finishes(slurm, fold
     assert not processes_of(run) and not list(folder.glob(".easyppo-stop*"))
 
 
+NOTING_ITS_NODE = """
+import pathlib, socket
+def compute_score(solution_str, **_):
+    pathlib.Path(__file__).with_name(f"scored_on_{socket.gethostname()}").touch()
+    return sum(character.islower() for character in solution_str) / max(1, len(solution_str))
+"""
+
+
+def kill_the_processes_on_node2(folder):
+    """All that run in the job's folder there, but not Slurm's own."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_of_the_job = Path(process.cwd()) == folder and not process.name().startswith("slurm")
+            if is_of_the_job and process.environ().get("SLURM_NODEID") == "1":
+                process.kill()
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_job_that_loses_a_node_finishes_by_itself_with_one_nodes_metrics(slurm, folder, model, vllm_environment):
+    settings = tiny.run_settings(folder, model) | {"rollout.engine": "vllm", "run.steps": 8, "run.save_every": 2}
+    (folder / "reward.py").write_text(NOTING_ITS_NODE)
+    options = {"cwd": folder, "env": without_the_command(vllm_environment)}
+    job = slurm.submit([], "train.sbatch", *overrides(settings | {"run.dir": "one_node"}), **options)
+    assert job.outcome() == "COMPLETED" and not (folder / "scored_on_node2").exists(), job.log
+
+    settings |= layout(data=2) | {"rollout.replicas": 2}
+    job = slurm.submit(["--nodes=2"], "train.sbatch", *overrides(settings), **options)
+    job.wait_for("step 5/8")
+    kill_the_processes_on_node2(folder)
+    assert (job.outcome(), job["RestartCnt"]) == ("COMPLETED", "1"), job.log
+    print(job.log)
+    assert re.search("^error: .*node2", job.log, re.MULTILINE) and "resuming from" in job.log
+    assert (folder / "scored_on_node2").exists() and not list(folder.glob(".easyppo-*"))
+    assert_same_run(folder / "run", folder / "one_node", tolerance=1e-4)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["colocated", "separate"])
+def test_a_server_spans_both_nodes_with_whole_experts_on_each(slurm, folder, vllm_environment, placement):
+    model = tiny.make_model(folder / "model", "qwen3_moe", tied=False, moe_intermediate_size=64)
+    settings = tiny.run_settings(folder, model) | layout(data=2) | {"rollout.placement": placement}
+    settings |= {"rollout.engine": "vllm", "rollout.tensor_parallel": 2, "rollout.nodes_per_server": 2}
+    settings["rollout.vllm_args"] = '["--worker-extension-cls=cpu_expert_parallel.Extension"]'
+    words = overrides(settings | {"rollout.expert_parallel": True})
+    job = slurm.submit(["--nodes=2"], "train.sbatch", *words, cwd=folder, env=without_the_command(vllm_environment))
+    assert (job.outcome(), job["RestartCnt"]) == ("COMPLETED", "0"), job.log
+    rows = read_jsonl(folder / "run/metrics.jsonl")[1:]
+    assert all(row["rollout/logprob_gap"] < 1e-4 for row in rows) and rows[-1]["actor/kl"] > 1e-3
+    assert "[EP Rank 1/2]" in (folder / "run/logs/vllm_0_part_1.log").read_text()
+
+
 @pytest.mark.slow
 def test_two_jobs_share_the_nodes_and_only_a_preempted_one_comes_back(slurm, folder, model, cpu_environment):
     settings = tiny.run_settings(folder, model) | layout(pipeline=2) | {"run.steps": 10_000, "run.save_every": 0}
@@ -105,7 +163,7 @@ def test_a_mistake_fails_the_job_for_good(slurm, folder, cpu_environment):
         ["--nodes=2"], "train.sbatch", "run.step=3", cwd=folder, env=without_the_command(cpu_environment)
     )
     assert (job.outcome(), job["RestartCnt"]) == ("FAILED", "0")
-    assert "did you mean run.steps" in job.log
+    assert "did you mean run.steps" in job.log and not list(folder.glob(".easyppo-*"))
     assert "mem=2000000M" in job["tres-alloc:200"]  # all of both nodes' memory, with no flag to ask for it
 
 

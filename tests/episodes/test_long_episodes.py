@@ -173,7 +173,7 @@ def test_a_faulty_sync_is_not_taken_for_staleness(settings):
 def spoil_one_of_eight_servers(job):
     """Its group's gap is above the limit, and the mean of all eight is not."""
     sampling = job.sampling
-    of_eight = FreshSamples(job.config, sampling.leader, job.prompts, sampling.engine, [1] * 8, lambda: None)
+    of_eight = FreshSamples(job.config, sampling.leader, job.prompts, sampling.engine, 8, lambda: None)
 
     def spoilt(progress):
         batch = of_eight.collect(progress)

@@ -13,8 +13,10 @@ from support.runs import saved_steps, without_times
 from support.tiny import overrides, read_jsonl
 from transformers import AutoTokenizer
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.episodes import archive
 from megatron_easyppo.episodes.episode import Episode, Segment
+from megatron_easyppo.episodes.nodes import EpisodeNodes
 from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.guard.alarms import CollapseDetector
 from megatron_easyppo.runs.folder import RunFolder
@@ -184,16 +186,17 @@ def episode_of_two_segments():
 def archive_in(folder, model, **settings):
     folder.mkdir(exist_ok=True)
     config = config_from({f"run.{key}": value for key, value in settings.items()})
-    return archive.Archive(config, RunFolder(folder), AutoTokenizer.from_pretrained(model))
+    nodes = EpisodeNodes([], None)
+    rows = event_loop.run(nodes.hold([episode_of_two_segments() for _ in range(2)]))
+    return archive.Archive(config, RunFolder(folder), AutoTokenizer.from_pretrained(model), nodes), rows
 
 
 def test_a_recent_batch_holds_what_a_saved_one_does(tmp_path, model):
-    for name in ("recent", "saved"):
-        kept = archive_in(tmp_path / name, model, save_rollouts=name == "saved")
-        kept.keep(1, [episode_of_two_segments()])
-        kept.finish()
+    for name in ("saved", "recent"):
+        kept, rows = archive_in(tmp_path / name, model, save_rollouts=name == "saved")
+        kept.keep(1, rows)
     (tmp_path / "copy").mkdir()
-    archive.copy_batches(RunFolder(tmp_path / "recent"), RunFolder(tmp_path / "copy"), [1])
+    kept.copy_batches(RunFolder(tmp_path / "copy"), [1])
     copy, saved = (read_jsonl(RunFolder(tmp_path / name).rollouts(1)) for name in ("copy", "saved"))
     assert copy == saved and (copy[0]["rewards"], copy[0]["weight_versions"]) == ([0, 0.5, 0, 0], [3, 3, 4, 4])
 
@@ -201,10 +204,10 @@ def test_a_recent_batch_holds_what_a_saved_one_does(tmp_path, model):
 def test_a_batch_that_could_not_be_written_ends_the_next_step(tmp_path, model):
     (tmp_path / "recent").mkdir()
     (tmp_path / "recent/step_000001.partial").symlink_to("/dev/full")
-    kept = archive_in(tmp_path, model)
-    kept.keep(1, [episode_of_two_segments()])
+    kept, rows = archive_in(tmp_path, model)
+    kept.keep(1, rows)
     with pytest.raises(RunError, match="cannot write the latest batch"):
-        kept.keep(2, [episode_of_two_segments()])
+        kept.keep(2, rows)
 
 
 def test_an_ignored_collapse_costs_no_disk(doomed):

@@ -17,7 +17,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.mark.parametrize(
     "saving",
-    [[], ["shared_trunk"], ["actor.lora_rank=16", "actor.lr=3e-4", "critic.lora_rank=16", "critic.lr=2e-4"]],
+    [
+        [],
+        ["shared_trunk"],
+        ["actor.lora_rank=16", "actor.lr=3e-4", "critic.lora_rank=16", "critic.lr=2e-4", "run.steps=9"],
+    ],
     ids=["whole", "shared_trunk", "lora"],
 )
 def test_the_quick_start_learns(tmp_path, cpu_environment, saving):

@@ -108,12 +108,13 @@ def test_advantages_targets_and_weights_are_a_plain_loops(settings, seed):
     generator = torch.Generator().manual_seed(seed)
     values, old, reference = (torch.randn(len(batch.rewards), generator=generator) / 4 for _ in range(3))
     old, reference = old - 1, reference - 1
-    by_episode = zip(responses, *map(batch.by_episode, (old, reference, values)), strict=True)
+    by_episode = zip(responses, *(batch.by_episode(own).values() for own in (old, reference, values)), strict=True)
     rows = [formulas.Row(response, *(own.tolist() for own in numbers)) for response, *numbers in by_episode]
     formulas.fill_targets(config, rows)
 
     penalties = config.actor.kl_coef * (old - reference) if config.actor.kl_in_reward else None
-    targets = compute_targets(batch, values if config.critic.loss else None, config, penalties, (old + 1).exp())
+    ratios = (old + 1).exp() if config.advantage.estimator == "vtrace" else None
+    targets = compute_targets(batch, values if config.critic.loss else None, config, penalties, ratios)
     assert targets.advantages.tolist() == pytest.approx([each for row in rows for each in row.advantages], abs=1e-5)
     if config.critic.loss:
         assert targets.returns.tolist() == pytest.approx([each for row in rows for each in row.returns], abs=1e-5)

@@ -100,7 +100,8 @@ def test_targets_and_their_metrics_on_what_failures_leave(overlay):
         rows = [replace(whole[index], response=response) for index, response in zip(indices, responses, strict=True)]
         batch = batch_of(rows)
         values = flat(rows, "values") if config.critic.loss else None
-        targets = compute_targets(batch, values, config, ratios=(flat(rows, "old") - batch.sampler_logprobs).exp())
+        ratios = (flat(rows, "old") - batch.sampler_logprobs).exp() if config.advantage.estimator == "vtrace" else None
+        targets = compute_targets(batch, values, config, ratios=ratios)
         formulas.fill_targets(config, rows)
         torch.testing.assert_close(targets.advantages, flat(rows, "advantages"), **EXACT)
         metrics = advantage_metrics(batch, targets, config)

@@ -19,8 +19,8 @@ from megatron_easyppo.cluster.parallel_map import on_threads
 from megatron_easyppo.commands import train as train_command
 from megatron_easyppo.commands.evaluate.command import evaluate
 from megatron_easyppo.commands.report.page import report
-from megatron_easyppo.episodes.archive import read_batch
-from megatron_easyppo.episodes.array_pickles import read_pickle, write_pickle
+from megatron_easyppo.episodes.array_pickles import pickled, read_pickles
+from megatron_easyppo.episodes.saved_lines import read_batch
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs import checkpoints
 from megatron_easyppo.runs.folder import RunFolder
@@ -165,15 +165,15 @@ def test_a_checkpoint_runs_no_code(latest, payload, place):
 
 def test_a_recent_batch_runs_no_code(tmp_path, payload):
     for content in ([{"text": payload}], [np.array([payload])], [np.dtype(object)]):
-        write_pickle(path := tmp_path / "step_000001.pickle", content)
+        (path := tmp_path / "step_000001.pickle").write_bytes(pickled(content))
         with pytest.raises(UserError, match="is not a saved batch"):
             read_batch(path, 1, 259)
 
 
 def test_arrays_and_numpys_numbers_are_read_back(tmp_path):
     data = [np.arange(3, dtype=">i4"), np.array([True, False]), np.zeros(0), np.float32(0.5), np.True_]
-    write_pickle(tmp_path / "data.pickle", data)
-    np.testing.assert_equal(read_pickle(tmp_path / "data.pickle"), data)
+    (tmp_path / "data.pickle").write_bytes(2 * pickled(data))
+    np.testing.assert_equal(list(read_pickles(tmp_path / "data.pickle")), [data, data])
 
 
 def test_a_report_does_not_import_the_code_that_a_run_names(latest, tmp_path):

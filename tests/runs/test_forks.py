@@ -8,8 +8,8 @@ from support.ranks import cli, config_from, layout, train
 from support.runs import SCHEDULE, assert_same_run, saved_steps, without_times
 from support.tiny import overrides, read_jsonl, write_jsonl
 
-from megatron_easyppo.episodes.archive import read_batch
 from megatron_easyppo.episodes.replay import require_saved_batches
+from megatron_easyppo.episodes.saved_lines import read_batch
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.weights.folder import ModelFolder

@@ -29,13 +29,14 @@ from megatron_easyppo.cluster.processes import Children
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.episodes.batches import to_batch
 from megatron_easyppo.episodes.sampler import EpisodeSampler
-from megatron_easyppo.episodes.setup import open_workers
+from megatron_easyppo.episodes.setup import open_nodes
 from megatron_easyppo.errors import RunError, Stopped
 from megatron_easyppo.sampling.requests import Request, SamplingParams, StopRule
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
 from megatron_easyppo.sampling.vllm import client
 from megatron_easyppo.sampling.vllm.command import server_command, server_environment
 from megatron_easyppo.sampling.vllm.engine import VllmEngine
+from megatron_easyppo.sampling.vllm.loads import ServerLoads
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 from megatron_easyppo.sampling.vllm.server import Server
 from megatron_easyppo.sampling.vllm.transports import Gloo
@@ -75,9 +76,8 @@ def connect(server, models, tmp_path):
 
     def connect(placement):
         launch = launch_of(config_from({"rollout.sync_bucket_megabytes": 0.1}), tmp_path, [server])
-        return VllmEngine(
-            [server], ModelFolder(models[0]), Gloo(launch, world, SharedGpus(launch, world)), placement == "colocated"
-        )
+        (transport := Gloo(launch, world, SharedGpus(launch, world))).connect()
+        return VllmEngine([server], ModelFolder(models[0]), transport, placement == "colocated")
 
     yield connect
     dist.destroy_process_group()
@@ -120,6 +120,31 @@ def test_no_cached_prefix_outlives_its_weights(connect, server, models, placemen
             reference.assert_sampled_from(model, GROUPS, generate(engine, GROUPS, SamplingParams(8, 0.7)), 0.7)
         assert ask(server, "/is_sleeping", method="GET")["is_sleeping"] == (placement == "colocated")
     ask(server, "/wake_up")
+
+
+def test_episodes_in_a_queue_move_to_an_idle_server_and_sample_the_same(engine, server):
+    """The one server stands twice in the list. All episodes begin at its first entry, and more than it can run."""
+    loads, params, moves = ServerLoads([server, server]), SamplingParams(150, 0.3), []
+    direct = client.VllmClient(server, StopRule(tiny.make_tokenizer(), [tiny.EOS]))
+
+    async def sample_all():
+        routes = {number: client.Route(direct, number) for number in loads.place(range(400), together=400)}
+
+        async def move(number, target):
+            moves.append((number, target))
+            routes[number].move_to(direct)
+
+        async def sample(number):
+            completion = await routes[number].generate(Request([5, 6], params, number))
+            loads.release(number)
+            return completion
+
+        return await event_loop.first_of(event_loop.gather(*map(sample, routes)), loads.drain_queues(move))
+
+    completions = event_loop.run(sample_all())
+    assert moves[0][1] == 1 and moves[0][0] > 300
+    for number, _ in moves[:3]:
+        assert completions[number].tokens == event_loop.run(direct.generate(Request([5, 6], params, number))).tokens
 
 
 def test_a_response_goes_on_across_an_update_and_each_token_names_its_weights(engine, server, models):
@@ -214,16 +239,16 @@ def test_under_each_template_the_trained_ids_are_the_sampled_ones(engine, server
         answers.add((tuple(request.tokens), tuple(completion.tokens)))
         return completion
 
-    # A stream that names no server has the worker's requests pass through this process.
-    recording = engine_of(lambda *_: SimpleNamespace(server=None, generate=record, close=lambda: None))
+    # A sampler that is given no server has the worker's requests pass through this process.
+    recording = engine_of(lambda *_: SimpleNamespace(generate=record, close=lambda: None))
     for name in TEMPLATES:
         folder = ModelFolder(models[0])
         folder.tokenizer = tokenizer = released_tokenizer(public_data, name)
         prompts = Prompts(config, tokenizer, folder.vocab_size, 512)
         answers.clear()
-        with open_workers(config, folder, prompts, servers=1) as workers:
-            sampler = EpisodeSampler(config, prompts.tasks, recording, workers, None)
-            sampling = sampler.sample(prompts.training_slice(0, 3), 3, SamplingParams(300, 1.0), "train/1")
+        with open_nodes(config, folder, prompts) as nodes:
+            sampler = EpisodeSampler(config, prompts.tasks, recording, nodes, None)
+            sampling = sampler.sample_whole(prompts.training_slice(0, 3), 3, SamplingParams(300, 1.0), "train/1")
             batch = to_batch(event_loop.run(sampling))
 
         turns, logprobs, lengths = set(), [], batch.segment_lengths.tolist()

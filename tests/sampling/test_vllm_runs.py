@@ -50,6 +50,7 @@ def test_a_server_follows_a_lora_actor_and_vllm_loads_its_adapter(
 ):
     settings = tiny.run_settings(tmp_path, model := tiny.make_model(tmp_path / "model", **options))
     settings |= {"actor.lora_rank": 8, "critic.own_layers": 1, "model.offload": True, "model.dtype": dtype}
+    settings["actor.lora_alpha"] = 256  # so that one update moves the policy far enough to expose stale weights
     assert_each_step_sampled_from_the_last_update(settings, vllm_environment, tolerance)
     convert_adapter(str(settings["run.dir"] / "checkpoints/step_000003"), tmp_path / "adapter")
     tokens = list(range(0, 200, 5))

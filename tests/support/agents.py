@@ -15,7 +15,7 @@ from megatron_easyppo.episodes.agents.endpoint import Endpoint
 from megatron_easyppo.episodes.agents.play import AgentEpisode
 from megatron_easyppo.episodes.sampler import EpisodeSampler
 from megatron_easyppo.episodes.session import PolicyFormat, Session
-from megatron_easyppo.episodes.setup import open_workers
+from megatron_easyppo.episodes.setup import open_nodes
 from megatron_easyppo.sampling.requests import Completion, SamplingParams, StopRule
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.tasks.scores import Score
@@ -47,8 +47,6 @@ def user(text):
 
 class Script:
     """An engine whose turns are the given texts, or what a function makes of the text that it is shown."""
-
-    server = None
 
     def __init__(self, tokenizer, replies, end="</s>"):
         self.tokenizer, self.requests, self.completions = tokenizer, [], []
@@ -128,10 +126,10 @@ def scripted_sampler(settings, replies):
     model = ModelFolder(settings["model.path"])
     prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
     params = SamplingParams(config.rollout.max_response_tokens, 1.0)
-    with open_workers(config, model, prompts, servers=0) as workers:
-        sampler = EpisodeSampler(config, prompts.tasks, Script(model.tokenizer, replies), workers, None)
+    with open_nodes(config, model, prompts) as nodes:
+        sampler = EpisodeSampler(config, prompts.tasks, Script(model.tokenizer, replies), nodes, None)
         (file,) = prompts.train.values()
-        yield lambda samples=1: event_loop.run(sampler.sample(file, samples, params, "test"))
+        yield lambda samples=1: event_loop.run(sampler.sample_whole(file, samples, params, "test"))
 
 
 def make_model_with_tools(folder):

@@ -58,3 +58,19 @@ def to_batch(responses, dtype=torch.float32):
         groups=torch.tensor([response.group for response in responses]),
         truncated=torch.tensor([response.truncated for response in responses]),
     )
+
+
+def share_of(batch, team):
+    """As a job's ranks hold a batch. The shares are uneven, and with more than two teams the last has none."""
+    if not team:
+        return batch
+    own = [index for index in range(len(batch.groups)) if (index % 3 > 0) == team.index]
+    held = Batch.of_episodes({index: batch.episode(index) for index in own}, batch.truncated, 0, team)
+    return replace(held, groups=batch.groups, observation_tokens=batch.observation_tokens)
+
+
+def from_all_teams(batch, per_action):
+    """What the ranks' per-action tensors would be if they held the whole batch."""
+    own = batch.by_episode(per_action)
+    counts = enumerate(batch.episode_action_counts.tolist())
+    return batch.total(torch.cat([own.get(index, per_action.new_zeros(count)) for index, count in counts]))

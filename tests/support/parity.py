@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from megatron_easyppo.team import join_team
 from support import reference, tiny
-from support.batches import to_batch, uneven_responses
+from support.batches import from_all_teams, share_of, to_batch, uneven_responses
 from support.ranks import build_models, config_from, layout, on_ranks, prepare_step, rank_count
 from support.updates import watch_updates
 
@@ -49,11 +50,15 @@ def run_steps(world, folder, config, batches):
     outputs, metrics, updates = [], [], {"actor": [], "critic": []}
     for model in filter(None, (actor, critic)):
         watch_updates(model.optimizer, updates[model.optimizer.name].append)
-    for batch in map(to_batch, batches):
+    team = join_team(config, actor.network.groups.intra_dist_opt, world.device)
+    for batch in (share_of(to_batch(responses), team) for responses in batches):
         logprobs, entropy = actor.network.forward(batch, batch.episode_mask()).unbind(-1)
         prepared = prepare_step(actor, critic, batch)
         targets = prepared.targets
         outputs.append({"logprobs": logprobs, "entropy": entropy, "values": targets.values})
+        outputs[-1] = {
+            name: from_all_teams(batch, own) if critic or name != "values" else own for name, own in outputs[-1].items()
+        }
         for_actor, for_critic = (batch.episode_mask(part.filter_truncated) for part in (config.actor, config.critic))
         # What belongs to a filtered response must never be read.
         advantages = targets.advantages.masked_fill(~batch.for_each_action(for_actor), torch.nan)
@@ -61,7 +66,7 @@ def run_steps(world, folder, config, batches):
             actor.update(batch, for_actor, replace(prepared, targets=replace(targets, advantages=advantages)))
         )
         if critic:
-            outputs[-1]["returns"] = targets.returns
+            outputs[-1]["returns"] = from_all_teams(batch, targets.returns)
             returns = targets.returns.masked_fill(~batch.for_each_action(for_critic), torch.nan)
             metrics[-1] |= critic.update(
                 batch, for_critic, replace(prepared, targets=replace(targets, returns=returns))

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from megatron_easyppo.commands.starting_models import open_actor, open_critic, s
 from megatron_easyppo.config import load_config, resolve
 from megatron_easyppo.config.loading import SHIPPED
 from megatron_easyppo.losses.advantages import Targets
+from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 from megatron_easyppo.weights.folder import ModelFolder
 from support.tiny import overrides, read_jsonl
 
@@ -72,7 +73,7 @@ def on_ranks(count, function, *arguments, gpus=False, gpu_libraries=False, timeo
 
 
 def _rank(folder, rank, count, gpus, hang_timeout, function, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", SECRET_VARIABLE: folder.name}
     torch.set_num_threads(1)
     try:
         world = World(dist.FileStore(f"{folder}/rendezvous", count), rank, count, rank if gpus else None, hang_timeout)
@@ -192,6 +193,17 @@ def started(*words, **options):
             yield launcher
         finally:
             launcher.kill()
+
+
+@contextmanager
+def two_nodes(settings, environment, *flags):
+    """Launchers that are started by hand. What each of them starts finds its node's rank in TEST_NODE."""
+    with ExitStack() as stack:
+        words = ["train", *overrides(settings), *flags, "--nodes=2", "--head=127.0.0.1"]
+        yield [
+            stack.enter_context(started(*words, f"--node-rank={rank}", env=environment | {"TEST_NODE": str(rank)}))
+            for rank in range(2)
+        ]
 
 
 def has_reached(run, step):

@@ -45,9 +45,15 @@ MODELS = {
 }
 
 
+def scores_from(model, conversations):
+    return model.score([len(str(each)) for each in conversations], lambda share: [conversations[n] for n in share])
+
+
 def _scores(world, cases):
     """Each case has settings and conversations. The result has every rank's scores."""
-    scores = [RewardModel(config_from(settings), world).score(conversations) for settings, conversations in cases]
+    scores = [
+        scores_from(RewardModel(config_from(settings), world), conversations) for settings, conversations in cases
+    ]
     return world.on_all(lambda: scores)
 
 
@@ -215,7 +221,7 @@ def _scores_and_resting_bytes(world, settings):
     torch.ones(8, 8, device=world.device) @ torch.ones(8, 8, device=world.device)  # cuBLAS keeps its workspace
     before = torch.cuda.memory_allocated()
     model = RewardModel(config_from(settings), world)
-    scores = [model.score(CONVERSATIONS) for _ in range(2)]
+    scores = [scores_from(model, CONVERSATIONS) for _ in range(2)]
     return scores, torch.cuda.memory_allocated() - before
 
 

@@ -10,6 +10,8 @@ python tools/benchmark logprobs
 python tools/benchmark overhead
 python tools/benchmark episodes
 python tools/benchmark agents
+python tools/benchmark scale
+python tools/benchmark resume
 """
 
 import argparse
@@ -59,6 +61,10 @@ def parser() -> argparse.ArgumentParser:
     agents.add_argument("--episodes", type=int, default=1000, help="open at once, each in a process of its own")
     agents.add_argument("--tokens", type=int, default=8000, help="of each episode's prompt")
     agents.add_argument("--rate", type=float, default=100, help="calls a second, from all episodes together")
+    scale = command("scale", "what a step of a large job costs the head, one node and one rank")
+    scale.add_argument("--gpus", type=int, nargs="+", default=[64, 256, 1024], help="each has 16 responses")
+    scale.add_argument("--tokens", type=int, default=8192, help="of each response")
+    command("resume", "the bytes that a resume reads")
     return top
 
 

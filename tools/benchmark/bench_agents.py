@@ -9,8 +9,7 @@ import json
 import multiprocessing
 import os
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
@@ -26,7 +25,7 @@ from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.config import load_config
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.sampler import EpisodeSampler
-from megatron_easyppo.episodes.setup import open_workers
+from megatron_easyppo.episodes.setup import open_nodes
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.requests import SamplingParams
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
@@ -96,17 +95,12 @@ def _play(folder: Path, model: ModelFolder, port: int, count: int, arguments: di
     }
     config = load_config([f"{key}={value}" for key, value in settings.items()], "check")
     prompts = Prompts(config, model.tokenizer, model.vocab_size, _POSITIONS)
-    stream = SimpleNamespace(server=Server("the stand-in server", LOOPBACK, port, 1, Path(os.devnull), 600))
-
-    @asynccontextmanager
-    async def sampling() -> AsyncIterator[Any]:
-        yield lambda group, is_agent: stream
-
-    stand_in: Any = SimpleNamespace(sampling=sampling)
-    with open_workers(config, model, prompts, servers=1) as workers:
-        sampler = EpisodeSampler(config, prompts.tasks, stand_in, workers, stand_in)
+    servers = [Server("the stand-in server", LOOPBACK, port, 1, Path(os.devnull), 600)]
+    stand_in: Any = SimpleNamespace(sampling=nullcontext)
+    with open_nodes(config, model, prompts, servers) as nodes:
+        sampler = EpisodeSampler(config, prompts.tasks, stand_in, nodes, stand_in, servers)
         params = SamplingParams(config.rollout.max_response_tokens, 1.0)
-        episodes = event_loop.run(sampler.sample(prompts.training_slice(0, count), 1, params, "benchmark"))
+        episodes = event_loop.run(sampler.sample_whole(prompts.training_slice(0, count), 1, params, "benchmark"))
     if faulty := [each for each in episodes if each.error or each.truncated or len(each.segments) != 1]:
         raise RunError(f"{len(faulty)} episodes are not one whole segment: {faulty[0].error}")
     return episodes

@@ -70,7 +70,8 @@ def measure(launch: Launch, world: World) -> None:
             trained = batch.episode_mask(config.actor.filter_truncated)
             passes = 3 + bool(config.actor.kl_coef and not config.actor.kl_in_reward)
             flops = passes * forward_flops(model, batch, trained) if trained.any() else 0
-            rows.append({"tokens": len(batch.tokens), "flops": flops})
+            tokens, flops = batch.total(torch.tensor([len(batch.tokens), flops], dtype=torch.float64)).tolist()
+            rows.append({"tokens": tokens, "flops": flops})
             return rollout
 
         job.batches.collect = collect_and_count  # type: ignore[method-assign, assignment]

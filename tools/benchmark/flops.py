@@ -15,7 +15,7 @@ def forward_flops(model: ModelFolder, batch: Batch, episodes: Tensor) -> float:
     chosen = episodes[batch.segment_episodes]
     sequences = sorted((whole[segment][:-1] for segment in chosen.nonzero()[:, 0]), key=np.ndarray.tobytes)
     tokens = pairs = 0.0
-    for before, sequence in pairwise([whole[0][:0], *sequences]):
+    for before, sequence in pairwise([np.empty(0), *sequences]):
         overlap = min(len(before), len(sequence))
         known = int(np.append(before[:overlap] != sequence[:overlap], True).argmax())
         tokens += len(sequence) - known

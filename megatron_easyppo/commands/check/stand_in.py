@@ -16,8 +16,6 @@ _EXAMPLES = {"string": "1", "integer": 1, "number": 1, "boolean": False, "array"
 class StandIn:
     """It calls each tool that it is offered once, with placeholder arguments, and otherwise gives a fixed answer."""
 
-    server = None
-
     def __init__(self, chat: ChatFormat, stop_tokens: list[int], answer: str) -> None:
         self._chat = chat
         self._stop_rule = StopRule(chat.tokenizer, stop_tokens)

@@ -9,8 +9,9 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.episodes import tree
 from megatron_easyppo.episodes.episode import Episode
-from megatron_easyppo.episodes.sampler import Conversation, EpisodeSampler
-from megatron_easyppo.episodes.setup import open_workers
+from megatron_easyppo.episodes.rows import EpisodeRow
+from megatron_easyppo.episodes.sampler import EpisodeSampler
+from megatron_easyppo.episodes.setup import open_nodes
 from megatron_easyppo.runs.folder import abridged
 from megatron_easyppo.sampling.requests import SamplingParams
 from megatron_easyppo.tasks.prompts import Prompts
@@ -27,10 +28,10 @@ def play_trial(config: Config, model: ModelFolder, prompts: Prompts, prompt: Pro
     if answer is None:
         answer = "Done." if problem.answer is None else str(problem.answer)
     params = SamplingParams(config.rollout.max_response_tokens, config.rollout.temperature)
-    with open_workers(config, model, prompts, servers=0) as workers:
+    with open_nodes(config, model, prompts) as nodes:
         engine = StandIn(prompts.format, model.stop_tokens, answer)
-        sampler = EpisodeSampler(config, prompts.tasks, engine, workers, _no_reward_model)
-        (episode,) = event_loop.run(sampler.sample([prompt], 1, params, "check"))
+        sampler = EpisodeSampler(config, prompts.tasks, engine, nodes, _no_reward_model)
+        (episode,) = event_loop.run(sampler.sample_whole([prompt], 1, params, "check"))
     return episode
 
 
@@ -48,6 +49,6 @@ def describe_trial(episode: Episode, prompts: Prompts) -> Iterator[str]:
     yield f"{extending} of {episode.turns} calls to the model extended a segment, and the episode {ending}"
 
 
-async def _no_reward_model(conversations: list[Conversation]) -> list[float | str]:
+async def _no_reward_model(rows: list[EpisodeRow]) -> list[float | str]:
     """It would need its weights."""
-    return [0.0] * len(conversations)
+    return [0.0] * len(rows)

@@ -12,6 +12,7 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.evaluate.scores import problem_results, summarise
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.metrics import evaluation_metrics
+from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.episodes.setup import open_sampling
 from megatron_easyppo.progress import showing
 from megatron_easyppo.tasks.prompts import Prompts
@@ -44,7 +45,7 @@ def _score_and_report(launch: Launch, prompts: Prompts | None, files: Iterator[t
     metrics: dict[str, float] = {}
     scores: dict[str, Any] = {}
     for name, episodes in files:
-        metrics |= evaluation_metrics(name, episodes)
+        metrics |= evaluation_metrics(name, list(map(EpisodeRow.of, episodes)))
         results, path = problem_results(prompts.eval[name], episodes), launch.run.problem_results(name)
         path.parent.mkdir(exist_ok=True)
         launch.run.rewrite(path, "".join(json.dumps(result, default=str) + "\n" for result in results).encode())

@@ -12,13 +12,15 @@ _PROCESS_BYTES = 5 * GIB  # Python, the CUDA libraries and their buffers
 def host_bytes(config: Config, actor: Model, trainer: TrainerMemory, placement: Placement, node: int) -> int:
     """On CPUs it counts only what is certain to be needed: the models' state, and a save's copy of it."""
     ranks = [rank for rank, device in enumerate(placement.ranks) if device.node == node]
-    servers = [devices for devices in placement.servers if devices[0].node == node]
+    # A server that spans nodes has a share of its weights on each.
+    servers = sum(1 / len(devices) for devices in placement.servers for device in devices if device.node == node)
+    workers = sum(device.node == node for devices in placement.servers for device in devices)
     total = trainer.host[ranks].sum()
     if placement.ranks[0].gpu is None:
-        return int(total + trainer.resting[ranks].sum() + len(servers) * sampler_weight_bytes(actor, config))
+        return int(total + trainer.resting[ranks].sum() + servers * sampler_weight_bytes(actor, config))
     if config.rollout.placement == "colocated":  # a sleeping server's weights wait on the host
-        total += len(servers) * sampler_weight_bytes(actor, config)
-    return int(total + (len(ranks) + sum(map(len, servers))) * _PROCESS_BYTES)
+        total += servers * sampler_weight_bytes(actor, config)
+    return int(total + (len(ranks) + workers) * _PROCESS_BYTES)
 
 
 def require_host_memory(config: Config, models: dict[str, Model], placement: Placement, node: int) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.job import Job
@@ -14,22 +15,23 @@ from megatron_easyppo.job import Job
 def full_batches(job: Job, sampled: Batch) -> Iterator[Batch]:
     """Sequences at the length limit. If those leave room in a pack, then also shorter ones that leave none."""
     longest, pack = job.longest_sequence, job.config.model.micro_batch_tokens
-    yield _batch_of(job, sampled, longest)
+    text = job.world.from_leader(lambda: sampled.tokens)  # the first team is never without an episode
+    yield _batch_of(job, text, longest)
     if pack > longest and pack % longest:
-        yield _batch_of(job, sampled, max(2, pack // math.ceil(pack / longest)))
+        yield _batch_of(job, text, max(2, pack // math.ceil(pack / longest)))
 
 
-def _batch_of(job: Job, sampled: Batch, length: int) -> Batch:
+def _batch_of(job: Job, text: Tensor, length: int) -> Batch:
     """It repeats the sampled text, on which experts are chosen as in training, and its log-probs are the actor's."""
     config, count = job.config, _sequences_needed(job, length)
     # Each starts elsewhere, since a common beginning would be computed only once.
-    starts = np.random.default_rng(0).integers(len(sampled.tokens), size=count)
-    places = (starts[:, None] + np.arange(length)) % len(sampled.tokens)
+    starts = np.random.default_rng(0).integers(len(text), size=count)
+    places = (starts[:, None] + np.arange(length)) % len(text)
     actions = min(config.rollout.max_response_tokens, length - 1)
     rewards = torch.zeros(count, actions)
     rewards[0::2, -1], rewards[1::2, -1] = config.task.reward_range
     batch = Batch(
-        tokens=sampled.tokens[torch.from_numpy(places.ravel())],
+        tokens=text[torch.from_numpy(places.ravel())],
         action_mask=(torch.arange(length) >= length - actions).repeat(count),
         segment_lengths=torch.full((count,), length),
         segment_episodes=torch.arange(count),

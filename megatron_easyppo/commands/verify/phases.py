@@ -113,7 +113,8 @@ class _Rehearsal:
             rollout = job.batches.collect(progress)
             batch = rollout.batch
             # From each segment's first action on, so with the observations, as the length limit counts.
-            response_tokens = sum(len(mask) - int(mask.argmax()) for mask in batch.segment_masks)
+            own = sum(len(mask) - int(mask.argmax()) for mask in batch.segment_masks)
+            response_tokens = int(batch.total(torch.tensor(own)))
             facts |= rollout.metrics | {"responses": len(batch.groups), "response_tokens": response_tokens}
         job.sampler_check.without_an_update(batch)
         return rollout

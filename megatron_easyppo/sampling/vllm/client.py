@@ -10,9 +10,10 @@ import msgspec
 
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.requests import Completion, Request, StopRule
-from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.sampling.vllm.server import GENERATE, REQUESTS_IN_FLIGHT, Server
 
 _NOT_FINITE = -9999  # what vLLM's HTTP layer sends for a log-prob that is NaN or -inf
+_FEWEST_IN_FLIGHT = 16  # however many servers there are, since one process has episodes on only a few of them
 
 
 # Only the fields that we read. The decoder skips the rest, which is most of a reply, without building it.
@@ -53,15 +54,18 @@ class VllmClient:
         self._stop_rule = stop_rule
         self._has_weight_versions = has_weight_versions
         sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-        self._in_flight = asyncio.Semaphore(min(REQUESTS_IN_FLIGHT, sockets // servers))
+        self._in_flight = asyncio.Semaphore(min(REQUESTS_IN_FLIGHT, max(_FEWEST_IN_FLIGHT, sockets // servers)))
         self._unanswered = 0
         self._watchdog: asyncio.Task[Any]
 
-    async def generate(self, request: Request) -> Completion:
-        """One sample a request: vLLM would give several consecutive seeds, which neighbouring groups would share."""
+    async def generate(self, request: Request, priority: int = 0) -> Completion:
+        """One sample a request: vLLM would give several consecutive seeds, which neighbouring groups would share.
+
+        A server that has too little room serves the requests with the lowest `priority` first.
+        """
         parameters = sampling_parameters(request, self._stop_rule.stop_tokens)
         async with self._in_flight:
-            reply = await self._ask({"token_ids": request.tokens, "sampling_params": parameters})
+            reply = await self._ask({"token_ids": request.tokens, "sampling_params": parameters, "priority": priority})
         return self.decode(reply, request)
 
     def decode(self, reply: bytes, request: Request) -> Completion:
@@ -97,7 +101,7 @@ class VllmClient:
         if not self._unanswered:
             self._watchdog = asyncio.create_task(self._require_progress())
         self._unanswered += 1
-        asking = asyncio.create_task(self._server.exchange("POST", "/inference/v1/generate", body, timeout=None))
+        asking = asyncio.create_task(self._server.exchange("POST", GENERATE, body, timeout=None))
         try:
             await asyncio.wait([asking, self._watchdog], return_when=asyncio.FIRST_COMPLETED)
             return asking.result() if asking.done() else self._watchdog.result()
@@ -115,7 +119,31 @@ class VllmClient:
                 tokens = await self._server.tokens_processed()
                 if tokens is None or tokens != counted:
                     counted, moved = tokens, time.monotonic()
-        raise self._server.failure(f"has not sampled a token for {timeout:g} s")
+        raise self._server.loss(f"has not sampled a token for {timeout:g} s")
+
+
+class Route:
+    """One episode's requests. They go to one server, whose cache has their prefix, until the episode is moved."""
+
+    def __init__(self, client: VllmClient, priority: int) -> None:
+        self._client = client
+        self._priority = priority
+        self._moved: asyncio.Future[Any] = asyncio.Future()
+
+    async def generate(self, request: Request) -> Completion:
+        """After a move, the new server is asked the same with the same seed."""
+        while True:
+            asking = asyncio.create_task(self._client.generate(request, self._priority))
+            try:
+                await asyncio.wait([asking, self._moved], return_when=asyncio.FIRST_COMPLETED)
+                if asking.done():
+                    return asking.result()
+            finally:
+                asking.cancel()
+
+    def move_to(self, client: VllmClient) -> None:
+        self._moved.set_result(None)
+        self._client, self._moved = client, asyncio.Future()
 
 
 def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,15 @@ _CPU_CACHE_BYTES = 2**30
 _NEVER_IN_FP8 = ["*.mlp.gate", "*.in_proj_ba"]
 
 
+@dataclass(frozen=True)
+class Part:
+    """What runs on one node, of a server that spans several. The first part answers requests."""
+
+    index: int
+    count: int
+    meeting_port: int  # on the first part's node
+
+
 def server_command(
     server: Server,
     config: Config,
@@ -25,7 +35,10 @@ def server_command(
     transport: str,
     on_gpu: bool,
     most_sequences: int = REQUESTS_IN_FLIGHT,
+    part: Part | None = None,
+    draft: Path | None = None,
 ) -> list[str]:
+    """`draft` is the folder of the MTP head, for speculative decoding."""
     hf, rollout = model.architecture.hf, config.rollout
     # Where a config is nested, transformers ties the embeddings by the outer one and vLLM by the inner one.
     nested = {hf.base_config_key: {"tie_word_embeddings": hf.tie_word_embeddings}} if hf.base_config_key else {}
@@ -43,6 +56,7 @@ def server_command(
         "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
         "generation-config": "vllm",  # not the model's own sampling defaults
         "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
+        "scheduling-policy": "priority",  # so that we know which requests wait, and can move them
     }
     flags = ["--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
     # It needs a tokenizer only to see stop strings.
@@ -50,6 +64,16 @@ def server_command(
     if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
         options["quantization"] = f"fp8_{rollout.fp8}"
         options["quantization-config"] = json.dumps({"ignore": _NEVER_IN_FP8})
+    if part:
+        options |= {"nnodes": part.count, "node-rank": part.index, "distributed-executor-backend": "mp"}
+        options |= {"master-addr": server.host, "master-port": part.meeting_port}
+        flags += ["--headless"] if part.index else []
+    if rollout.expert_parallel:
+        flags += ["--enable-expert-parallel"]
+    if draft:
+        speculation = {"method": "mtp", "model": str(draft), "num_speculative_tokens": rollout.speculative_tokens}
+        # Or the head would keep random weights, as the policy does until its first sync.
+        options["speculative-config"] = json.dumps(speculation | {"draft_load_config": {"load_format": "auto"}})
     if model.architecture.has_delta_net:  # vLLM refuses to start unless it can cache a state for each sequence
         options["max-num-seqs"] = most_sequences
     if on_gpu:
@@ -64,14 +88,15 @@ def server_command(
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.path), *flags, *rollout.vllm_args]
 
 
-def server_environment(gpus: list[str], transport: str) -> dict[str, str]:
+def server_environment(gpus: list[str], transport: str, address: str = LOOPBACK) -> dict[str, str]:
+    """`address` is the one by which the server's own processes reach each other."""
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM takes an empty list for GPUs still to come
         # FlashInfer builds its kernels with the ninja that is installed beside this Python.
         "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
         "VLLM_SERVER_DEV_MODE": "1",  # opens the token and weight routes
         "VLLM_API_KEY": "",  # the user's own would lock us out
-        "VLLM_HOST_IP": LOOPBACK,  # for its own processes, which share a node
+        "VLLM_HOST_IP": address,
         # CUDA IPC handles are pickles. They are read only from requests that have shown the secret.
         "VLLM_ALLOW_INSECURE_SERIALIZATION": str(int(transport == "ipc")),
         "VLLM_MAX_STOP_STRINGS": str(2**20),  # its default of 4 guards a public server

@@ -1,8 +1,7 @@
 """Sampling on vLLM servers, and the live update of their weights."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from threading import Lock
@@ -13,7 +12,7 @@ from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.engine import NO_WEIGHTS, OpenStream, Weights, checked
 from megatron_easyppo.sampling.requests import Completion, Request, StopRule
 from megatron_easyppo.sampling.vllm.client import VllmClient
-from megatron_easyppo.sampling.vllm.server import Server
+from megatron_easyppo.sampling.vllm.server import AskServers, Server, ask_servers
 from megatron_easyppo.sampling.vllm.transports import Transport
 from megatron_easyppo.weights.folder import ModelFolder
 
@@ -28,17 +27,24 @@ class VllmEngine:
     Both clear the prefix cache, which would otherwise outlive the weights that filled it.
     """
 
-    def __init__(self, servers: list[Server], model: ModelFolder, transport: Transport, colocated: bool) -> None:
+    def __init__(
+        self,
+        servers: list[Server],
+        model: ModelFolder,
+        transport: Transport,
+        colocated: bool,
+        ask: AskServers = ask_servers,
+    ) -> None:
+        self._ask = ask
         self._servers = servers
         self._model = model
         self._transport = transport
         self._colocated = colocated
         stop_rule, is_foreign = StopRule(model.tokenizer, model.stop_tokens), model.architecture.is_foreign
-        self._streams = [_Stream(each, VllmClient(each, stop_rule, len(servers), not is_foreign)) for each in servers]
+        self._streams = [_Stream(VllmClient(each, stop_rule, len(servers), not is_foreign)) for each in servers]
         self._loading = Lock()
         self._has_weights = is_foreign  # such a model is read from disk
         self._asleep: set[str] = set()
-        transport.connect()
         event_loop.run(self._sleep())
 
     def load(self, weights: Weights, version: int = 0) -> None:
@@ -54,13 +60,12 @@ class VllmEngine:
 
     @asynccontextmanager
     async def sampling(self) -> AsyncIterator[OpenStream]:
-        """A group stays on one server, for its prefix cache."""
+        """Episode workers speak to the servers themselves. For this process, group n samples on the nth server."""
         await asyncio.to_thread(self._require_weights)
-        server_of_group: dict[int, int] = defaultdict(balance([server.width for server in self._servers]).__next__)
         waking = asyncio.create_task(self._wake("weights", "kv_cache"))
         try:
             await asyncio.shield(waking)  # vLLM falls asleep only from fully awake
-            yield lambda group, is_agent=False: self._streams[server_of_group[group]]
+            yield lambda group, is_agent=False: self._streams[group % len(self._streams)]
         except BaseException:
             with suppress(RunError):
                 await waking
@@ -110,14 +115,13 @@ class VllmEngine:
                 self._asleep.remove(part)
 
     async def _tell_all(self, route: str, body: Any = None) -> None:
-        await event_loop.gather(*(server.request(route, body) for server in self._servers))
+        await self._ask(self._servers, "request", route, body)
 
 
 @dataclass(frozen=True)
 class _Stream:
     """vLLM takes each request as it comes, so all of a server's episodes can share one."""
 
-    server: Server
     client: VllmClient
 
     async def generate(self, request: Request) -> Completion:
@@ -125,11 +129,3 @@ class _Stream:
 
     def close(self) -> None:
         pass
-
-
-def balance(widths: list[int]) -> Iterator[int]:
-    """A server for each group, in proportion to the servers' devices."""
-    loads = [0] * len(widths)
-    while True:
-        yield (chosen := min(range(len(widths)), key=lambda index: (loads[index] + 1) / widths[index]))
-        loads[chosen] += 1

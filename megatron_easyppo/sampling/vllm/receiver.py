@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 @dataclass
 class Bucket(WeightTransferUpdateInfo):
-    path: str
+    paths: list[str]  # by worker, each on that worker's node
 
 
 class FileReceiver(WeightTransferEngine):
@@ -35,7 +35,7 @@ class FileReceiver(WeightTransferEngine):
 
     def receive_weights(self, update_info: Bucket) -> None:
         # Each tensor has memory of its own, as a layerwise reload keeps it until its layer is whole.
-        with safe_open(update_info.path, "pt", device=str(self.device)) as file:
+        with safe_open(update_info.paths[self.parallel_config.rank], "pt", device=str(self.device)) as file:
             for name in file.keys():  # noqa: SIM118
                 with _naming(name):
                     self.model.load_weights([(name, file.get_tensor(name))])

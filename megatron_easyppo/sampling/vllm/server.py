@@ -5,14 +5,16 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
 
-from megatron_easyppo.errors import RunError, ServerFailed
+from megatron_easyppo import event_loop
+from megatron_easyppo.errors import RunError, ServerFailed, ServerLost
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 
+GENERATE = "/inference/v1/generate"
 START_TIMEOUT_SECONDS = 1800
 REQUESTS_IN_FLIGHT = 512  # from each process to each server
 _TOKEN_COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
@@ -41,9 +43,17 @@ class Server:
 
     async def tokens_processed(self) -> float | None:
         """None if the user has turned vLLM's statistics off."""
+        counts = await self.statistics(*_TOKEN_COUNTERS)
+        return sum(counts.values()) if counts else None
+
+    async def statistics(self, *names: str) -> dict[str, float]:
+        """Those of the named Prometheus metrics that the server has, each summed over its labels."""
         page = await self.exchange("GET", "/metrics", None, min(self.timeout / 2, 30))
-        counts = [float(line.split()[-1]) for line in page.decode().splitlines() if line.startswith(_TOKEN_COUNTERS)]
-        return sum(counts) if counts else None
+        found: dict[str, float] = {}
+        for line in page.decode().splitlines():
+            if (name := line.partition("{")[0]) in names:
+                found[name] = found.get(name, 0) + float(line.split()[-1])
+        return found
 
     async def request(self, route: str, body: Any = None, method: str = "POST") -> Any:
         content = await self.exchange(method, route, body, self.timeout)
@@ -58,10 +68,25 @@ class Server:
             async with aiohttp.request(method, url, data=data, headers=headers, timeout=limit) as response:
                 content = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise self.failure(f"did not answer {route}: {type(error).__name__}: {error}") from None
+            raise self.loss(f"did not answer {route}: {type(error).__name__}: {error}") from None
         if response.status != 200:
-            raise self.failure(f"answered {route} with {response.status}: {content.decode(errors='replace')[:1000]}")
+            # A server whose engine has died answers so until it exits.
+            describe = self.loss if response.status >= 500 and route == GENERATE else self.failure
+            raise describe(f"answered {route} with {response.status}: {content.decode(errors='replace')[:1000]}")
         return content
 
     def failure(self, what: str) -> ServerFailed:
         return ServerFailed(f"{self.name} {what}. Its log is {self.log}")
+
+    def loss(self, what: str) -> ServerLost:
+        return ServerLost(str(self.failure(what)))
+
+
+class AskServers(Protocol):
+    async def __call__(self, servers: list[Server], method: str, *arguments: Any) -> list[Any]:
+        """Call a coroutine of every server. Returns the results, in any order."""
+
+
+async def ask_servers(servers: list[Server], method: str, *arguments: Any) -> list[Any]:
+    """From this process."""
+    return await event_loop.gather(*(getattr(server, method)(*arguments) for server in servers))

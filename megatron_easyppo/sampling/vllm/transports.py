@@ -1,4 +1,6 @@
-"""How buckets of weights get from the trainer's ranks to vLLM's workers. Every rank has every bucket.
+"""How buckets of weights get from the trainer's ranks to vLLM's workers.
+
+Every rank has every bucket, gathered within its own replica. Each server has one rank as its sender.
 
 On GPUs the receivers are vLLM's own: CUDA IPC for a shared GPU, on which NCCL allows only one rank, and NCCL otherwise.
 On CPUs, files and gloo take their places.
@@ -8,8 +10,9 @@ import asyncio
 import base64
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -24,30 +27,55 @@ from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.environment import fixed_segments
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World, host_store
-from megatron_easyppo.errors import ServerFailed
+from megatron_easyppo.errors import ServerFailed, ServerLost, attempt, unwrap
 from megatron_easyppo.sampling.engine import Weights
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
 from megatron_easyppo.weights.storage import in_buckets
 
 Bucket = dict[str, Tensor]
+Body = dict[str, Any]
 Step = Callable[[], None]
 
 
 class Transport(ABC):
+    """Every rank calls every public method, and all of them raise a server's failure."""
+
     def __init__(self, launch: Launch, world: World, gpus: SharedGpus) -> None:
-        self._launch, self._world, self._gpus = launch, world, gpus
-        self._servers, self._placement = launch.servers, launch.placement
+        self._launch = launch
+        self._world = world
+        self._gpus = gpus
+        self._placement = launch.placement
+        # The servers that this rank sends to.
+        self._own = [index for index in range(len(launch.servers)) if self._sender_of(index) == world.rank]
+        self._failure: ServerFailed | None = None  # in the present update
 
     def connect(self) -> None:
-        """On rank 0, once the servers are up."""
-        self._post("/init_weight_transfer_engine", "init_info", [{} for _ in self._servers])
+        """Once the servers are up."""
+        outcome = attempt(self._connect) if self._own else None
+        self._world.wait_for_all()
+        self._world.on_all(lambda: unwrap(outcome))
 
     def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
-        """On every rank, all of which raise a server's failure. Rank 0 alone runs `before` and `after`."""
+        """Rank 0 alone runs `before` and `after`."""
         self._world.from_leader(before)
+        self._failure = None
         self._send_buckets(weights)
+        self._world.on_all(lambda: unwrap(self._failure))
         self._gpus.hand_over()
         self._world.from_leader(after)
+
+    @abstractmethod
+    def _sender_of(self, server: int) -> int: ...
+
+    @abstractmethod
+    def _offer(self, bucket: Bucket) -> AbstractContextManager[list[Body]]:
+        """On every rank: keep the bucket ready, and give what tells each of this rank's servers how to get it."""
+
+    def _connect(self) -> None:
+        self._post("/init_weight_transfer_engine", "init_info", [{} for _ in self._own])
+
+    def _deliver(self, bucket: Bucket, updates: list[Body]) -> None:
+        self._post("/update_weights", "update_info", updates)
 
     def _send_buckets(self, weights: Weights) -> None:
         # The next bucket is gathered, over the trainer's own groups, while this one travels.
@@ -55,48 +83,69 @@ class Transport(ABC):
             sending = sender.submit(lambda: None)
             for bucket in in_buckets(weights, self._launch.config.rollout.sync_bucket_megabytes * 2**20):
                 sending.result()
-                sending = sender.submit(self._send_or_explain, bucket)
+                sending = sender.submit(self._send, bucket)
             sending.result()
 
-    def _send_or_explain(self, bucket: Bucket) -> None:
-        try:
-            self._send(bucket)
-        except ServerFailed as error:
-            first, *_, last = [*bucket] * 2
-            raise ServerFailed(f"{error}\nIt was being sent the tensors from {first} to {last}") from None
-
-    @abstractmethod
     def _send(self, bucket: Bucket) -> None:
-        """Returns when every server has loaded the bucket."""
+        """A sender that has failed still takes part, since the others hear of that only after the last bucket."""
+        with self._offer(bucket) as updates:
+            try:
+                if self._own and not self._failure:
+                    self._deliver(bucket, updates)
+            except ServerFailed as error:
+                first, *_, last = [*bucket] * 2
+                self._failure = type(error)(f"{error}\nIt was being sent the tensors from {first} to {last}")
+            # Here, where a slow server cannot outlast the timeout of the collective that gathers the next bucket.
+            self._world.wait_for_all()
 
-    def _post(self, route: str, field: str, bodies: list[dict[str, Any]], *meanwhile: Callable[[], Any]) -> None:
+    def _post(self, route: str, field: str, bodies: list[Body], *meanwhile: Callable[[], Any]) -> None:
         """The first error is raised at once: the other calls may be waiting for the one that failed."""
-        posts = [server.request(route, {field: body}) for server, body in zip(self._servers, bodies, strict=True)]
+        servers = [self._launch.servers[index] for index in self._own]
+        posts = [server.request(route, {field: body}) for server, body in zip(servers, bodies, strict=True)]
         event_loop.run(event_loop.gather(*posts, *map(asyncio.to_thread, meanwhile)))
-
-    def _update(self, bodies: Callable[[], list[dict[str, Any]]], *meanwhile: Callable[[], Any]) -> None:
-        self._world.from_leader(lambda: self._post("/update_weights", "update_info", bodies(), *meanwhile))
 
 
 class Files(Transport):
     """The first rank of each node that has a server writes the bucket there."""
 
-    def _send(self, bucket: Bucket) -> None:
-        nodes = [device.node for device in self._placement.ranks]
-        writers = [nodes.index(devices[0].node) for devices in self._placement.servers]
-        path = self._launch.scratch / "bucket.safetensors"
-        if writes := self._world.rank in writers:
-            save_file(bucket, path)
+    def connect(self) -> None:
+        self._path = self._launch.scratch / "bucket.safetensors"
+        paths = self._world.on_all(lambda: str(self._path))
+        writers = [[self._first_rank_on(device.node) for device in devices] for devices in self._placement.servers]
+        self._writes = any(self._world.rank in own for own in writers)
+        self._updates = [{"paths": [paths[writer] for writer in writers[server]]} for server in self._own]
+        super().connect()
+
+    def _sender_of(self, server: int) -> int:
+        return self._first_rank_on(self._placement.servers[server][0].node)
+
+    def _first_rank_on(self, node: int) -> int:
+        return next(rank for rank, device in enumerate(self._placement.ranks) if device.node == node)
+
+    @contextmanager
+    def _offer(self, bucket: Bucket) -> Iterator[list[Body]]:
+        if self._writes:
+            save_file(bucket, self._path)
         try:
-            paths = self._world.on_all(lambda: str(path))
-            self._update(lambda: [{"path": paths[writer]} for writer in writers])
+            self._world.wait_for_all()  # a server may span nodes
+            yield self._updates
         finally:
-            if writes:
-                path.unlink()  # and never overwritten: a server may still have the file mapped
+            if self._writes:
+                self._path.unlink()  # and never overwritten: a server may still have the file mapped
 
 
 class CudaIpc(Transport):
     """Each rank lends its copy of the bucket to the vLLM worker on its GPU."""
+
+    def connect(self) -> None:
+        lenders = [list(map(self._placement.ranks.index, devices)) for devices in self._placement.servers]
+        timeout = timedelta(seconds=self._launch.config.run.hang_timeout_seconds)
+        # The ranks on the GPUs of one server. None for a rank that shares its GPU with no server.
+        self._lenders: Any = dist.new_subgroups_by_enumeration(lenders, timeout, "gloo")[0]
+        super().connect()
+
+    def _sender_of(self, server: int) -> int:
+        return self._placement.ranks.index(self._placement.servers[server][0])
 
     def _send_buckets(self, weights: Weights) -> None:
         """To open an expandable segment, a worker must be allowed to trace this process, which many kernels forbid.
@@ -110,37 +159,43 @@ class CudaIpc(Transport):
         finally:
             torch._C._accelerator_setAllocatorSettings(settings)
 
-    def _send(self, bucket: Bucket) -> None:
-        ranks, servers = self._placement.ranks, self._placement.servers
-        handles: list[dict[str, Any]] = []
-        # torch keeps a tensor's memory until a receiver has released it, so only a rank with a worker makes handles.
-        if any(ranks[self._world.rank] in devices for devices in servers):
-            gpu = str(torch.cuda.get_device_properties(self._world.device).uuid)
-            handles = [{gpu: reduce_tensor(tensor)[1]} for tensor in bucket.values()]
-            torch.cuda.synchronize()  # the worker reads outside this process's streams
-        everyone = self._world.on_all(lambda: handles)
-        self._update(lambda: [ipc_update(bucket, [everyone[ranks.index(d)] for d in devices]) for devices in servers])
+    def _offer(self, bucket: Bucket) -> AbstractContextManager[list[Body]]:
+        # torch keeps a tensor's memory until a receiver has released it, so handles are made only for one that will.
+        if self._lenders is None:
+            return nullcontext([])
+        has_failed = [self._failure is not None]
+        dist.broadcast_object_list(has_failed, group=self._lenders, group_src=0)
+        if has_failed[0]:
+            return nullcontext([])
+        gpu = str(torch.cuda.get_device_properties(self._world.device).uuid)
+        handles = [{gpu: reduce_tensor(tensor)[1]} for tensor in bucket.values()]
+        torch.cuda.synchronize()  # the worker reads outside this process's streams
+        by_worker: list[Any] = [None] * self._lenders.size()
+        dist.all_gather_object(by_worker, handles, group=self._lenders)
+        return nullcontext([ipc_update(bucket, by_worker) for _ in self._own])
 
 
 class Broadcast(Transport):
-    """Rank 0 forms a group with all the servers' workers."""
+    """Each sender forms a group with its servers' workers. The senders are spread evenly over the ranks."""
 
-    def connect(self) -> None:
+    def _sender_of(self, server: int) -> int:
+        return server * len(self._placement.ranks) // len(self._launch.servers)
+
+    def _connect(self) -> None:
         rendezvous, join = self._open_group()
-        widths = [server.width for server in self._servers]
-        self._post(
-            "/init_weight_transfer_engine",
-            "init_info",
-            group_places(rendezvous, widths),
-            partial(join, 1 + sum(widths)),
-        )
+        widths = [self._launch.servers[index].width for index in self._own]
+        places = group_places(rendezvous, widths)
+        self._post("/init_weight_transfer_engine", "init_info", places, partial(join, 1 + sum(widths)))
 
-    def _send(self, bucket: Bucket) -> None:
+    def _offer(self, bucket: Bucket) -> AbstractContextManager[list[Body]]:
+        return nullcontext([describe(bucket)] * len(self._own))
+
+    def _deliver(self, bucket: Bucket, updates: list[Body]) -> None:
         # In a thread of its own, so that a receiver's error ends the wait for that receiver.
-        self._update(lambda: [describe(bucket)] * len(self._servers), partial(self._broadcast, bucket))
+        self._post("/update_weights", "update_info", updates, partial(self._broadcast, bucket))
 
     @abstractmethod
-    def _open_group(self) -> tuple[dict[str, Any], Callable[[int], None]]:
+    def _open_group(self) -> tuple[Body, Callable[[int], None]]:
         """What tells the workers where to meet, and the function that joins them in a group of a given size."""
 
     @abstractmethod
@@ -161,12 +216,11 @@ class Nccl(Broadcast):
 
         return {"nccl_unique_id_b64": base64.b64encode(unique_id).decode()}, join
 
-    def _send(self, bucket: Bucket) -> None:
+    def _deliver(self, bucket: Bucket, updates: list[Body]) -> None:
         try:
-            super()._send(bucket)
+            super()._deliver(bucket, updates)
         except ServerFailed:
-            if self._world.is_leader:
-                self._group.destroy()  # a broadcast that nobody receives would block this GPU, and so the save
+            self._group.destroy()  # a broadcast that nobody receives would block this GPU, and so the save
             raise
 
     def _broadcast(self, bucket: Bucket) -> None:
@@ -179,7 +233,7 @@ class Nccl(Broadcast):
 
 class Gloo(Broadcast):
     def _open_group(self) -> tuple[dict[str, Any], Callable[[int], None]]:
-        store = host_store(self._launch.nodes[0].address)
+        store = host_store(self._launch.nodes[self._placement.ranks[self._world.rank].node].address)
 
         def join(size: int) -> None:
             timeout = timedelta(seconds=self._launch.config.run.hang_timeout_seconds)
@@ -192,7 +246,7 @@ class Gloo(Broadcast):
             for tensor in bucket.values():
                 self._group.broadcast(tensor.contiguous(), 0).wait()
         except RuntimeError as error:
-            raise ServerFailed(
+            raise ServerLost(
                 f"a vLLM server stopped receiving: {error}. The logs are in {self._launch.run.logs}"
             ) from None
 
@@ -204,7 +258,9 @@ def open_transport(launch: Launch, world: World, gpus: SharedGpus) -> Transport:
         "nccl": Nccl,
         "gloo": Gloo,
     }
-    return kinds[launch.placement.transport](launch, world, gpus)
+    transport = kinds[launch.placement.transport](launch, world, gpus)
+    transport.connect()
+    return transport
 
 
 def describe(bucket: Bucket) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class FrontierCS(BuiltInTask):
     def _judge(self) -> HttpJudge | LocalJudge:
         config = self._config
         if config.judge_url:
-            return HttpJudge(config.judge_url, config.concurrency)
+            return HttpJudge(config.judge_url, config.calls_at_once)
         if not config.problems_dir:
             raise UserError("set task.problems_dir to the folder of the problems, or task.judge_url to a judge server")
         return LocalJudge(Path(config.problems_dir), Path(config.testlib) if config.testlib else None)

@@ -17,6 +17,7 @@ EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 
 Shape = tuple[int, ...]
+Place = tuple[slice, ...]  # of a block within a tensor, along its first axes
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,18 @@ class Row:
 
     def join(self, read: Callable[[str], Tensor]) -> Tensor:
         return torch.cat([read(name).unflatten(0, (self.groups, -1)) for name in self.parts], 1).flatten(0, 1)
+
+    def join_block(self, read: Callable[[str, Place], Tensor], place: Place) -> Tensor:
+        """`join(...)[place]`, for which only the rows of each part that it needs are read."""
+        sizes = [shape[0] for shape in self.parts.values()]
+        numbered = dict(zip(self.parts, torch.arange(sum(sizes)).split(sizes), strict=True))
+        wanted, blocks, read_rows = self.join(numbered.__getitem__)[place[0]], [], []
+        for name, numbers in numbered.items():
+            needed = torch.isin(numbers, wanted).nonzero()[:, 0].tolist()
+            rows = slice(needed[0], needed[-1] + 1) if needed else slice(0, 0)
+            blocks.append(read(name, (rows, *place[1:])))
+            read_rows.append(numbers[rows])
+        return torch.cat(blocks)[torch.searchsorted(torch.cat(read_rows), wanted)]
 
     def split(self, tensor: Tensor) -> dict[str, Tensor]:
         """The inverse of `join`. Rows that pad the vocabulary are dropped."""
