@@ -1,6 +1,7 @@
 """This process's lasting event loop. It runs in a thread of its own, so that code which blocks can hand it work."""
 
 import asyncio
+import gc
 import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
@@ -56,6 +57,12 @@ async def interruptible[T](work: Coroutine[Any, Any, T], check: Callable[[], Non
         await asyncio.gather(task, return_exceptions=True)  # until it has tidied up
     check()  # it overrules: the signal that asks for a shutdown may have ended servers and workers too
     return task.result()
+
+
+def spare_from_garbage_collection() -> None:
+    """All that exists now. Each full collection would hold up the loop, to go through the libraries' objects."""
+    gc.collect()
+    gc.freeze()
 
 
 class WaitingThread(Executor):

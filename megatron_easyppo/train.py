@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it."""
 
+from megatron_easyppo import event_loop
 from megatron_easyppo.algorithm.replayed_updates import update_actor_again, update_critic_again
 from megatron_easyppo.algorithm.step import precompute, prepare_step
 from megatron_easyppo.cluster.launch import Launch
@@ -11,6 +12,7 @@ from megatron_easyppo.runs.checkpoints import Progress
 
 def main(launch: Launch, world: World) -> None:
     with open_job(launch, world) as job:
+        event_loop.spare_from_garbage_collection()
         train(job)
 
 

@@ -161,6 +161,7 @@ def main() -> None:
     keep_secrets_out_of_logs()
     listening = socket.socket(fileno=int(sys.argv[2]))
     listening.set_inheritable(False)
+    event_loop.spare_from_garbage_collection()
     main_thread = event_loop.WaitingThread()
     node = EpisodeNode(int(sys.argv[1]), main_thread)
     main_thread.wait_for(event_loop.submit(accept_channels(listening, os.environ[SECRET_VARIABLE], node)))

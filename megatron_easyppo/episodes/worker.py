@@ -4,7 +4,6 @@ It runs none of the user's code, which could hang or crash and take hours of sam
 """
 
 import asyncio
-import gc
 import os
 import socket
 from functools import cache, cached_property, partial
@@ -129,7 +128,7 @@ class _Worker:
 def main() -> None:
     connection, settings = parent_connection()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # it tokenises one text at a time, which a thread pool only delays
-    gc.freeze()  # or each full collection would hold up all episodes, to go through the libraries' objects
+    event_loop.spare_from_garbage_collection()
     asyncio.run(_Worker(settings).serve(connection))
 
 

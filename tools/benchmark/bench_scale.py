@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -83,6 +84,7 @@ def main(options: argparse.Namespace) -> None:
     (reward := options.output / "reward.py").write_text(_REWARD)
     settings = [create_model(options.output / "model", _WORDS, layers=1, width=64, head_size=32)]
     settings += [f"data.train={data}", f"task.reward={reward}", "task.workers=1", "rollout.engine=vllm"]
+    settings += [f"task.nodes={1 + _REAL_NODES}"]
     settings += [f"rollout.max_response_tokens={options.tokens}", "actor.filter_truncated=false"]
     columns = {}
     for gpus in options.gpus:
@@ -97,10 +99,13 @@ def _measure(config: Config, port: int) -> Figures:
     model, main_thread = ModelFolder.find(config.model.path), event_loop.WaitingThread()
     prompts = Prompts(config, model.tokenizer, model.vocab_size, model.architecture.hf.max_position_embeddings)
     servers = [Server(f"server {index}", LOOPBACK, port, 1, Path(os.devnull), 3600) for index in range(gpus)]
+    nodes_stood_for = gpus // _GPUS_ON_A_NODE  # the head has a channel for each, and plays through one to each process
     no_weights: Any = SimpleNamespace(send=lambda _, before, after: (before(), after()))
     with (
         _episode_processes(run) as (listeners, processes),
-        open_nodes(config, model, prompts, servers, listeners, main_thread) as nodes,
+        open_nodes(
+            config, model, prompts, servers, list(islice(cycle(listeners), nodes_stood_for - 1)), main_thread
+        ) as nodes,
         closing(Archive(config, run, model.tokenizer, nodes)) as archive,
     ):
         nodes._loads[0] = 2**62  # so that the head's figures hold none of a node's work
@@ -109,6 +114,7 @@ def _measure(config: Config, port: int) -> Figures:
         source = LiveSource(config, prompts, sampler, main_thread, [0], gpus, lambda: None)
         tables = Tables(source, nodes, archive, Dealer(config, gpus, model.architecture.pair_cost))
         event_loop.run(asyncio.sleep(10))  # until the workers have done their imports
+        event_loop.spare_from_garbage_collection()  # as in a job
 
         seconds_before, bytes_before = _use_of(processes)
         with _head_figures() as figures:
@@ -116,7 +122,6 @@ def _measure(config: Config, port: int) -> Figures:
             table, *_ = tables.collect(Progress(), range(0))
             archive.finish()
         seconds, held = _use_of(processes)
-        nodes_stood_for = gpus / _GPUS_ON_A_NODE
         figures["node: processor time, s"] = [(seconds - seconds_before) / nodes_stood_for]
         figures["node: memory of its episode process, MiB"] = [(held - bytes_before) / nodes_stood_for / _MIB]
         figures["node: written for the guard, MiB"] = [run.recent_batch(1).stat().st_size / nodes_stood_for / _MIB]
