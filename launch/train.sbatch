@@ -34,8 +34,9 @@ if [[ $deadline =~ ^[0-9]+$ ]]; then options+=(--deadline="$deadline"); fi
 stop=$PWD/.easyppo-stop-$SLURM_JOB_ID
 rm -f "$stop"
 trap 'touch "$stop"' USR1 TERM
-# The launcher leaves this one behind when a node or a process has died or hangs, and attempts remain.
+# The launcher counts its starts in this one, and leaves it behind if a node or a process has died or hangs.
 restart=$PWD/.easyppo-restart-$SLURM_JOB_ID
+starts=$(cat "$restart" 2>/dev/null || true)
 
 # The launchers end each other. --wait is for one that fails before they have met.
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=60 "${inside[@]}" \
@@ -44,6 +45,8 @@ step=$! status=0
 while kill -0 $step 2>/dev/null; do wait $step || true; done # a trapped signal interrupts wait
 wait $step || status=$?
 rm -f "$stop"
+# Unchanged, it is an earlier start's: this one failed before it began, as it does on a mistake in the config.
+if [[ -e $restart && $(<"$restart") == "$starts" ]]; then rm "$restart"; fi
 
 # 75 and 143: stopped with steps to go. A job that is no longer running was cancelled, or is Slurm's to requeue.
 if [[ ($status == 75 || $status == 143 || -e $restart) && $(ask %T) == RUNNING ]]; then

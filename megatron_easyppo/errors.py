@@ -1,5 +1,6 @@
 """Failures that are reported as a message, with no traceback."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -43,6 +44,20 @@ class Collapsed(RunError):
     """The guard has raised an alarm, and is set to stop."""
 
     exit_status = 3
+
+
+def is_a_fault(error: BaseException) -> bool:
+    """Whether a library's error is one of the GPU itself or of the network, or tells of a rank that stays away."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    is_from_outside = kinds & {"DistError", "AcceleratorError"} or re.search(
+        "/gloo/|monitoredBarrier|NCCL error", str(error)
+    )
+    return bool(is_from_outside) and not would_recur(str(error))
+
+
+def would_recur(message: str) -> bool:
+    """Whether a GPU's error comes from the job's own sizes or indices."""
+    return "out of memory" in message or "device-side assert" in message
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import faulthandler
 import os
 import pickle
 import pkgutil
-import re
 import signal
 import sys
 import threading
@@ -16,7 +15,7 @@ from pathlib import Path
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.mailbox import Mailbox
 from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
-from megatron_easyppo.errors import Fault, RunError
+from megatron_easyppo.errors import Fault, RunError, is_a_fault
 
 # How the launcher ends a rank, which first writes to its log where each of its threads was.
 ENDING = signal.SIGUSR2
@@ -43,20 +42,13 @@ def main() -> None:
         with suppress(OSError):  # the disk may be full
             print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
         failure = f"{launch.name_of(rank)} failed with {type(error).__name__}: {error}"
-        unforeseen = (Fault if _is_a_fault(error) else RunError)(f"{failure}\nIts log is {launch.run.rank_log(rank)}")
+        unforeseen = (Fault if is_a_fault(error) else RunError)(f"{failure}\nIts log is {launch.run.rank_log(rank)}")
         launch.mailbox.report(error if isinstance(error, RunError) else unforeseen)
         while True:  # until the launcher ends it: if it left now, its peers would fail too and hide the cause
             signal.pause()
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(0)  # a normal exit would wait for threads that are blocked on peers
-
-
-def _is_a_fault(error: BaseException) -> bool:
-    """An error of the GPU itself or of the network, or a rank that stays away. Running out of memory is none."""
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    is_from_outside = kinds & {"DistError", "AcceleratorError"} or re.search("/gloo/|monitoredBarrier", str(error))
-    return bool(is_from_outside) and "out of memory" not in str(error)
 
 
 def _work(launch: Launch, rank: int, terminal: int) -> None:

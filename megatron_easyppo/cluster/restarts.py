@@ -1,6 +1,6 @@
 """Whether a job that has failed should be started again.
 
-A file that exists when the job has ended says so. It is written as the job starts, and removed for every end but a
+A file says so, if it has changed while the job ran. It is written as the job starts, and removed for every end but a
 fault, so that it also speaks for a launcher that was killed. It counts the starts that have saved nothing new.
 """
 
@@ -16,6 +16,8 @@ from megatron_easyppo.errors import Fault, RunError, writing
 def restarting_after_faults(path: Path | None, limit: int, saved_step: Callable[[], int]) -> Iterator[None]:
     """Around all that the head's launcher does. `limit` is run.max_restarts."""
     if not (path and limit):
+        if path:
+            path.unlink(missing_ok=True)
         yield
         return
     gives_up = (

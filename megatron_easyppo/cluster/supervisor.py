@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from megatron_easyppo.cluster.mailbox import Mailbox
 from megatron_easyppo.cluster.nodes import Allocation, Peers
 from megatron_easyppo.cluster.processes import Child
-from megatron_easyppo.errors import Fault, RunError, ServerFailed, Stopped
+from megatron_easyppo.errors import Fault, RunError, ServerFailed, Stopped, would_recur
 
 log = logging.getLogger(__name__)
 
@@ -130,8 +130,9 @@ class Supervisor:
 
 def _lost_helper(nodes: list[_Status]) -> RunError | None:
     """One that ends before training begins has most likely been given settings that it cannot run with."""
-    kind = Fault if any(node.training for node in nodes) else RunError
-    return next((kind(node.lost_helper) for node in nodes if node.lost_helper), None)
+    if not (report := next((node.lost_helper for node in nodes if node.lost_helper), None)):
+        return None
+    return Fault(report) if any(node.training for node in nodes) and not would_recur(report) else RunError(report)
 
 
 def _first_cause(nodes: list[_Status], number: int | None) -> RunError:

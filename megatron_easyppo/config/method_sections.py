@@ -194,4 +194,5 @@ class ReplayBufferConfig(Section):
     importance_exponent: UnitInterval = 0.4
     """How far the importance weights make up for the unequal chances, from 0 for not at all to 1 for fully."""
     max_megabytes: PositiveFloat = 1024.0
-    """The most host memory that the buffer's episodes take on each rank. Beyond it, the oldest are dropped."""
+    """The most host memory that the buffer's episodes take in all, in megabytes. The data-parallel replicas each hold a
+    share. Beyond it, the oldest are dropped, so raise it for a large batch."""

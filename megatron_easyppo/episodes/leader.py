@@ -11,7 +11,7 @@ from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config.secrets import without_secrets
 from megatron_easyppo.episodes.nodes import Fetcher, Place
 from megatron_easyppo.episodes.rows import EpisodeRow
-from megatron_easyppo.errors import RunError, unwrap
+from megatron_easyppo.errors import Fault, RunError, is_a_fault, unwrap
 from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.sampling.shared_gpus import SharedGpus
 from megatron_easyppo.trainer.reward_model import RewardModel
@@ -72,4 +72,5 @@ def _outcome[T](compute: Callable[[], T]) -> T | RunError:
         return error
     except Exception as error:
         print(without_secrets(traceback.format_exc()), end="", file=sys.stderr)
-        return RunError(f"sampling failed with {type(error).__name__}: {error}\nThe traceback is in the log of rank 0")
+        kind = Fault if is_a_fault(error) else RunError
+        return kind(f"sampling failed with {type(error).__name__}: {error}\nThe traceback is in the log of rank 0")

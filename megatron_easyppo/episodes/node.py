@@ -83,9 +83,9 @@ class EpisodeNode:
             self._problems |= dict.fromkeys(assignment.seeds, assignment.prompt.problem)
         await self._workers.play(assignment, delivered=self._episodes)
 
-    async def move(self, number: int, server: int) -> None:
+    async def move(self, number: int, server: int) -> bool:
         assert self._workers
-        await self._workers.move(number, server)
+        return await self._workers.move(number, server)
 
     async def hold(self, episodes: dict[int, Any]) -> list[EpisodeRow]:
         self._episodes |= episodes

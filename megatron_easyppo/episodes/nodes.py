@@ -113,9 +113,8 @@ class EpisodeNodes:
                 services.streams.pop(number, None)
                 del services.receivers[number]
 
-    async def move(self, number: int, server: int) -> None:
-        if (node := self._node_of.get(number)) is not None:
-            await self._call(node, "move", number, server)
+    async def move(self, number: int, server: int) -> bool:
+        return number in self._node_of and await self._call(self._node_of[number], "move", number, server)
 
     async def hold(self, episodes: list[Episode]) -> list[EpisodeRow]:
         """Episodes that were not played by any node."""
@@ -139,7 +138,8 @@ class EpisodeNodes:
         """Each node asks a share of them, as a thousand requests would take this process seconds."""
         nodes = len(self._links)
         calls = (self._call(node, "ask_servers", servers[node::nodes], method, *arguments) for node in range(nodes))
-        return [result for results in await event_loop.gather(*calls) for result in results]
+        by_node = await event_loop.gather(*calls)
+        return [by_node[index % nodes][index // nodes] for index in range(len(servers))]
 
     async def _start(self, node: int, settings: WorkerSettings) -> None:
         try:

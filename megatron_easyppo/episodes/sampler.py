@@ -100,7 +100,7 @@ class EpisodeSampler:
 
     async def _while_draining_queues(self, playing: Coroutine[Any, Any, Any]) -> None:
         if len(self._loads.servers) > 1:
-            await event_loop.first_of(playing, self._loads.drain_queues(self._nodes.move))
+            await event_loop.first_of(playing, self._loads.drain_queues(self._nodes.ask_servers, self._nodes.move))
         else:
             await playing
 

@@ -20,7 +20,8 @@ from megatron_easyppo.episodes.scoring import PlayedEpisode
 from megatron_easyppo.episodes.session import Session
 from megatron_easyppo.episodes.turn_loop import take_turns
 from megatron_easyppo.sampling.requests import Generate
-from megatron_easyppo.sampling.vllm.client import Route, VllmClient
+from megatron_easyppo.sampling.vllm.client import VllmClient
+from megatron_easyppo.sampling.vllm.route import Route
 from megatron_easyppo.tasks.failures import Failure, with_retries
 from megatron_easyppo.tasks.scores import Score
 
@@ -42,9 +43,8 @@ class _Worker:
     async def ping(self) -> None:
         """That it answers shows that the worker has not frozen."""
 
-    async def move(self, number: int, server: int) -> None:
-        if route := self._routes.get(number):
-            route.move_to(self._client_of(server))
+    async def move(self, number: int, server: int) -> bool:
+        return number in self._routes and await self._routes[number].move_to(self._client_of(server))
 
     async def play_group(self, group: Assignment) -> None:
         """An episode is scored and delivered as soon as it ends, unless its reward depends on the others."""

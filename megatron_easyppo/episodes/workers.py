@@ -85,7 +85,8 @@ class EpisodeWorkers:
             "rank 0, or on another node in that node's episodes log"
         )
 
-    async def move(self, number: int, server: int) -> None:
+    async def move(self, number: int, server: int) -> bool:
         if slot := self._slot_of.get(number):
             with suppress(ChannelClosed):
-                await (await slot.channel()).call("move", number, server)
+                return await (await slot.channel()).call("move", number, server)
+        return False

@@ -29,6 +29,10 @@ class Completion:
     logprobs: list[float]
     weight_versions: list[int]
 
+    def __add__(self, rest: "Completion") -> "Completion":
+        versions = self.weight_versions + rest.weight_versions
+        return Completion(self.tokens + rest.tokens, self.logprobs + rest.logprobs, versions)
+
     def beginning(self, count: int) -> "Completion":
         """What a limit of `count` tokens would have given."""
         return Completion(self.tokens[:count], self.logprobs[:count], self.weight_versions[:count])
@@ -41,6 +45,9 @@ type Generate = Callable[[Request], Awaitable[Completion]]
 class StopRule:
     tokenizer: Any
     stop_tokens: list[int]
+
+    def is_complete(self, tokens: list[int], params: SamplingParams) -> bool:
+        return bool(tokens) and (len(tokens) == params.max_tokens or self.has_stopped(tokens, params))
 
     def has_stopped(self, tokens: list[int], params: SamplingParams) -> bool:
         """Whether the last token ends a turn, given that none before it did."""

@@ -322,7 +322,9 @@ class TrainerMemory:
         host = sum((part.weights for part in parts.values()), trunks) * bool(settings.offload)
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)
         host += np.max([part.offloaded_activations for part in parts.values()], axis=0)
-        host += ADAM_BYTES * max(m.trained_parameters for m in models.values()) / ranks  # a save, one model at a time
+        saving = ADAM_BYTES * max(m.trained_parameters for m in models.values()) / ranks  # one model at a time
+        # As the models are built, what a rank has read waits on its host, where offloaded models will be later.
+        host += np.maximum(saving, parts["actor"].weights * (not settings.offload))
         host += offloaded_reward_model + lower_outputs - kept_on_device
         if config.replay_buffer.steps:
             host += replay_buffer_bytes(config, longest) / len(teams_of(config, ranks))

@@ -1,11 +1,12 @@
 """Which ends of a job ask for another start, and how often."""
 
 import pytest
+import torch
 from support.ranks import train
 from support.runs import saved_steps
 
 from megatron_easyppo.cluster.restarts import restarting_after_faults
-from megatron_easyppo.errors import Collapsed, Fault, RunError, ServerFailed, ServerLost, Stopped, UserError
+from megatron_easyppo.errors import Collapsed, Fault, RunError, ServerFailed, ServerLost, Stopped, UserError, is_a_fault
 
 
 def asks_for_a_restart(path, error, first_step=0, last_step=0, limit=2):
@@ -20,6 +21,13 @@ def asks_for_a_restart(path, error, first_step=0, last_step=0, limit=2):
 def test_only_a_fault_asks_for_a_restart(tmp_path, error):
     assert asks_for_a_restart(tmp_path / "restart", error) == (error in (Fault, ServerLost))
     assert not asks_for_a_restart(tmp_path / "never", error, limit=0)
+
+
+def test_the_libraries_errors_that_are_faults():
+    faults = [torch.distributed.DistBackendError(), RuntimeError("NCCL error: unhandled system error")]
+    faults += [torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")]
+    others = [torch.OutOfMemoryError(), torch.AcceleratorError("CUDA error: device-side assert triggered"), KeyError()]
+    assert all(map(is_a_fault, faults)) and not any(map(is_a_fault, others))
 
 
 def test_the_limit_counts_only_restarts_that_save_nothing_new(tmp_path):

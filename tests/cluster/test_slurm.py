@@ -158,10 +158,12 @@ def test_two_jobs_share_the_nodes_and_only_a_preempted_one_comes_back(slurm, fol
         assert not processes_of(folder / name)
 
 
-def test_a_mistake_fails_the_job_for_good(slurm, folder, cpu_environment):
+def test_a_mistake_fails_the_job_for_good_even_after_a_fault(slurm, folder, cpu_environment):
     job = slurm.submit(
-        ["--nodes=2"], "train.sbatch", "run.step=3", cwd=folder, env=without_the_command(cpu_environment)
+        ["--nodes=2", "--hold"], "train.sbatch", "run.step=3", cwd=folder, env=without_the_command(cpu_environment)
     )
+    (folder / f".easyppo-restart-{job.number}").write_text('{"step": 0, "restarts": 0}')
+    slurm.run("scontrol", "release", job.number)
     assert (job.outcome(), job["RestartCnt"]) == ("FAILED", "0")
     assert "did you mean run.steps" in job.log and not list(folder.glob(".easyppo-*"))
     assert "mem=2000000M" in job["tres-alloc:200"]  # all of both nodes' memory, with no flag to ask for it

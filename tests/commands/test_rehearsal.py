@@ -42,6 +42,12 @@ def test_a_job_is_rehearsed_through_vllm_though_its_actor_would_wait(settings, v
     assert [path.name for path in Path(f"{settings['run.dir']}.rehearsal").glob("2*/*")] == ["logs"]
 
 
+@pytest.mark.slow
+def test_a_job_with_frozen_weights_is_rehearsed_on_two_replicas(settings, cpu_environment):
+    settings |= layout(data=2) | {"actor.lora_rank": 4, "critic.own_layers": 1, "replay_buffer.steps": 2}
+    assert "The rehearsal passed" in cli("verify", *overrides(settings), env=cpu_environment).stdout
+
+
 def test_a_run_with_a_checkpoint_is_rehearsed_from_there_and_left_as_it_was(settings, cpu_environment):
     settings |= {"overlay": "grpo", "eval.every": 0}
     train(settings | {"run.steps": 2})

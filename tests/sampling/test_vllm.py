@@ -38,7 +38,8 @@ from megatron_easyppo.sampling.vllm.command import server_command, server_enviro
 from megatron_easyppo.sampling.vllm.engine import VllmEngine
 from megatron_easyppo.sampling.vllm.loads import ServerLoads
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
-from megatron_easyppo.sampling.vllm.server import Server
+from megatron_easyppo.sampling.vllm.route import Route
+from megatron_easyppo.sampling.vllm.server import Server, ask_servers
 from megatron_easyppo.sampling.vllm.transports import Gloo
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.weights.folder import ModelFolder
@@ -122,29 +123,59 @@ def test_no_cached_prefix_outlives_its_weights(connect, server, models, placemen
     ask(server, "/wake_up")
 
 
-def test_episodes_in_a_queue_move_to_an_idle_server_and_sample_the_same(engine, server):
+@pytest.fixture
+def direct(engine, server, monkeypatch):
+    """A client whose responses no token ends."""
+    parameters = client.sampling_parameters
+    monkeypatch.setattr(client, "sampling_parameters", lambda *given: parameters(*given) | {"ignore_eos": True})
+    return client.VllmClient(server, StopRule(tiny.make_tokenizer(), []))
+
+
+def test_episodes_in_a_queue_move_to_an_idle_server(direct, server):
     """The one server stands twice in the list. All episodes begin at its first entry, and more than it can run."""
-    loads, params, moves = ServerLoads([server, server]), SamplingParams(150, 0.3), []
-    direct = client.VllmClient(server, StopRule(tiny.make_tokenizer(), [tiny.EOS]))
+    loads, params, moves = ServerLoads([server, server]), SamplingParams(50, 1.0), []
+    routes = {number: Route(direct, number) for number in loads.place(range(400), together=400)}
 
-    async def sample_all():
-        routes = {number: client.Route(direct, number) for number in loads.place(range(400), together=400)}
+    async def ask_the_first(servers, *arguments):
+        return [*await ask_servers(servers[:1], *arguments), {}]
 
-        async def move(number, target):
-            moves.append((number, target))
-            routes[number].move_to(direct)
+    async def move(number, target):
+        moves.append((number, target))
+        return await routes[number].move_to(direct)
 
-        async def sample(number):
-            completion = await routes[number].generate(Request([5, 6], params, number))
-            loads.release(number)
-            return completion
+    async def sample(number):
+        completion = await routes[number].generate(Request([5, 6], params, number))
+        loads.release(number)
+        return completion
 
-        return await event_loop.first_of(event_loop.gather(*map(sample, routes)), loads.drain_queues(move))
-
-    completions = event_loop.run(sample_all())
+    sampling = event_loop.gather(*map(sample, routes))
+    completions = event_loop.run(event_loop.first_of(sampling, loads.drain_queues(ask_the_first, move)))
     assert moves[0][1] == 1 and moves[0][0] > 300
-    for number, _ in moves[:3]:
-        assert completions[number].tokens == event_loop.run(direct.generate(Request([5, 6], params, number))).tokens
+    assert all(len(each.tokens) == len(each.logprobs) == 50 for each in completions)
+
+
+def test_a_response_that_is_moved_goes_on_from_its_tokens_so_far(direct):
+    """Greedy, so that it can be compared. It ends at a stop string that spans several moves."""
+    tokenizer, asked = tiny.make_tokenizer(), []
+    unmoved = event_loop.run(direct.generate(Request([5, 6], SamplingParams(120, 0), 0)))
+    generate = direct.generate
+    direct.generate = lambda request, *others: (asked.append(len(request.tokens)), generate(request, *others))[1]
+
+    async def sample(params):
+        async def keep_moving():
+            while True:
+                await asyncio.sleep(0.1)
+                await route.move_to(direct)
+
+        route = Route(direct, 0)
+        return await event_loop.first_of(route.generate(Request([5, 6], params, 0)), keep_moving())
+
+    moved = event_loop.run(sample(SamplingParams(120, 0)))
+    assert len(set(asked)) > 2 and (moved.tokens, moved.weight_versions) == (unmoved.tokens, unmoved.weight_versions)
+    assert moved.logprobs == pytest.approx(unmoved.logprobs, abs=1e-4)
+    stop = tokenizer.decode(unmoved.tokens[:100])
+    stopped = event_loop.run(sample(SamplingParams(120, 0, stop=(stop,))))
+    assert tokenizer.decode(stopped.tokens) == stop
 
 
 def test_a_response_goes_on_across_an_update_and_each_token_names_its_weights(engine, server, models):

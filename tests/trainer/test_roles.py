@@ -83,6 +83,10 @@ def test_lora_matches_peft(models, family, parallel):
         ("qwen3", {"critic.own_layers": 4, "critic.epochs": 2}),
         ("qwen3", {"critic.own_layers": 3, "actor.kl_in_reward": True} | layout(pipeline=2) | RECOMPUTING),
         ("qwen3", {"critic.own_layers": 2, "critic.parallel.tensor": 2} | layout(pipeline=2)),
+        *(
+            pytest.param("qwen3", TRUNK | {"critic.loss": loss, "critic.value_clip": "null"}, marks=pytest.mark.slow)
+            for loss in ("one_hot", "two_hot", "bernoulli")
+        ),
         ("qwen3", TRUNK | {"critic.loss": "hl_gauss", "critic.value_clip": "null", "model.micro_batch_tokens": 4096}),
         ("qwen3_5", {"critic.freeze": "attention"} | layout(tensor=2)),
         ("qwen3", LORA | {"critic.own_layers": 2, "critic.freeze": "attention", "model.offload": True} | RECOMPUTING),

@@ -10,7 +10,7 @@ import msgspec
 
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.requests import Completion, Request, StopRule
-from megatron_easyppo.sampling.vllm.server import GENERATE, REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
 
 _NOT_FINITE = -9999  # what vLLM's HTTP layer sends for a log-prob that is NaN or -inf
 _FEWEST_IN_FLIGHT = 16  # however many servers there are, since one process has episodes on only a few of them
@@ -51,31 +51,42 @@ class VllmClient:
     def __init__(self, server: Server, stop_rule: StopRule, servers: int = 1, has_weight_versions: bool = True) -> None:
         """This process speaks to `servers` servers in all. One that read its weights from disk has no versions."""
         self._server = server
-        self._stop_rule = stop_rule
+        self.stop_rule = stop_rule
         self._has_weight_versions = has_weight_versions
         sockets = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         self._in_flight = asyncio.Semaphore(min(REQUESTS_IN_FLIGHT, max(_FEWEST_IN_FLIGHT, sockets // servers)))
         self._unanswered = 0
+        self._interrupted: set[str] = set()  # the names of requests
         self._watchdog: asyncio.Task[Any]
 
-    async def generate(self, request: Request, priority: int = 0) -> Completion:
+    async def generate(self, request: Request, priority: int = 0, name: str = "") -> Completion:
         """One sample a request: vLLM would give several consecutive seeds, which neighbouring groups would share.
 
-        A server that has too little room serves the requests with the lowest `priority` first.
+        A server that has too little room serves the requests with the lowest `priority` first. A request with a
+        `name` can be interrupted, and then gives the tokens that it has so far, which may be none.
         """
-        parameters = sampling_parameters(request, self._stop_rule.stop_tokens)
-        async with self._in_flight:
-            reply = await self._ask({"token_ids": request.tokens, "sampling_params": parameters, "priority": priority})
-        return self.decode(reply, request)
+        parameters = sampling_parameters(request, self.stop_rule.stop_tokens)
+        body = {"token_ids": request.tokens, "sampling_params": parameters, "priority": priority}
+        try:
+            async with self._in_flight:
+                reply = await self._ask(body | ({"request_id": name} if name else {}))
+            return self.decode(reply, request, may_be_cut_short=name in self._interrupted)
+        finally:
+            self._interrupted.discard(name)
 
-    def decode(self, reply: bytes, request: Request) -> Completion:
+    async def interrupt(self, name: str) -> None:
+        """A request that the server does not have at this moment runs to its end."""
+        self._interrupted.add(name)
+        await self._server.request("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
+
+    def decode(self, reply: bytes, request: Request, may_be_cut_short: bool = False) -> Completion:
         server, params = self._server, request.params
         try:
             (choice,) = _DECODER.decode(reply).choices
         except msgspec.DecodeError as error:
             raise server.failure(f"gave a reply that cannot be read: {error}") from None
         tokens = choice.token_ids or []
-        if not tokens or not (len(tokens) == params.max_tokens or self._stop_rule.has_stopped(tokens, params)):
+        if not (self.stop_rule.is_complete(tokens, params) or (may_be_cut_short and choice.finish_reason == "abort")):
             raise server.failure(
                 f"ended a response after {len(tokens)} of {params.max_tokens} tokens with no stop token "
                 f"(finish_reason {choice.finish_reason})"
@@ -83,7 +94,7 @@ class VllmClient:
         logprobs = [entry.logprob for entry in (choice.logprobs and choice.logprobs.content) or ()]
         if len(logprobs) != len(tokens):
             raise server.failure(f"gave {len(logprobs)} log-probs for {len(tokens)} tokens")
-        if min(logprobs) <= _NOT_FINITE:
+        if min(logprobs, default=0) <= _NOT_FINITE:
             raise server.failure("gave log-probs that are not finite")
         return Completion(tokens, logprobs, self._versions(choice.weight_versions or [], len(tokens)))
 
@@ -101,7 +112,7 @@ class VllmClient:
         if not self._unanswered:
             self._watchdog = asyncio.create_task(self._require_progress())
         self._unanswered += 1
-        asking = asyncio.create_task(self._server.exchange("POST", GENERATE, body, timeout=None))
+        asking = asyncio.create_task(self._server.exchange("POST", "/inference/v1/generate", body, timeout=None))
         try:
             await asyncio.wait([asking, self._watchdog], return_when=asyncio.FIRST_COMPLETED)
             return asking.result() if asking.done() else self._watchdog.result()
@@ -120,30 +131,6 @@ class VllmClient:
                 if tokens is None or tokens != counted:
                     counted, moved = tokens, time.monotonic()
         raise self._server.loss(f"has not sampled a token for {timeout:g} s")
-
-
-class Route:
-    """One episode's requests. They go to one server, whose cache has their prefix, until the episode is moved."""
-
-    def __init__(self, client: VllmClient, priority: int) -> None:
-        self._client = client
-        self._priority = priority
-        self._moved: asyncio.Future[Any] = asyncio.Future()
-
-    async def generate(self, request: Request) -> Completion:
-        """After a move, the new server is asked the same with the same seed."""
-        while True:
-            asking = asyncio.create_task(self._client.generate(request, self._priority))
-            try:
-                await asyncio.wait([asking, self._moved], return_when=asyncio.FIRST_COMPLETED)
-                if asking.done():
-                    return asking.result()
-            finally:
-                asking.cancel()
-
-    def move_to(self, client: VllmClient) -> None:
-        self._moved.set_result(None)
-        self._client, self._moved = client, asyncio.Future()
 
 
 def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def server_command(
         "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
         "generation-config": "vllm",  # not the model's own sampling defaults
         "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
-        "scheduling-policy": "priority",  # so that we know which requests wait, and can move them
+        "scheduling-policy": "priority",  # so that the latest episodes wait, which are the ones that we move
     }
     flags = ["--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
     # It needs a tokenizer only to see stop strings.

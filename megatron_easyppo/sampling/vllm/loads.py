@@ -8,11 +8,12 @@ from typing import NoReturn
 import numpy as np
 
 from megatron_easyppo.errors import ServerFailed
-from megatron_easyppo.sampling.vllm.server import Server
+from megatron_easyppo.sampling.vllm.server import AskServers, Server
 
-_WAITING = "vllm:num_requests_waiting"
-_PAUSE_SECONDS = 1
-_EMPTY_QUEUES = 4  # among the fullest servers, after which the emptier ones are taken to have none either
+_RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+_SERVERS_ASKED_IN_A_SECOND = 128  # so that the watch costs the head the same in a larger job
+
+type Move = Callable[[int, int], Awaitable[bool]]  # of an episode's number and a server; whether the episode has moved
 
 
 class ServerLoads:
@@ -41,35 +42,34 @@ class ServerLoads:
             self._episodes[server].remove(number)
             self._counts[server] -= 1
 
-    async def drain_queues(self, move: Callable[[int, int], Awaitable[None]]) -> NoReturn:
-        """Keep calling `move(episode, server)` for episodes that wait at one server while another has room."""
+    async def drain_queues(self, ask: AskServers, move: Move) -> NoReturn:
+        """Keep moving episodes that wait at one server to another that has room."""
         async with self._watching:  # one watch is enough, however many batches are being sampled
             while True:
-                await asyncio.sleep(_PAUSE_SECONDS)
-                empty_queues = 0
-                for server in np.argsort(-self._counts / self._widths).tolist():
-                    if empty_queues == _EMPTY_QUEUES or not self._has_room_elsewhere(server, self._counts[server] - 1):
-                        break
-                    empty_queues += not await self._drain(server, move)
+                await asyncio.sleep(max(1, len(self.servers) / _SERVERS_ASKED_IN_A_SECOND))
+                with suppress(ServerFailed):  # which its episodes will report
+                    reports = await ask(self.servers, "statistics", _RUNNING, _WAITING)
+                    running, waiting = (
+                        np.array([own.get(name, 0) for own in reports]) for name in (_RUNNING, _WAITING)
+                    )
+                    for server in np.flatnonzero(waiting).tolist():
+                        await self._drain(server, running, waiting, move)
 
-    async def _drain(self, server: int, move: Callable[[int, int], Awaitable[None]]) -> bool:
-        """A request's priority is its episode's number, so the latest ones wait. Returns whether any has moved."""
-        waiting = 0
-        with suppress(ServerFailed):  # which its episodes will report
-            waiting = int((await self.servers[server].statistics(_WAITING)).get(_WAITING, 0))
-        running, moves = self._counts[server] - waiting, []
-        for number in sorted(self._episodes[server], reverse=True)[:waiting]:
-            if self._has_room_elsewhere(server, running):
-                target = self._least_loaded()
+    async def _drain(self, server: int, running: np.ndarray, waiting: np.ndarray, move: Move) -> None:
+        """Another server is taken to have room for as many requests per device as this one runs.
+
+        A request's priority is its episode's number, so the latest episodes are the likeliest to wait.
+        """
+        to_move = waiting[server]
+        for number in sorted(self._episodes[server], reverse=True):
+            loads = np.where(waiting > 0, np.inf, (running + 1) / self._widths)
+            if not to_move or loads[target := int(loads.argmin())] > running[server] / self._widths[server]:
+                return
+            if await move(number, target) and number in self._server_of:  # it may have ended meanwhile
                 self.release(number)
                 self._add(number, target)
-                moves.append(move(number, target))
-        await asyncio.gather(*moves)
-        return bool(moves)
-
-    def _has_room_elsewhere(self, server: int, running: int) -> bool:
-        """Whether another server could take one more episode, if it can run as many per device as this one does."""
-        return bool(((self._counts + 1) / self._widths).min() <= running / self._widths[server])
+                running[target] += 1
+                to_move -= 1
 
     def _least_loaded(self) -> int:
         return int(((self._counts + 1) / self._widths).argmin())

@@ -14,7 +14,6 @@ from megatron_easyppo import event_loop
 from megatron_easyppo.errors import RunError, ServerFailed, ServerLost
 from megatron_easyppo.sampling.vllm.plugin import SECRET_VARIABLE
 
-GENERATE = "/inference/v1/generate"
 START_TIMEOUT_SECONDS = 1800
 REQUESTS_IN_FLIGHT = 512  # from each process to each server
 _TOKEN_COUNTERS = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
@@ -71,7 +70,7 @@ class Server:
             raise self.loss(f"did not answer {route}: {type(error).__name__}: {error}") from None
         if response.status != 200:
             # A server whose engine has died answers so until it exits.
-            describe = self.loss if response.status >= 500 and route == GENERATE else self.failure
+            describe = self.loss if response.status >= 500 else self.failure
             raise describe(f"answered {route} with {response.status}: {content.decode(errors='replace')[:1000]}")
         return content
 
@@ -84,7 +83,7 @@ class Server:
 
 class AskServers(Protocol):
     async def __call__(self, servers: list[Server], method: str, *arguments: Any) -> list[Any]:
-        """Call a coroutine of every server. Returns the results, in any order."""
+        """Call a coroutine of every server. Returns the results in the servers' order."""
 
 
 async def ask_servers(servers: list[Server], method: str, *arguments: Any) -> list[Any]:

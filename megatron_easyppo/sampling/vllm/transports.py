@@ -48,6 +48,7 @@ class Transport(ABC):
         # The servers that this rank sends to.
         self._own = [index for index in range(len(launch.servers)) if self._sender_of(index) == world.rank]
         self._failure: ServerFailed | None = None  # in the present update
+        self._has_succeeded = False
 
     def connect(self) -> None:
         """Once the servers are up."""
@@ -61,6 +62,7 @@ class Transport(ABC):
         self._failure = None
         self._send_buckets(weights)
         self._world.on_all(lambda: unwrap(self._failure))
+        self._has_succeeded = True
         self._gpus.hand_over()
         self._world.from_leader(after)
 
@@ -94,7 +96,8 @@ class Transport(ABC):
                     self._deliver(bucket, updates)
             except ServerFailed as error:
                 first, *_, last = [*bucket] * 2
-                self._failure = type(error)(f"{error}\nIt was being sent the tensors from {first} to {last}")
+                kind = type(error) if self._has_succeeded else ServerFailed  # the first shows whether it can work
+                self._failure = kind(f"{error}\nIt was being sent the tensors from {first} to {last}")
             # Here, where a slow server cannot outlast the timeout of the collective that gathers the next bucket.
             self._world.wait_for_all()
 
