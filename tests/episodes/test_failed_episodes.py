@@ -177,8 +177,8 @@ def test_an_unforeseen_error_on_all_ranks_saves_the_step_before_it(settings, unb
 
 def break_the_sampler_in_an_evaluation(job):
     if job.world.is_leader:
-        episodes = job.sampling.evaluation.episodes
-        job.sampling.evaluation.episodes = lambda step, *others: 1 / (step - 2) and episodes(step, *others)
+        sample = job.sampling.sampler.sample_rows
+        job.sampling.sampler.sample_rows = lambda *given: 1 / (given[-1] != "eval/heldout/2") and sample(*given)
 
 
 def test_an_unforeseen_error_in_sampling_on_rank_0_alone_loses_no_step(settings):

@@ -59,6 +59,7 @@ def test_a_run_on_two_nodes_outlives_an_episode_process_and_equals_one_nodes(set
     assert not restart.exists()
 
 
+@pytest.mark.slow
 def test_tools_and_a_reward_model_on_two_nodes(settings, cpu_environment, tmp_path):
     del settings["task.reward"]
     settings |= {"task.reward_model": classifiers.make_classifier(tmp_path / "classifier"), "run.steps": 2}

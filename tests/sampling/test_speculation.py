@@ -72,6 +72,7 @@ def model_with_an_mtp_head(folder):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_vllm_loads_the_heads_real_weights_even_for_a_converted_model(tmp_path, vllm_environment):
     convert(ModelFolder(model_with_an_mtp_head(tmp_path / "hf")), tmp_path / "converted")
     write_draft(model := ModelFolder(tmp_path / "converted"), tmp_path / "draft")

@@ -33,14 +33,15 @@ def test_a_tp2_pp2_trainer_keeps_a_colocated_server_in_step(settings, vllm_envir
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "dtype", "tolerance"),
     [
         ({"family": "qwen3"}, "float32", 1e-4),
-        pytest.param(
+        (
             {"family": "qwen3_5", "tied": False, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
-            *("bfloat16", 0.03),
-            marks=pytest.mark.slow,
+            "bfloat16",
+            0.03,
         ),
     ],
     ids=["qwen3", "qwen3_5"],

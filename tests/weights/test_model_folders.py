@@ -77,7 +77,10 @@ def trainer_outputs(world, folder, config, checkpoint=None):
     batch = to_batch(uneven_responses())
     if checkpoint:
         for name, part in {"actor": actor, "critic": critic}.items():
-            part.optimizer.restore(checkpoint / name, ModelFolder(checkpoint).manifest[name])
+            part.optimizer.restore(checkpoint / name, (saved := ModelFolder(checkpoint).manifest)[name])
+            dtypes = {row.key: row.dtype_in(saved["dtype"]) for row in part.network.rows}
+            for shard in part.network.shards:  # as an export rounds them
+                shard.parameter.data.copy_(shard.parameter.to(dtypes[shard.key]))
     return actor.network.forward(batch, batch.episode_mask())[:, 0], critic.predict_values(batch)[0]
 
 
@@ -182,7 +185,7 @@ def test_a_qwen3_5_run_resumes_and_exports_without_its_starting_model(tmp_path, 
             assert not torch.equal(tensor, tensor.bfloat16().float())
     critic = reference.load_exported_critic(tmp_path / "critic")
     expected = transformers_outputs(reference.load_policy(tmp_path / "actor"), critic)
-    torch.testing.assert_close(outputs, expected, atol=0.03, rtol=0)  # the export is rounded to bf16
+    torch.testing.assert_close(outputs, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])

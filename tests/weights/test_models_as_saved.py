@@ -195,8 +195,11 @@ def test_vllm_serves_a_text_only_qwen3_5_and_stays_in_step(tmp_path, vllm_enviro
 def critic_values(world, folder, config):
     from megatron_easyppo.algorithm.critic import Critic
     from megatron_easyppo.trainer.groups import create_groups
+    from megatron_easyppo.trainer.trunk import Trunk
 
-    critic = Critic(ModelFolder(folder, critic=True), config, create_groups(config, config.parallel, world.device))
+    trunk = Trunk(ModelFolder(folder, critic=True), config.model, create_groups(config, config.parallel, world.device))
+    critic = Critic(trunk, config)
+    trunk.load()
     return critic.predict_values(to_batch(uneven_responses()))[0]
 
 
