@@ -52,7 +52,9 @@ class EpisodeRow:
             observation_tokens=episode.observation_tokens,
             prompt_tokens=int(segments[0].action_mask.argmax()) if segments else 0,
             segment_lengths=[len(segment.tokens) for segment in segments],
-            actions_by_version=dict(zip(*(own.tolist() for own in np.unique_counts(versions)), strict=True)),
+            actions_by_version=dict(
+                zip(*(own.tolist() for own in np.unique(versions, return_counts=True)), strict=True)
+            ),
             text_hash=_hash(episode.text),
             call_hashes=list(map(_hash, episode.calls)),
         )
