@@ -17,6 +17,7 @@ from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.verify import toy
 from megatron_easyppo.episodes.episode import Episode, Segment
+from megatron_easyppo.episodes.rows import EpisodeRow
 
 _SAMPLES, _PROMPT_TOKENS = 8, 256
 
@@ -47,8 +48,8 @@ def measure(launch: Launch, world: World) -> None:
             finish(torch.zeros(len(micro.targets), width, device=world.device, requires_grad=torch.is_grad_enabled()))
             in_passes[-1] += time.perf_counter() - started
 
-    async def sample(*_: Any) -> list[Episode]:
-        return list(episodes)
+    async def sample(*_: Any) -> list[EpisodeRow]:
+        return await job.sampling.nodes.hold(episodes)  # type: ignore[union-attr]
 
     network.get_forward_backward_func = lambda **_: schedule
     with open_job(launch, world) as job, cProfile.Profile() if options.profile else nullcontext() as profile:
