@@ -148,7 +148,7 @@ class Batch:
         return self.for_all_episodes(per_action.new_tensor([own.sum() for own in self.by_episode(per_action).values()]))
 
     def mean_over_actions(self, per_action: Tensor, episodes: Tensor) -> float:
-        """Of the selected episodes, on whichever team they are."""
+        """The mean over the actions of the selected episodes, whichever team holds them."""
         own = per_action[self.for_each_action(episodes)].sum(dtype=torch.float64)
         return float(self.total(own) / self.episode_action_counts[episodes].sum())
 
@@ -162,6 +162,10 @@ class Batch:
     def episode_mask(self, without_truncated: bool = False) -> Tensor:
         """[episodes] A selection: true for the episodes in it."""
         return ~self.truncated if without_truncated else torch.ones_like(self.truncated)
+
+    def held(self, episodes: Tensor) -> Tensor:
+        """The indices of those selected episodes whose tokens are here."""
+        return self.held_episodes[episodes[self.held_episodes]]
 
     def segments(self, episodes: Tensor) -> list[int]:
         """The indices of the selected episodes' segments, as far as they are held here."""

@@ -60,7 +60,7 @@ async def interruptible[T](work: Coroutine[Any, Any, T], check: Callable[[], Non
 
 
 def spare_from_garbage_collection() -> None:
-    """All that exists now. Each full collection would hold up the loop, to go through the libraries' objects."""
+    """Exempt all present objects, since each full collection would hold up the loop to go through the libraries'."""
     gc.collect()
     gc.freeze()
 

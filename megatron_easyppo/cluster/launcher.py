@@ -123,7 +123,7 @@ class Launcher:
     def _start_episode_node(
         self, children: Children, config: Config, secret: str
     ) -> tuple[list[Listener], list[Child]]:
-        """Those of all nodes but the head, where rank 0 does that work, and this node's process if it has one."""
+        """Start this node's episode process, except on the head. Returns all nodes' listeners, and what was started."""
         node, own, started = self.peers.nodes[self.peers.rank], None, []
         if not (self.peers.is_head or config.run.replay):
             name, log = (

@@ -31,7 +31,7 @@ def on_nodes(peers: Peers) -> ParallelMap:
 
     def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         share = items[peers.rank :: len(peers.nodes)]
-        return _interleave(peers.on_all(lambda: on_threads(function, share), _LONGEST_READ_SECONDS))
+        return interleave(peers.on_all(lambda: on_threads(function, share), _LONGEST_READ_SECONDS))
 
     return parallel_map
 
@@ -43,10 +43,11 @@ def on_ranks(world: World) -> ParallelMap:
         share = items[world.rank :: dist.get_world_size()]
         outcome = attempt(lambda: [function(item) for item in share])
         world.wait_for_all()
-        return _interleave(world.on_all(lambda: unwrap(outcome)))
+        return interleave(world.on_all(lambda: unwrap(outcome)))
 
     return parallel_map
 
 
-def _interleave[R](shares: list[list[R]]) -> list[R]:
+def interleave[R](shares: list[list[R]]) -> list[R]:
+    """The results in their items' order, given that share n was made from `items[n :: len(shares)]`."""
     return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]

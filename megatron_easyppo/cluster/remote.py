@@ -18,7 +18,7 @@ _REFUSALS = (OSError, EOFError, AuthenticationError, AssertionError)  # the last
 
 @dataclass(frozen=True)
 class Listener:
-    """A process that takes channels."""
+    """The address, name and log of a process that accepts channels."""
 
     name: str
     host: str
@@ -37,7 +37,7 @@ class Listener:
 
 
 async def accept_channels(listening: socket.socket, secret: str, handler: object) -> None:
-    """Until it is cancelled. Nothing that a stranger sends is unpickled."""
+    """Serve connections until cancelled. Nothing that a stranger sends is unpickled."""
 
     async def serve(connection: socket.socket) -> None:
         with suppress(*_REFUSALS):

@@ -14,7 +14,7 @@ from megatron_easyppo.errors import Fault, RunError, writing
 
 @contextmanager
 def restarting_after_faults(path: Path | None, limit: int, saved_step: Callable[[], int]) -> Iterator[None]:
-    """Around all that the head's launcher does. `limit` is run.max_restarts."""
+    """Keep the restart file at `path` while the head's launcher runs. `limit` is run.max_restarts."""
     if not (path and limit):
         if path:
             path.unlink(missing_ok=True)

@@ -18,8 +18,8 @@ from megatron_easyppo.config.sections import (
     ParallelConfig,
     RolloutConfig,
     RunConfig,
-    TaskConfig,
 )
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.config.values import Section
 from megatron_easyppo.errors import UserError
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.episodes.session import PolicyFormat
 from megatron_easyppo.episodes.turn_loop import TurnRules

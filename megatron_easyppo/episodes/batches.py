@@ -26,7 +26,7 @@ type FromLeader = Callable[[Callable[[], Any]], Any]  # rank 0 computes, and eve
 
 @dataclass(frozen=True)
 class Table:
-    """Each is [episodes]."""
+    """What every rank is told of a batch's episodes. Each tensor has a row for each episode."""
 
     groups: Tensor
     truncated: Tensor
@@ -49,7 +49,7 @@ class Rollout:
 
 
 class Tables:
-    """Rank 0's part in `Batches`."""
+    """It runs on rank 0, and turns the source's episodes into the tables that `Batches` sends to all ranks."""
 
     def __init__(self, source: EpisodeSource, nodes: EpisodeNodes, archive: Archive, dealer: Dealer) -> None:
         self.source = source
@@ -113,7 +113,7 @@ class Batches:
 
 
 def to_batch(episodes: list[Episode]) -> Batch:
-    """One that every rank holds whole."""
+    """A batch that is not divided among teams, so that every rank holds all of it."""
     return _batch(dict(enumerate(episodes)), *_columns(episodes), team=None)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config.secrets import without_secrets
-from megatron_easyppo.episodes.nodes import Fetcher, Place
+from megatron_easyppo.episodes.nodes import Fetcher, Location
 from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.errors import Fault, RunError, is_a_fault, unwrap
 from megatron_easyppo.event_loop import WaitingThread
@@ -19,7 +19,7 @@ from megatron_easyppo.trainer.reward_model import RewardModel
 
 @dataclass(frozen=True)
 class _ScoreRequest:
-    places: list[Place]
+    places: list[Location]
     lengths: list[int]  # in tokens
 
 

@@ -70,11 +70,10 @@ class EpisodeNode:
         await self._workers.start()
 
     async def stop(self) -> None:
-        (workers, self._workers), (tasks, self._tasks) = (self._workers, None), (self._tasks, None)
-        if workers:
-            await workers.close()
-        if tasks:
-            await asyncio.to_thread(tasks.close)
+        if self._workers:
+            await self._workers.close()
+        if self._tasks:
+            await asyncio.to_thread(self._tasks.close)
 
     async def play_group(self, assignment: Assignment) -> None:
         """The head is told of each episode as it ends."""
@@ -96,7 +95,7 @@ class EpisodeNode:
         return [self._episodes[number].needs_a_score(self._settings.task) for number in numbers]
 
     async def conversations(self, numbers: dict[int, None]) -> list[Conversation]:
-        """As the job's own reward model is shown them."""
+        """The episodes as the conversations that the job's own reward model scores."""
         assert self._tasks
         tasks, problems = self._tasks.tasks, self._problems
         return [

@@ -14,6 +14,7 @@ from typing import Any
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.cluster.channel import Channel, ChannelClosed, Shortcut
+from megatron_easyppo.cluster.parallel_map import interleave
 from megatron_easyppo.cluster.remote import Listener
 from megatron_easyppo.episodes.assignment import Assignment, WorkerSettings
 from megatron_easyppo.episodes.episode import Episode
@@ -27,7 +28,7 @@ from megatron_easyppo.sampling.vllm.server import START_TIMEOUT_SECONDS, Server
 
 log = logging.getLogger(__name__)
 
-type Place = tuple[int, int]  # the node that holds an episode, and the episode's number
+type Location = tuple[int, int]  # the node that holds an episode, and the episode's number
 type CallNode = Callable[..., Awaitable[Any]]  # with a node's index, a coroutine's name and its arguments
 
 
@@ -94,7 +95,7 @@ class EpisodeNodes:
     async def play(
         self, assignment: Assignment, streams: dict[int, Stream], on_delivery: Callable[[EpisodeRow], None]
     ) -> None:
-        """On the least loaded node. `streams` are by episode, and only for an engine that lives in this process."""
+        """Play a group on the least loaded node. Only an engine in this process has `streams`, one for each episode."""
         node, services = self._loads.index(min(self._loads)), self._services
 
         def receive(row: EpisodeRow) -> None:
@@ -117,7 +118,7 @@ class EpisodeNodes:
         return number in self._node_of and await self._call(self._node_of[number], "move", number, server)
 
     async def hold(self, episodes: list[Episode]) -> list[EpisodeRow]:
-        """Episodes that were not played by any node."""
+        """Keep episodes that no node has played, such as saved ones, on the head node."""
         return await self.own.hold(dict(zip(self.new_numbers(len(episodes)), episodes, strict=True)))
 
     async def fetch(self, rows: list[EpisodeRow]) -> list[Episode]:
@@ -131,15 +132,14 @@ class EpisodeNodes:
         return await _for_each(self._call, [(row.node, row.number) for row in rows], method, values, *arguments)
 
     async def call_any(self, turn: int, method: str, *arguments: Any) -> Any:
-        """For work that any node can do."""
+        """Call a coroutine that any node could run. Consecutive values of `turn` go to different nodes."""
         return await self._call(turn % len(self._links), method, *arguments)
 
     async def ask_servers(self, servers: list[Server], method: str, *arguments: Any) -> list[Any]:
         """Each node asks a share of them, as a thousand requests would take this process seconds."""
         nodes = len(self._links)
         calls = (self._call(node, "ask_servers", servers[node::nodes], method, *arguments) for node in range(nodes))
-        by_node = await event_loop.gather(*calls)
-        return [by_node[index % nodes][index // nodes] for index in range(len(servers))]
+        return interleave(await event_loop.gather(*calls))
 
     async def _start(self, node: int, settings: WorkerSettings) -> None:
         try:
@@ -166,7 +166,7 @@ class Fetcher:
         self._own = own
         self._timeout = timeout
 
-    def get(self, method: str, places: Iterable[Place]) -> list[Any]:
+    def get(self, method: str, places: Iterable[Location]) -> list[Any]:
         return event_loop.run(_for_each(self._call, list(places), method))
 
     async def _call(self, node: int, method: str, *arguments: Any) -> Any:
@@ -181,7 +181,7 @@ class Fetcher:
 
 
 async def _for_each(
-    call: CallNode, places: list[Place], method: str, values: list | None = None, *arguments: Any
+    call: CallNode, places: list[Location], method: str, values: list | None = None, *arguments: Any
 ) -> list:
     by_node: dict[int, dict[int, Any]] = defaultdict(dict)
     for (node, number), value in zip(places, values or [None] * len(places), strict=True):

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.episodes.assignment import Assignment
 from megatron_easyppo.episodes.episode import Episode

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Turn
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.tasks.failures import Failure

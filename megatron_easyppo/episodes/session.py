@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.data.replies import ReplyParser
 from megatron_easyppo.episodes.transcript import Tokens, Transcript

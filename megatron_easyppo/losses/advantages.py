@@ -64,10 +64,9 @@ def compute_targets(
         rewards -= kl_penalties
     credited, lengths = as_trajectories(batch, rewards, options.gamma)
 
-    raw = returns = weights = nothing = torch.empty(0)
+    raw = returns = nothing = torch.empty(0)
     predicted_stds = nothing if predicted_stds is None else predicted_stds
-    if values is not None:
-        weights = _critic_weights(batch, scores, predicted_stds, config)
+    weights = nothing if values is None else _critic_weights(batch, scores, predicted_stds, config)
     if values is None:
         values = nothing
     elif options.estimator == "vtrace":

@@ -59,7 +59,7 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
     gaps = np.zeros(_CALIBRATION_BINS)
     squared_gaps = 0.0
     outside = 0
-    for episode in batch.held_episodes[episodes[batch.held_episodes]].tolist():
+    for episode in batch.held(episodes).tolist():
         values = all_values[episode].numpy()
         returns = all_returns[episode].numpy().astype(float)
         moments += [(series.sum(), np.square(series).sum()) for series in (returns - values, returns)]

@@ -8,7 +8,7 @@ from megatron_easyppo.data.conversation import Chat, Observation, Problem, Turn
 from megatron_easyppo.tasks.agent_session import AgentSession
 
 if TYPE_CHECKING:
-    from megatron_easyppo.config.sections import TaskConfig
+    from megatron_easyppo.config.task_section import TaskConfig
 
 
 class Task:

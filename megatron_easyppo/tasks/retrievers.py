@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import urlsplit
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.files import find_files
 from megatron_easyppo.data.formats import RowReader, where
 from megatron_easyppo.data.lookup import has_column, value_of

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from megatron_easyppo import event_loop
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Observation, Problem, ToolResults, Turn
 from megatron_easyppo.tasks.agent_session import Address
 from megatron_easyppo.tasks.batching import Batcher

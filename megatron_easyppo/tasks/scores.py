@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from megatron_easyppo.config.sections import TaskConfig
+    from megatron_easyppo.config.task_section import TaskConfig
 
 
 @dataclass(frozen=True)

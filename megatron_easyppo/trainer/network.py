@@ -128,7 +128,7 @@ class Network(Role):
         """Delayed FP8 starts with every scale at 1, which would blur the weights and flush gradients to zero."""
         if self.config.fp8 == "delayed" and (kind := (torch.is_grad_enabled(), not finish)) not in self._calibrated:
             self._calibrated.add(kind)
-            held = batch.held_episodes[episodes[batch.held_episodes]]
+            held = batch.held(episodes)
             one_for_each_rank = torch.zeros_like(episodes).index_fill(0, held[: self._split_of(batch).data_ranks], True)
             for _ in range(fp8.CALIBRATION_PASSES):
                 self._run(batch, one_for_each_rank, finish)

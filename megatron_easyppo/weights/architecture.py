@@ -105,7 +105,7 @@ class Architecture:
 
     @property
     def pair_cost(self) -> float:
-        """Of attending from one token to another, in tokens."""
+        """The work of one token's attention to another, as a share of the work of the rest of a token's pass."""
         return self.flops_per_attended_pair / self.flops_per_token
 
     def longest_sequence(self, config: Config) -> int:

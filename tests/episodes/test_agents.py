@@ -16,7 +16,7 @@ from support.whole_runs import assert_trained_as_the_reference_does, batch_of
 from megatron_easyppo.commands.check.command import check
 from megatron_easyppo.commands.report.page import report
 from megatron_easyppo.config import load_config
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks
 

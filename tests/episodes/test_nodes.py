@@ -18,7 +18,7 @@ from support.tiny import read_jsonl
 
 from megatron_easyppo.cluster.channel import ChannelClosed
 from megatron_easyppo.cluster.remote import Listener, accept_channels
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 
 # It leaves a file for each node that it runs on.
 NOTING_ITS_NODE = """

@@ -12,7 +12,7 @@ from support.tiny import overrides, read_jsonl
 from support.whole_runs import batch_of
 
 from megatron_easyppo import Problem, Turn, event_loop
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.tasks.runner import TaskRunner
 from megatron_easyppo.tasks.scores import Score
 

@@ -15,7 +15,7 @@ from support.tiny import read_jsonl
 from support.updates import load_updates, save_updates
 
 from megatron_easyppo import Observation, Problem, Turn
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks

@@ -12,7 +12,7 @@ from support.ranks import cli
 from support.tiny import overrides, read_jsonl, write_jsonl
 
 from megatron_easyppo import Problem, Turn
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from megatron_easyppo import AgentSession, event_loop
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.episodes.agents.endpoint import Endpoint
 from megatron_easyppo.episodes.agents.play import AgentEpisode

@@ -16,7 +16,7 @@ from support.tasks import http_server
 from support.tiny import overrides
 
 from megatron_easyppo import Problem
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.runner import TaskRunner
 from megatron_easyppo.tasks.scores import Score

@@ -14,7 +14,7 @@ from support.tasks import http_server, scores
 from support.tiny import read_jsonl
 
 from megatron_easyppo import Problem, Turn
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.code.local_judge import _Checker, _Verdict
 from megatron_easyppo.tasks.code.problem_folders import ProblemFolder

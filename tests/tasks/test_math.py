@@ -6,7 +6,7 @@ import pytest
 from support import tasks
 from support.tiny import read_jsonl
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Problem, Turn
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.runner import TaskRunner

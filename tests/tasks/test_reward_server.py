@@ -16,7 +16,7 @@ from support.tasks import scores
 from megatron_easyppo import Problem
 from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.cluster.processes import Children
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.sampling.vllm.command import server_environment
 from megatron_easyppo.tasks.reward_server import RewardServer

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 from support import tasks
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Observation, Problem, Turn
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import Task

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from megatron_easyppo import Problem, Turn
-from megatron_easyppo.config.sections import DataConfig, TaskConfig
+from megatron_easyppo.config.sections import DataConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.columns import read_problems
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.catalog import Tasks

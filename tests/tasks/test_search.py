@@ -10,7 +10,7 @@ from support import tiny
 from support.tasks import http_server, observations
 
 from megatron_easyppo import Observation, Problem, Turn
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.batching import Batcher
 from megatron_easyppo.tasks.catalog import Tasks

@@ -15,7 +15,7 @@ from support.tasks import http_server, manual_example, released_tokenizer
 from megatron_easyppo import Problem, ToolCall, Turn, event_loop
 from megatron_easyppo.commands.check.command import check
 from megatron_easyppo.config import flatten, load_config
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.changes import find_changes
 from megatron_easyppo.runs.sources import read_sources

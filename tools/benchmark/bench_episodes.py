@@ -10,7 +10,7 @@ from pathlib import Path
 from measuring import show
 
 from megatron_easyppo import Problem, Turn, event_loop
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.requests import Request, SamplingParams, StopRule
 from megatron_easyppo.sampling.vllm.client import VllmClient

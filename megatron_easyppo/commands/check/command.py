@@ -12,7 +12,7 @@ from megatron_easyppo import event_loop
 from megatron_easyppo.commands.check.trial_episode import describe_trial, play_trial
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.secrets import without_secrets
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Turn
 from megatron_easyppo.data.prompts import Prompt, PromptFile
 from megatron_easyppo.errors import UserError

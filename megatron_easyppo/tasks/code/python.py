@@ -4,7 +4,7 @@ import subprocess
 import textwrap
 from functools import cache
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.blocks import unfenced
 from megatron_easyppo.tasks.code.sandbox import MEBIBYTE, Limits, Program, run

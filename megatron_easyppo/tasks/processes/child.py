@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_easyppo.cluster.channel import Channel, answer_next_call
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.tasks.agent_session import Address
 from megatron_easyppo.tasks.failures import Failure

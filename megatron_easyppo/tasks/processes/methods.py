@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Observation, Problem, Turn
 from megatron_easyppo.tasks.catalog import Tasks
 from megatron_easyppo.tasks.failures import Failure

@@ -13,7 +13,7 @@ from typing import Any
 
 from megatron_easyppo.cluster.channel import ChannelClosed
 from megatron_easyppo.cluster.descendants import more_are_at_work
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.failures import CRASH, Failure
 from megatron_easyppo.tasks.processes.child import Greeting

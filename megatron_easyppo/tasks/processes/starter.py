@@ -19,7 +19,7 @@ import megatron_easyppo.tasks.math  # noqa: F401 (the default task, which every 
 from megatron_easyppo.cluster.channel import parent_connection, start_child
 from megatron_easyppo.cluster.descendants import ending_descendants
 from megatron_easyppo.config.secrets import keep_secrets_out_of_logs
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.tasks.processes.child import serve
 
 _REQUEST_BYTES = 256  # the names of the libraries to import first; the new process's connection comes with them

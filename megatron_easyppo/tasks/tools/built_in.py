@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.tasks.code.python import Python
 from megatron_easyppo.tasks.retrievers import Index, RetrievalServer, listing, open_retriever
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from megatron_easyppo.config.sections import TaskConfig
+from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.config.values import names_mcp_servers
 from megatron_easyppo.data.conversation import Chat, Observation, Problem, ToolCall, Turn
 from megatron_easyppo.errors import UserError
