@@ -45,7 +45,7 @@ install-gpu: .venv/with-vllm
 
 # Lets vLLM, and the tests that need it, run on an x86 CPU.
 vllm-cpu: .venv/with-dev .venv/with-vllm
-	$(BIN)/python tests/support/vllm_cpu.py
+	$(BIN)/python tools/vllm_cpu/build.py
 
 lock: $(UV)
 	$(UV) pip compile pyproject.toml --all-extras --python-version 3.12 --no-header --no-annotate -q -o requirements.lock

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from megatron_easyppo.team import Team
@@ -21,6 +22,10 @@ JOINED_FIELDS = {
     "rewards": torch.float32,
     "sampler_logprobs": torch.float32,
 }
+
+
+def expert_index_type(experts: int) -> type:
+    return np.uint8 if experts <= 256 else np.int16
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ class Batch:
     # By episode. One without a timeline is a single trajectory, whose actions are listed in the order of time.
     timelines: Mapping[int, Timeline] = field(default_factory=dict)
     team: Team | None = None  # None if every rank holds the whole batch
+    # By segment, where the sampler has reported them: [tokens before its last action, layers, experts for each token]
+    segment_experts: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.team:  # now, so that no later use of them waits for other ranks
@@ -89,7 +96,10 @@ class Batch:
     def segment_digests(self) -> list[bytes]:
         """Equal for segments that a model cannot tell apart."""
         pairs = zip(self.segment_tokens, self.segment_masks, strict=True)
-        return [hashlib.sha256(tokens.tobytes() + mask.tobytes()).digest() for tokens, mask in pairs]
+        digests = [hashlib.sha256(tokens.tobytes() + mask.tobytes()).digest() for tokens, mask in pairs]
+        for segment, experts in self.segment_experts.items():
+            digests[segment] += xxhash.xxh3_128_digest(experts.tobytes())
+        return digests
 
     @cached_property
     def segment_action_counts(self) -> Tensor:
@@ -194,6 +204,11 @@ class Batch:
             truncated=self.truncated[[index]],
             observation_tokens=torch.as_tensor(self.observation_tokens).expand_as(self.groups)[[index]],
             timelines={0: self.timelines[index]} if index in self.timelines else {},
+            segment_experts={
+                own - segments.start: self.segment_experts[own]
+                for own in range(segments.start, segments.stop)
+                if own in self.segment_experts
+            },
         )
 
     @classmethod
@@ -206,6 +221,7 @@ class Batch:
             for name, dtype in JOINED_FIELDS.items()
         }
         segment_episodes = [index for index, episode in held.items() for _ in episode.segment_lengths]
+        experts = [own.segment_experts.get(n) for own in held.values() for n in range(len(own.segment_lengths))]
         return cls(
             **joined,
             segment_episodes=torch.tensor(segment_episodes, dtype=torch.int64),
@@ -214,6 +230,7 @@ class Batch:
             observation_tokens=observation_tokens,
             timelines={index: episode.timelines[0] for index, episode in held.items() if episode.timelines},
             team=team,
+            segment_experts={segment: own for segment, own in enumerate(experts) if own is not None},
         )
 
     def mini_batches(self, episodes: Tensor, count: int, keep_groups_whole: bool = False) -> list[Tensor]:

@@ -240,20 +240,31 @@ def _open_episodes(
     if config.run.replay:
         nodes = EpisodeNodes([], WaitingThread()) if world.is_leader else None
         with open_fetcher(launch, world, nodes) as fetcher:
-            yield _Episodes(fetcher, nodes, ReplaySource(config, model.vocab_size, nodes) if nodes else None)
+            yield _Episodes(fetcher, nodes, ReplaySource(config, model, nodes) if nodes else None)
         return
     with open_sampling(launch, world, model, prompts) as sampling, ExitStack() as stack:
         leader, source = sampling.leader, None
+        reports_routing = model.architecture.replays_routing(config)
         if prompts and sampling.nodes and sampling.sampler:
             versions, ranks = sampling.weight_sync.versions, len(launch.placement.ranks)
             acceptance = None
             if config.rollout.speculative_tokens:
                 acceptance = AcceptanceRate(launch.servers, sampling.nodes.ask_servers)
             source = LiveSource(
-                config, prompts, sampling.sampler, leader.main_thread, versions, ranks, check, acceptance
+                config,
+                prompts,
+                sampling.sampler,
+                leader.main_thread,
+                versions,
+                ranks,
+                check,
+                acceptance,
+                reports_routing,
             )
             stack.callback(source.close)
-        fresh_samples = FreshSamples(config, leader, prompts, sampling.engine, len(launch.servers), check)
+        fresh_samples = FreshSamples(
+            config, leader, prompts, sampling.engine, len(launch.servers), check, reports_routing
+        )
         yield _Episodes(sampling.fetcher, sampling.nodes, source, sampling, fresh_samples)
 
 

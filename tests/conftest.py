@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import tiny, vllm_cpu
+from support import tiny
 from support.ranks import train
 from support.runs import SCHEDULE, STEPS
+from vllm_cpu import build as vllm_cpu
 
 from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError

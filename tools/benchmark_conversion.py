@@ -29,7 +29,7 @@ def synthesise(folder: Path, layers: int) -> None:
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}))).save_pretrained(folder)
     architecture = Architecture.read(folder)
     files: dict[str, str] = {}
-    for number, row in enumerate(architecture.family.policy_rows(architecture.hf)):
+    for number, row in enumerate(architecture.policy_rows()):
         tensors = {name: torch.full(shape, number, dtype=torch.bfloat16) for name, shape in row.parts.items()}
         save_file(tensors, folder / f"{number}.safetensors")
         files |= dict.fromkeys(tensors, f"{number}.safetensors")

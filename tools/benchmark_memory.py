@@ -35,6 +35,10 @@ SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "num_
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 8192}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SIGMOID_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+SIGMOID_EXPERTS |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+LATENT_ATTENTION = {"num_key_value_heads": 8, "q_lora_rank": 96, "kv_lora_rank": 64}
+LATENT_ATTENTION |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 256}
 # The family, its changes to those sizes, the tokens in a sequence, and the settings.
 CASES: list[tuple[str, dict[str, Any], int, str]] = [
@@ -48,6 +52,8 @@ CASES: list[tuple[str, dict[str, Any], int, str]] = [
     ("llama", {}, 1024, "parallel.tensor=4"),
     ("qwen3_moe", EXPERTS, 1024, "parallel.data=2 parallel.expert=2"),
     ("qwen3_5", DELTA_NET, 512, "parallel.tensor=2 critic.parallel.pipeline=2"),
+    ("glm4_moe", SIGMOID_EXPERTS, 1024, "parallel.tensor=2 parallel.expert=2"),
+    ("deepseek_v3", SIGMOID_EXPERTS | LATENT_ATTENTION, 1024, "parallel.tensor=2 parallel.expert=2"),
 ]
 PROMPT_TOKENS = 32
 FIXED = {
@@ -111,7 +117,7 @@ def full_batch(length: int, vocab_size: int) -> Batch:
 def measure(launch: Launch, world: World) -> None:
     from megatron_easyppo.algorithm.step import prepare_step
     from megatron_easyppo.job import build_models
-    from megatron_easyppo.trainer import attention
+    from megatron_easyppo.trainer.layers import attention
 
     # torch cannot create this subclass of Tensor, which holds no data, while the counter watches.
     attention.causal_lower_right = _disable_current_modes()(attention.causal_lower_right)

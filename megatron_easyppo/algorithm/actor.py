@@ -15,6 +15,7 @@ from megatron_easyppo.trainer.heads import PolicyHead
 from megatron_easyppo.trainer.lower_outputs import LowerOutputs
 from megatron_easyppo.trainer.network import Network
 from megatron_easyppo.trainer.optimizer import Optimizer
+from megatron_easyppo.trainer.routing import RoutingCounts
 from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.trainable import Trainable
 
@@ -25,7 +26,9 @@ class Actor:
         head = PolicyHead(trunk.folder.vocab_size, config.rollout.temperature)
         trainable = Trainable.of("actor", config, trunk.folder.architecture)
         self.config = config
-        self.network = Network(trunk, head, trainable, f"actor {config.run.seed}")
+        self.network = Network(
+            trunk, head, trainable, f"actor {config.run.seed}", replays_routing=config.replays_routing
+        )
         self.optimizer = Optimizer("actor", self.network, config.actor)
         self.reference = Network(trunk, head, None, lower_outputs=lower_outputs) if config.actor.kl_coef else None
 
@@ -57,6 +60,10 @@ class Actor:
         if self.reference and self.has_kl_loss:
             reference = forward_unless_known(self.reference, batch, episodes, prepared.known.reference)[:, 0].to(device)
 
+        architecture = self.network.trunk.folder.architecture
+        routing = (
+            RoutingCounts(len(architecture.layers), architecture.expert_count, device) if architecture.experts else None
+        )
         reports = []
         sums = []
         with self.optimizer.on_device():
@@ -69,7 +76,7 @@ class Actor:
             targets = PolicyTargets(advantages, batch.sampler_logprobs.to(device), old, reference)
             for mini_batch in mini_batches:
                 objective = policy_objective(self.config, batch, mini_batch, targets)
-                terms = self.network.forward_backward(batch, mini_batch, objective)
+                terms = self.network.forward_backward(batch, mini_batch, objective, routing)
                 actions = batch.episode_action_counts[mini_batch].sum()
                 if old is None:  # the only mini-batch, whose own pass is the old policy's
                     check_sampler_gap(float(terms["logprob_gap"] / actions))
@@ -82,6 +89,7 @@ class Actor:
         return {
             **{f"actor/{name}": fmean(report[name] for report in reports) for name in reports[0]},
             **quadrant_metrics(totals),
+            **(routing.metrics(self.network.groups.intra_dist_opt) if routing else {}),
             "actor/clip_fraction": float(totals["clips"] / totals["actions"]),
             "rollout/logprob_gap": float(totals["logprob_gap"] / totals["actions"]),
         }

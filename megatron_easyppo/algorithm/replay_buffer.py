@@ -154,7 +154,7 @@ class ReplayBuffer:
             with safe_open(folder / _file_of(team), "pt") as file:
                 names = set(file.keys())
                 for index in indices:
-                    self._entries[index].episode = _read_episode(file, index, f"{index} turn_lengths" in names)
+                    self._entries[index].episode = _read_episode(file, index, names)
         self._drop_the_oldest(step + 1)
 
 
@@ -171,17 +171,19 @@ def _tensors_of(episode: Batch) -> dict[str, Tensor]:
     tensors = {name: getattr(episode, name) for name in JOINED_FIELDS}
     if timeline := episode.timelines.get(0):
         tensors |= {field.name: torch.tensor(getattr(timeline, field.name)) for field in fields(Timeline)}
-    return tensors
+    return tensors | {f"experts {segment}": torch.from_numpy(own) for segment, own in episode.segment_experts.items()}
 
 
-def _read_episode(file: Any, index: int, has_a_timeline: bool) -> Batch:
+def _read_episode(file: Any, index: int, names: set[str]) -> Batch:
     """The inverse of `_tensors_of`. What the episode's entry knows is not repeated in the result."""
     tensors = {name: file.get_tensor(f"{index} {name}").clone() for name in JOINED_FIELDS}
     turns = (file.get_tensor(f"{index} {field.name}").numpy().copy() for field in fields(Timeline))
+    experts = [(segment, f"{index} experts {segment}") for segment in range(len(tensors["segment_lengths"]))]
     return Batch(
         **tensors,
         segment_episodes=torch.zeros_like(tensors["segment_lengths"]),
         groups=torch.tensor([0]),
         truncated=torch.tensor([False]),
-        timelines={0: Timeline(*turns)} if has_a_timeline else {},
+        timelines={0: Timeline(*turns)} if f"{index} turn_lengths" in names else {},
+        segment_experts={segment: file.get_tensor(name).numpy().copy() for segment, name in experts if name in names},
     )

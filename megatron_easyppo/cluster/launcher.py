@@ -40,6 +40,7 @@ from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
 from megatron_easyppo.sampling.vllm.speculation import write_draft
 from megatron_easyppo.trainer.memory import Model, trained_models
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.tiktoken_vocabulary import has_only_tiktoken
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,9 @@ class Launcher:
         config, transport, here = launch.config, launch.placement.transport, self.peers.rank
         visible, started = os.environ.get("CUDA_VISIBLE_DEVICES"), []
         draft = launch.run.draft if config.rollout.speculative_tokens else None
+        tokenizer = launch.scratch / "tokenizer" if has_only_tiktoken(model.path) else None
+        if tokenizer:
+            model.tokenizer.save_pretrained(tokenizer)
         for index, (server, devices) in enumerate(zip(launch.servers, launch.placement.servers, strict=True)):
             if here not in (nodes := sorted({device.node for device in devices})):
                 continue
@@ -159,7 +163,7 @@ class Launcher:
             if gpus and not model.architecture.is_foreign:
                 actor = Model(model.architecture, is_policy=True)
                 sequences = most_sequences(actor, config, server.width, gpu_memory_bytes())
-            command = server_command(server, config, model, transport, bool(gpus), sequences, part, draft)
+            command = server_command(server, config, model, transport, bool(gpus), sequences, part, draft, tokenizer)
             name, log = (
                 f"vLLM server {index} on {launch.nodes[here].name}",
                 launch.run.server_log(index, nodes.index(here)),

@@ -125,12 +125,10 @@ def _check_frozen_weights(name: str, config: Config, model: ModelFolder) -> None
 
 
 def _require_kernels(model: ModelFolder, on_gpus: bool) -> None:
-    if not (on_gpus and model.architecture.has_delta_net):
-        return
-    libraries = {"fla": "flash-linear-attention"}
-    if torch.cuda.get_device_capability(0)[0] == 9:  # on Hopper, its backward pass refuses to run on Triton alone
-        libraries["tilelang"] = "tilelang"
-    if missing := [package for module, package in libraries.items() if find_spec(module) is None]:
-        raise UserError(
-            f"on these GPUs, this model's Gated DeltaNet layers need {' and '.join(missing)}: run `make install-gpu`"
-        )
+    for block in model.architecture.blocks if on_gpus else ():
+        libraries = block.gpu_libraries(torch.cuda.get_device_capability(0)[0])
+        if missing := [package for module, package in libraries.items() if find_spec(module) is None]:
+            raise UserError(
+                f"on these GPUs, this model's {type(block).__name__} layers need {' and '.join(missing)}: "
+                "run `make install-gpu`"
+            )

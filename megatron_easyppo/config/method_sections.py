@@ -70,7 +70,7 @@ class UpdateConfig(Section):
     """LoRA's scale: an adapter's output is multiplied by this number divided by the rank."""
     lora_target_modules: Annotated[Texts, Field(min_length=1)] = ["all-linear"]
     """The projections that get an adapter, by their names in transformers, as in `[q_proj, v_proj]`. `all-linear` means
-    every projection of attention, Gated DeltaNet, the MLPs and the experts."""
+    every projection of the attention layers, the MLPs and the experts."""
 
 
 class ActorConfig(UpdateConfig):
@@ -89,6 +89,9 @@ class ActorConfig(UpdateConfig):
     """The number of mini-batches that the actor splits a batch into. Each is one optimizer step in each epoch."""
     epochs: SmallCount = 1
     """The number of passes that the actor makes over each batch."""
+    routing_replay: bool | None = None
+    """Whether the actor's passes send each token to [the experts that the sampler chose](models.md#routing-replay), in
+    a mixture of experts. Null means true, unless `rollout.vllm_args` keep vLLM from reporting its choices."""
     filter_truncated: bool = True
     """Whether to leave truncated responses out of the actor's loss."""
     clip_low: UnitInterval = 0.2
@@ -140,7 +143,7 @@ class CriticConfig(UpdateConfig):
     """The number of top layers that the critic trains, over [frozen lower layers](cheaper_training.md#a-shared-trunk)
     that it shares with the reference model. With null, the whole critic trains."""
     freeze: Literal["attention"] | None = None
-    """The part of the critic that keeps its starting weights. `attention` also covers Gated DeltaNet."""
+    """The part of the critic that keeps its starting weights. `attention` also covers linear attention."""
     keep_groups_whole: bool = False
     """Whether to keep all responses to a prompt in the same mini-batch of the critic."""
     filter_truncated: bool = False

@@ -134,6 +134,11 @@ class Config(Section):
         return self.critic.spread == "predicted" and bool(self.value_bins)
 
     @property
+    def replays_routing(self) -> bool:
+        """If the actor is a mixture of experts."""
+        return self.rollout.can_report_routing if self.actor.routing_replay is None else self.actor.routing_replay
+
+    @property
     def starts_vllm(self) -> bool:
         return self.rollout.engine == "vllm" and not self.run.replay
 

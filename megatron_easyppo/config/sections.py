@@ -252,6 +252,12 @@ class RolloutConfig(Section):
         return bool(self.fp8 or asked)
 
     @property
+    def can_report_routing(self) -> bool:
+        """vLLM reports its choices of experts only with a prefix cache, and without pipeline or context parallelism."""
+        sizes = r"(--(pipeline|(decode|prefill).context).parallel.size|-pp|-dcp|-pcp)[= ](?!1\b)"
+        return not re.search(rf"(?<!\S)(--no.enable.prefix.caching|{sizes})", " ".join(self.vllm_args))
+
+    @property
     def widths(self) -> list[int]:
         """The tensor parallel sizes in use: one for all replicas, or one for each."""
         return self.tensor_parallel if isinstance(self.tensor_parallel, list) else [self.tensor_parallel]

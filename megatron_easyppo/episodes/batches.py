@@ -146,6 +146,7 @@ def _batch(
         observation_tokens=observation_tokens,
         timelines={index: _timeline(episode) for index, episode in held.items() if episode.trajectory_count > 1},
         team=team,
+        segment_experts={index: own.experts for index, own in enumerate(segments) if own.experts is not None},
     )
 
 

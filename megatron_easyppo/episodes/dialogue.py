@@ -66,4 +66,5 @@ class Dialogue:
 
     async def _sample(self, max_tokens: int | None, stop: tuple[str, ...], seed: int) -> Completion:
         room = max(self.room, 1)  # an agent's own calls may have used it up since the last observation
-        return await self.session.sample(self.context, min(room, max_tokens or room), stop, seed, self._tools)
+        limit = min(room, max_tokens or room)
+        return await self.session.sample(self.context, limit, stop, seed, self._tools, self._segment)

@@ -21,6 +21,8 @@ class Segment:
     turn_numbers: tuple[int, ...] = ()
     is_continuation: bool = False  # it carries on the trajectory of the segment before it, after a compaction
     parent: int | None = None  # the segment that it is shown under in the episode's tree
+    # [tokens before its last action, layers, experts for each token] the sampler's choices, for routing replay
+    experts: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

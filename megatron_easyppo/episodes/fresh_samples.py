@@ -35,6 +35,7 @@ class FreshSamples:
         engine: Engine | None,
         servers: int,
         check: Callable[[], None],
+        reports_routing: bool = False,
     ) -> None:
         self._config = config
         self._leader = leader
@@ -42,6 +43,7 @@ class FreshSamples:
         self._engine = engine
         self._servers = max(1, servers)
         self._check = check
+        self._reports_routing = reports_routing
         self._under_way: dict[Progress, Future[list[Episode]]] = {}
 
     def prefetch(self, progress: Progress) -> None:
@@ -72,7 +74,7 @@ class FreshSamples:
         """The beginnings of one or more responses."""
         rollout = self._config.rollout
         limits = _MOST_TOKENS_IN_A_SAMPLE, rollout.max_response_tokens, self._config.task.max_turn_tokens
-        params = SamplingParams(min(filter(None, limits)), rollout.temperature)
+        params = SamplingParams(min(filter(None, limits)), rollout.temperature, reports_routing=self._reports_routing)
         episodes: list[Episode] = []
         while (spent := sum(episode.action_count for episode in episodes)) < _FEWEST_TOKENS_IN_A_STREAM:
             request = Request(prompt.tokens, params, seed_from("probe", step, group, number, spent))

@@ -36,6 +36,7 @@ class LiveSource(EpisodeSource):
         ranks: int,
         check: Callable[[], None],
         acceptance: AcceptanceRate | None = None,
+        reports_routing: bool = False,
     ) -> None:
         """`loaded_versions` grows with each weight sync. `check` ends the sampling by raising."""
         self._config = config
@@ -46,6 +47,7 @@ class LiveSource(EpisodeSource):
         self._tokens_for_a_pass = config.model.micro_batch_tokens * ranks
         self._check = check
         self._acceptance = acceptance
+        self._reports_routing = reports_routing
         self._under_way: dict[Progress, _UnderWay] = {}
 
     def prefetch(self, progress: Progress) -> None:
@@ -94,6 +96,6 @@ class LiveSource(EpisodeSource):
         rollout, step = self._config.rollout, progress.step + 1
         position = progress.data_position + refill * rollout.prompts_per_step
         prompts = self._prompts.training_slice(position, rollout.prompts_per_step)
-        params = SamplingParams(rollout.max_response_tokens, rollout.temperature)
+        params = SamplingParams(rollout.max_response_tokens, rollout.temperature, reports_routing=self._reports_routing)
         occasion = f"train/{step}/{refill}" if refill else f"train/{step}"
         return await self._sampler.sample(prompts, rollout.samples_per_prompt, params, occasion, arrivals.add)

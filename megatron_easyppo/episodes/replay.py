@@ -12,6 +12,7 @@ from megatron_easyppo.episodes.source import Draw, EpisodeSource
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.weights.folder import ModelFolder
 
 
 def require_saved_batches(config: Config, first_step: int) -> None:
@@ -30,17 +31,18 @@ def require_saved_batches(config: Config, first_step: int) -> None:
 
 
 class ReplaySource(EpisodeSource):
-    def __init__(self, config: Config, vocab_size: int, nodes: EpisodeNodes) -> None:
+    def __init__(self, config: Config, model: ModelFolder, nodes: EpisodeNodes) -> None:
         self._nodes = nodes
         self._run = RunFolder(Path(str(config.run.replay)))
         self._rollout = config.rollout
-        self._vocab_size = vocab_size
+        self._vocab_size = model.vocab_size
+        self._mixture = model.architecture if model.architecture.replays_routing(config) else None
 
     def collect(self, progress: Progress) -> Draw:
         step = progress.step + 1
         if not (path := saved_batch(self._run, step)):
             raise UserError(f"run.replay: {self._run.path} no longer has a batch of step {step}")
         episodes = event_loop.run(
-            self._nodes.hold(read_batch(path, self._rollout.samples_per_prompt, self._vocab_size))
+            self._nodes.hold(read_batch(path, self._rollout.samples_per_prompt, self._vocab_size, self._mixture))
         )
         return Draw(episodes, self._rollout.prompts_per_step, training_metrics(episodes))

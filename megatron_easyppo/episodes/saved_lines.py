@@ -1,9 +1,11 @@
 """Episodes in files: as lines of JSON for people, and as pickled arrays, which are much faster, for the guard."""
 
+import base64
+import io
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +13,9 @@ from megatron_easyppo.episodes.array_pickles import RunLengthEncoded, pickled, r
 from megatron_easyppo.episodes.episode import Episode, Segment
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.folder import json_line, write_lines
+
+if TYPE_CHECKING:  # an episode's node needs no torch
+    from megatron_easyppo.weights.architecture import Architecture
 
 Line = dict[str, Any]
 _LISTS = ("prompt_tokens", "response_tokens", "action_mask", "logprobs", "rewards", "weight_versions")
@@ -27,12 +32,15 @@ def copy_as_json(source: Path, destination: Path) -> None:
     write_lines(destination, (line for _, line in _read_lines(source)))
 
 
-def read_batch(path: Path, samples_per_prompt: int, vocab_size: int) -> list[Episode]:
+def read_batch(
+    path: Path, samples_per_prompt: int, vocab_size: int, mixture: "Architecture | None" = None
+) -> list[Episode]:
+    """The sampler's choices of experts are read only for a `mixture` that replays them."""
     episodes: list[Episode] = []
     for number, line in _read_lines(path):
         try:
-            episodes.append(_as_episode(line, len(episodes) // samples_per_prompt, vocab_size))
-        except (KeyError, TypeError, ValueError) as error:
+            episodes.append(_as_episode(line, len(episodes) // samples_per_prompt, vocab_size, mixture))
+        except (KeyError, TypeError, ValueError, MemoryError) as error:
             reason = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UserError(f"{path}, line {number}, is not a saved response: {reason}") from None
     groups = {(episode.group, episode.prompt_id) for episode in episodes}
@@ -72,7 +80,7 @@ def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray
             "turn_numbers": segment.turn_numbers,
             "is_continuation": segment.is_continuation,
             "parent": segment.parent,
-        }
+        } | ({} if segment.experts is None else {"routed_experts": _as_base64(segment.experts)})
 
     first, *later = list(map(lists, episode.segments)) or [dict.fromkeys(_LISTS, ())]
     reward = None if episode.is_left_out else episode.reward
@@ -82,7 +90,7 @@ def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray
     return {"prompt_id": episode.prompt_id} | first | outcome | course | score
 
 
-def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
+def _as_episode(line: Line, group: int, vocab_size: int, mixture: "Architecture | None") -> Episode:
     def segment(index: int, lists: Line) -> Segment:
         tokens = np.concatenate([lists["prompt_tokens"], lists["response_tokens"]]).astype(np.int32)
         mask = np.concatenate([np.zeros(len(lists["prompt_tokens"])), lists["action_mask"]]).astype(bool)
@@ -94,7 +102,10 @@ def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
         # The first release recorded no turns, and all of its later segments came from compactions.
         lengths, numbers = lists.get("turn_lengths", [len(rewards)]), lists.get("turn_numbers", [index])
         place = tuple(lengths), tuple(numbers), lists.get("is_continuation", index > 0), lists.get("parent")
-        return Segment(tokens, mask, rewards, logprobs, np.array(lists["weight_versions"], np.int32), *place)
+        versions, experts = np.array(lists["weight_versions"], np.int32), None
+        if mixture and lists.get("routed_experts"):
+            experts = _as_experts(lists["routed_experts"], int(np.flatnonzero(mask)[-1]), mixture)
+        return Segment(tokens, mask, rewards, logprobs, versions, *place, experts)
 
     has_no_turn = line["reward"] is None and not len(line["logprobs"])
     segments = [] if has_no_turn else [segment(*entry) for entry in enumerate([line, *line["later_segments"]])]
@@ -119,6 +130,22 @@ def _as_episode(line: Line, group: int, vocab_size: int) -> Episode:
     _require_a_timeline(episode)
     # `reward` has the last word, so that it can be edited. Null leaves the episode out.
     return episode.with_final_reward((line["reward"] or 0) - episode.reward)
+
+
+def _as_base64(array: np.ndarray) -> str:
+    np.save(file := io.BytesIO(), array)
+    return base64.b64encode(file.getbuffer()).decode()
+
+
+def _as_experts(text: str, tokens: int, mixture: "Architecture") -> np.ndarray:
+    experts = np.lib.format.read_array(io.BytesIO(base64.b64decode(text)))
+    shape, count = (tokens, len(mixture.layers), mixture.hf.num_experts_per_tok), mixture.expert_count
+    if experts.shape != shape or experts.dtype.kind not in "iu" or not 0 <= experts.min() <= experts.max() < count:
+        raise ValueError(
+            f"its routed_experts are not {shape} numbers below {count}, as its tokens and this model call for. "
+            "Delete that key from a line whose tokens you have edited, or set actor.routing_replay=false"
+        )
+    return experts
 
 
 def _require_a_timeline(episode: Episode) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.chat import ChatFormat
 from megatron_easyppo.data.replies import ReplyParser
-from megatron_easyppo.episodes.transcript import Tokens, Transcript
-from megatron_easyppo.sampling.requests import Completion, Generate, Request, SamplingParams, StopRule
+from megatron_easyppo.episodes.transcript import OpenSegment, Tokens, Transcript
+from megatron_easyppo.sampling.requests import Completion, Generate, Request, SamplingParams, StopRule, joined_routing
 
 
 class CannotBeShown(Exception):
@@ -63,10 +63,20 @@ class Session:
         return min(self.budget, self.policy.window - len(context))
 
     async def sample(
-        self, context: Tokens, max_tokens: int, stop: tuple[str, ...], seed: int, tools: Sequence[Any] = ()
+        self,
+        context: Tokens,
+        max_tokens: int,
+        stop: tuple[str, ...],
+        seed: int,
+        tools: Sequence[Any],
+        segment: OpenSegment | None,
     ) -> Completion:
+        """`segment` is the one that `context` extends. It keeps the experts under which its turns were sampled."""
         params = replace(self.params, max_tokens=max_tokens, stop=stop)
-        return await self._generate(Request(context.tolist(), params, seed, tools))
+        known = segment.experts if segment else None
+        request = Request(context.tolist(), params, seed, tools, routed_tokens=0 if known is None else len(known))
+        completion = await self._generate(request)
+        return replace(completion, experts=joined_routing(known, completion.experts))
 
     def has_stopped(self, completion: Completion, stop: tuple[str, ...]) -> bool:
         """Whether the model ended its turn, and was not cut off."""

@@ -32,6 +32,7 @@ class OpenSegment:
         self.action_mask = bytearray(len(prompt))
         self.logprobs = array("d")
         self.weight_versions = array("i")
+        self.experts: np.ndarray | None = None  # as a Segment's
         self.rewards: dict[int, float] = {}  # by action
         self.turn_lengths: list[int] = []
         self.turn_numbers: list[int] = []
@@ -53,6 +54,7 @@ class OpenSegment:
             turn_numbers=tuple(self.turn_numbers),
             is_continuation=self.is_continuation,
             parent=parent,
+            experts=self.experts,
         )
 
 
@@ -75,12 +77,14 @@ class Transcript:
         return len(self.turns) - 1
 
     def add_actions(self, segment: OpenSegment, completion: Completion, text: str) -> None:
+        """The completion's experts are those of the whole segment, as a session gives them."""
         if not segment.logprobs:
             follows = segment.origin if segment.is_continuation else None
             self._segments.insert(self._segments.index(follows) + 1 if follows else len(self._segments), segment)
         self._extend(segment, completion.tokens, text, are_actions=True)
         segment.logprobs.extend(completion.logprobs)
         segment.weight_versions.extend(completion.weight_versions)
+        segment.experts = completion.experts
         segment.turn_lengths.append(len(completion.tokens))
         segment.turn_numbers.append(self.turns_ended)
         self.turns_ended += 1

@@ -1,8 +1,10 @@
 """What is asked of an engine, and what it answers: tokens in, tokens out. Episode workers use it without torch."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -11,6 +13,7 @@ class SamplingParams:
     temperature: float  # 0 is greedy
     top_p: float = 1.0
     stop: tuple[str, ...] = ()
+    reports_routing: bool = False  # whether a completion says which experts were chosen
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Request:
     params: SamplingParams
     seed: int
     tools: Sequence[Any] = ()  # the schemas that `tokens` show, which only the stand-in model of `check` reads
+    routed_tokens: int = 0  # the first of `tokens`, whose experts the asker knows already
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,26 @@ class Completion:
     tokens: list[int]
     logprobs: list[float]
     weight_versions: list[int]
+    # [tokens, layers, experts for each token] The choices for the request's tokens from `routed_tokens` on, and for
+    # all sampled tokens but the last, which no pass has seen. A dense layer's entries mean nothing.
+    experts: np.ndarray | None = field(default=None, compare=False)
 
     def __add__(self, rest: "Completion") -> "Completion":
         versions = self.weight_versions + rest.weight_versions
-        return Completion(self.tokens + rest.tokens, self.logprobs + rest.logprobs, versions)
+        experts = joined_routing(self.experts, rest.experts)
+        return Completion(self.tokens + rest.tokens, self.logprobs + rest.logprobs, versions, experts)
 
     def beginning(self, count: int) -> "Completion":
         """What a limit of `count` tokens would have given."""
-        return Completion(self.tokens[:count], self.logprobs[:count], self.weight_versions[:count])
+        dropped = max(0, len(self.tokens) - count)
+        experts = None if self.experts is None else self.experts[: len(self.experts) - dropped]
+        return Completion(self.tokens[:count], self.logprobs[:count], self.weight_versions[:count], experts)
+
+
+def joined_routing(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return np.concatenate([first, second])
 
 
 type Generate = Callable[[Request], Awaitable[Completion]]

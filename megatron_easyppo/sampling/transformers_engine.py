@@ -5,10 +5,12 @@ import copy
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from itertools import groupby
 from threading import Event, Lock
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -20,8 +22,9 @@ from megatron_easyppo.sampling.engine import NO_WEIGHTS, OpenStream, Weights, ch
 from megatron_easyppo.sampling.preallocated_cache import preallocate
 from megatron_easyppo.sampling.requests import Completion, Request, SamplingParams, StopRule
 from megatron_easyppo.sampling.rounds import Rounds
-from megatron_easyppo.weights.families.experts import unstacked
+from megatron_easyppo.sampling.routing_recorder import RoutingRecorder
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.stacked_experts import unstacked
 
 
 class TransformersEngine:
@@ -40,12 +43,13 @@ class TransformersEngine:
         with no_init_weights(), device:
             self._model = AutoModelForCausalLM.from_config(copy.deepcopy(folder.architecture.hf), dtype=dtype).eval()
         self._model.tie_weights()
+        self._recorder = RoutingRecorder(self._model, folder.architecture) if folder.architecture.experts else None
 
     def load(self, weights: Weights, version: int = 0) -> None:
         places = {
-            part: parameter.detach()[index]
-            for name, parameter in self._model.named_parameters()
-            for part, index in unstacked(name, parameter.shape).items()
+            part: tensor[index]
+            for name, tensor in self._model.state_dict().items()  # which has a router's bias, unlike the parameters
+            for part, index in unstacked(name, tensor.shape).items()
         }
         with self._model_in_use:
             self._has_weights = False
@@ -85,6 +89,11 @@ class TransformersEngine:
         tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
         mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
         logits, cache = advance(tokens, mask, (mask.cumsum(1) - 1).clamp(min=0), None)
+        recorder = self._recorder if any(request.params.reports_routing for request in requests) else None
+        experts: list[list[np.ndarray]] = []  # for each request, from each pass
+        if recorder:
+            of_prompts = zip(recorder.last_pass(len(alike)), alike, strict=True)
+            experts = [[own[len(own) - len(r.tokens) + r.routed_tokens :]] for own, same in of_prompts for r in same]
         copies = torch.tensor([index for index, same in enumerate(alike) for _ in same], device=device)
         logits, mask = logits[copies], mask[copies]
         preallocate(cache)
@@ -106,13 +115,21 @@ class TransformersEngine:
                 completions[row].weight_versions.append(self._version)
             going = [index for index, row in enumerate(active) if goes_on(row)]
             if not going or has_ended.is_set():
-                return completions
+                break
             if len(going) < len(active):
                 cache.reorder_cache(torch.tensor(going, device=device))
                 active, chosen, mask = [active[index] for index in going], chosen[going], mask[going]
             positions = mask.sum(1, keepdim=True)
             mask = torch.cat([mask, torch.ones_like(positions)], 1)
             logits, _ = advance(chosen[:, None], mask, positions, cache)
+            for row, own in zip(active, recorder.last_pass(len(active)), strict=True) if recorder else ():
+                experts[row].append(own)
+        return [
+            replace(completion, experts=np.concatenate(experts[row]))
+            if requests[row].params.reports_routing
+            else completion
+            for row, completion in enumerate(completions)
+        ]
 
     def _forward_pass(self) -> Callable[[Tensor, Tensor, Tensor, Any], tuple[Tensor, Any]]:
         """From tokens, their mask, their positions and the cache, to the last position's logits and the cache."""

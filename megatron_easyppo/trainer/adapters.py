@@ -17,13 +17,11 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor
 
 from megatron_easyppo.trainer.shards import Shard
-from megatron_easyppo.weights.families.experts import is_expert
 from megatron_easyppo.weights.lora import Adapter, widened
+from megatron_easyppo.weights.table import is_expert
 
 # Megatron's optimizer reads these to find a parameter's replicas, and to count it once in the gradient's norm.
 _PARALLEL_ATTRIBUTES = ("allreduce", "tensor_model_parallel", "partition_dim", "partition_stride")
-# Tensor parallelism cuts these weights by their inputs, and all others by their outputs.
-_ROW_PARALLEL = ("linear_proj.weight", "out_proj.weight", "linear_fc2.weight")
 
 
 class LowRankUpdate(torch.nn.Module):
@@ -38,7 +36,7 @@ class LowRankUpdate(torch.nn.Module):
     def __init__(self, adapter: Adapter, weight: Shard, tensor_group: Any) -> None:
         super().__init__()
         self._scale = adapter.scale
-        self._cuts_inputs = weight.key.endswith(_ROW_PARALLEL)
+        self._cuts_inputs = adapter.row.cut == "inputs"
         self._group = tensor_group if tensor_group.size() > 1 and not is_expert(weight.key) else None
         (outputs, inputs), new_empty = weight.parameter.shape, weight.parameter.new_empty
         self.a = torch.nn.Parameter(new_empty(adapter.blocks * adapter.rank, inputs))

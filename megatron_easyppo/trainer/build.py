@@ -2,61 +2,52 @@
 
 import math
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.hybrid.hybrid_model import HybridModel
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch import Tensor
 
 from megatron_easyppo.config.sections import ModelConfig
 from megatron_easyppo.trainer import fp8, kernels
-from megatron_easyppo.trainer.attention import PackedAttention
 from megatron_easyppo.trainer.groups import Groups
-from megatron_easyppo.trainer.layers import has_plain_attention, stack_spec
+from megatron_easyppo.trainer.layers.attention import has_plain_attention, window_options
+from megatron_easyppo.trainer.layers.parts import Parts
+from megatron_easyppo.trainer.layers.stack import stack_spec
 from megatron_easyppo.weights.architecture import Architecture
-from megatron_easyppo.weights.families.experts import expert_count, mixture_options
-from megatron_easyppo.weights.families.table import head_size
+from megatron_easyppo.weights.rope_settings import rope
 
 # Each rank's share of the vocabulary is padded to a size that tensor cores multiply at full speed.
 VOCAB_ALIGNMENT = 64
-_MIXER_SYMBOLS = {"full_attention": "*", "linear_attention": "G"}  # in HybridModel's notation
 
 
 def build_chunks(architecture: Architecture, config: ModelConfig, groups: Groups, tied: bool) -> list[HybridModel]:
     hf, stages = architecture.hf, groups.pp.size() * groups.virtual_stages
-    frequencies, rope_scale = architecture.rope()
-    megatron = _transformer_config(architecture, config, groups, rope_scale)
-    if architecture.has_delta_net and find_spec("fla"):
-        kernels.make_delta_net_kernels_independent_of_length()
-    multiple, mlp = VOCAB_ALIGNMENT * groups.tp.size(), "E" if expert_count(hf) else "-"
-    pattern = "|".join("".join(_MIXER_SYMBOLS[kind] + mlp for kind in stage) for stage in architecture.stages(stages))
+    megatron = _transformer_config(architecture, config, groups)
+    megatron_rotates = not (has_plain_attention(megatron) or megatron.multi_latent_attention)
+    multiple = VOCAB_ALIGNMENT * groups.tp.size()
+    symbols = [mixer.symbol + mlp.symbol for mixer, mlp in architecture.layers]
+    pattern = "|".join("".join(symbols[layer] for layer in stage) for stage in architecture.stages(stages))
     chunks = []
     for index, stage in enumerate(range(groups.pp.rank(), stages, groups.pp.size())):
         chunk = HybridModel(
             megatron,
-            stack_spec(megatron, config.offload_activations),
+            stack_spec(architecture.blocks, Parts(megatron, groups), config.offload_activations),
             vocab_size=math.ceil(hf.vocab_size / multiple) * multiple,
             max_sequence_length=hf.max_position_embeddings,
             hybrid_layer_pattern=pattern,
             pre_process=stage == 0,
             post_process=stage == stages - 1,
             share_embeddings_and_output_weights=tied,
-            position_embedding_type="none" if has_plain_attention(megatron) else "rope",
+            position_embedding_type="rope" if megatron_rotates else "none",
             pg_collection=groups,
             vp_stage=index if groups.virtual_stages > 1 else None,
         )
-        if not has_plain_attention(megatron):
-            chunk.rotary_pos_emb.inv_freq = frequencies
-        for module in chunk.modules():
-            if isinstance(module, PackedAttention):
-                module.frequencies = frequencies.to(torch.cuda.current_device())
-            elif isinstance(module, MoELayer):
-                module.register_forward_hook(_forget_routing)
+        if megatron_rotates:
+            chunk.rotary_pos_emb.inv_freq, _ = rope(hf)
         if chunk.pre_process and hf.pad_token_id is not None:
             detach = partial(_detach_pad_token, hf.pad_token_id, groups.tp)
             chunk.embedding.register_forward_hook(detach, with_kwargs=True)
@@ -64,20 +55,13 @@ def build_chunks(architecture: Architecture, config: ModelConfig, groups: Groups
     return chunks
 
 
-def _transformer_config(
-    architecture: Architecture, config: ModelConfig, groups: Groups, rope_scale: float
-) -> TransformerConfig:
+def _transformer_config(architecture: Architecture, config: ModelConfig, groups: Groups) -> TransformerConfig:
     hf, dtype = architecture.hf, getattr(torch, config.dtype)
-    return TransformerConfig(
+    options = dict(
         num_layers=2 * hf.num_hidden_layers,
         is_hybrid_model=True,
         hidden_size=hf.hidden_size,
-        ffn_hidden_size=hf.moe_intermediate_size if expert_count(hf) else hf.intermediate_size,
         num_attention_heads=hf.num_attention_heads,
-        num_query_groups=hf.num_key_value_heads,
-        kv_channels=head_size(hf),
-        # YaRN scales the rotation of both queries and keys, which is to scale the attention logits by its square.
-        softmax_scale=rope_scale**2 / math.sqrt(head_size(hf)),
         normalization="RMSNorm",
         layernorm_epsilon=hf.rms_norm_eps,
         gated_linear_unit=True,
@@ -102,11 +86,14 @@ def _transformer_config(
         calculate_per_token_loss=True,
         finalize_model_grads_func=_reduce_gradients,
         **_recompute_options(config.recomputed_layers(hf.num_hidden_layers)),
-        **(mixture_options(hf) if expert_count(hf) else {}),
+        **window_options(architecture.halves),
         **_layer_options(config),
         **kernels.fusions(config, on_gpu=torch.device(torch.cuda.current_device()).type == "cuda"),
-        **architecture.family.megatron_options(hf),
+        **architecture.family.megatron_options,
     )
+    for block in architecture.blocks:
+        options |= block.megatron_options()
+    return (MLATransformerConfig if options.get("multi_latent_attention") else TransformerConfig)(**options)
 
 
 def _recompute_options(layers: int) -> dict[str, Any]:
@@ -131,11 +118,6 @@ def _detach_pad_token(pad_token: int, tp: Any, _module: Any, _args: Any, inputs:
     """As in transformers, looking up the pad token trains nothing. It matters where that token also ends each turn."""
     own_tokens = inputs["input_ids"].T.chunk(tp.size())[tp.rank()]  # [tokens / tensor parallel size, 1]
     return torch.where(own_tokens[..., None] == pad_token, embedded.detach(), embedded)
-
-
-def _forget_routing(layer: MoELayer, *_: Any) -> None:
-    """Each layer would keep its last pack's maps on the GPU, over a GiB in all, while the model is offloaded."""
-    layer.token_dispatcher.routing_map = layer.token_dispatcher.reversed_local_input_permutation_mapping = None
 
 
 def _reduce_gradients(chunks: list[Any], _num_tokens: Any, **options: Any) -> None:

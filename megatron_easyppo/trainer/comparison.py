@@ -13,12 +13,14 @@ from torch.nn import Module
 
 from megatron_easyppo.config import Config, resolve
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.trainer.attention import PackedSequences
 from megatron_easyppo.trainer.build import build_chunks
 from megatron_easyppo.trainer.groups import create_groups
 from megatron_easyppo.trainer.heads import ValueHead
+from megatron_easyppo.trainer.sequences import PackedSequences
 from megatron_easyppo.trainer.shards import shards_of
+from megatron_easyppo.weights.architecture import read_hf_config
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.json_files import read_json
 
 _TOKENS = 64
 _TOLERANCE = 1e-3  # of the largest logit
@@ -40,17 +42,19 @@ def _from_transformers(folder: Path, like: ModelFolder, tokens: Tensor) -> Tenso
     """By transformers' own loader, which maps the files into memory as long as it has no dtype to change."""
     transformers.logging.disable_progress_bar()
     loader: Any = transformers.AutoModelForCausalLM
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = read_hf_config(folder, read_json(folder / "config.json"))
     if like.has_value_head:
         loader = getattr(transformers, config.architectures[0])  # no Auto class builds it for a text-only Qwen3.5
-    options = {"dtype": "auto", "output_loading_info": True, "trust_remote_code": False}
-    model, report = loader.from_pretrained(folder, **options, **({"config": config} if like.has_value_head else {}))
+    options: dict[str, Any] = {"dtype": "auto", "output_loading_info": True, "trust_remote_code": False}
+    # A language model inside a vision-language one is found only if the loader reads the config itself.
+    options |= {"config": config} if like.has_value_head or config.get_text_config() is config else {}
+    model, report = loader.from_pretrained(folder, **options)
     if missing := sorted(report["missing_keys"]):
         raise RunError(f"transformers finds no weights for {len(missing)} tensors, such as {missing[0]}")
     stored = ModelFolder(folder, like.has_value_head).weights
     decoder, prefix = model.get_decoder(), like.architecture.family.prefix
     # The loader has rounded these to the model's dtype.
-    for row in (row for row in like.rows if row.always_fp32):
+    for row in (row for row in like.rows if row.always_fp32 and not row.is_fixed):
         (name,) = row.parts
         decoder.get_parameter(name.removeprefix(prefix)).data = stored.read(row.key)
     _while_running(list(decoder.layers), Module.float)

@@ -1,4 +1,4 @@
-"""Everything that lets an unmodified Megatron-Core run on a CPU. A run on GPUs never activates it.
+"""What lets an unmodified Megatron-Core run on a CPU. A run on GPUs never activates it.
 
 Megatron names CUDA directly, so the calls that it makes are redirected for the whole process.
 """
@@ -10,10 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.distributed import param_and_grad_buffer
-from megatron.core.ssm.gated_delta_net import common as delta_net_common
-from megatron.core.ssm.gated_delta_net import gdn
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 from torch import Tensor
@@ -45,9 +42,6 @@ def activate() -> None:
             "_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
             "_set_cuda_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
         },
-        # flash-linear-attention's kernels, which need a GPU.
-        delta_net_common: {"HAVE_FLA": True, "l2norm": delta_net_common.torch_l2norm},
-        gdn: {"causal_conv1d": _packed_convolution, "chunk_gated_delta_rule": _packed_delta_rule},
         # For a single rank these are in place and do nothing, but gloo would copy the whole model twice.
         param_and_grad_buffer: {
             name: _unless_alone(getattr(param_and_grad_buffer, name))
@@ -90,19 +84,3 @@ def _allocating_on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return factory(*args, **(kwargs | {"device": "cpu"} if kwargs.get("device") == "cuda" else kwargs))
 
     return allocate
-
-
-def _packed_convolution(x: Tensor, weight: Tensor, cu_seqlens: Tensor, **_: Any) -> tuple[Tensor, None]:
-    """[1, tokens, channels]. Each sequence starts from zeros, and not from the end of the one before."""
-    channels, taps = weight.shape
-    sequences = x.mT.split(cu_seqlens.diff().tolist(), -1)
-    outputs = [F.conv1d(F.pad(sequence, (taps - 1, 0)), weight[:, None], groups=channels) for sequence in sequences]
-    return F.silu(torch.cat(outputs, -1).mT), None
-
-
-def _packed_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
-) -> tuple[Tensor, None]:
-    """[1, tokens, heads, ...] each. Each sequence starts from an empty state."""
-    sequences = zip(*(tensor.split(cu_seqlens.diff().tolist(), 1) for tensor in (q, k, v, g, beta)), strict=True)
-    return torch.cat([gdn.torch_chunk_gated_delta_rule(*sequence)[0] for sequence in sequences], 1), None

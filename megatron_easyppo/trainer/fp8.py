@@ -4,11 +4,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from transformers import PreTrainedConfig
-
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.weights.families.experts import expert_count, shared_expert_size
-from megatron_easyppo.weights.families.table import head_size, layer_types
+from megatron_easyppo.weights.blocks.block import Block
+from megatron_easyppo.weights.table import is_expert
 
 Version = tuple[int, int]
 
@@ -47,29 +45,20 @@ def check_hardware(recipe: str, gpu: Version, cuda: Version) -> None:
         )
 
 
-def check_widths(recipe: str, hf: PreTrainedConfig, tensor_parallel: int, key: str) -> None:
-    heads, multiple = hf.num_attention_heads, RECIPES[recipe].width_multiple
-    widths = {
-        "hidden_size": hf.hidden_size,
-        "attention output": heads * head_size(hf) // tensor_parallel,
-        "queries, keys and values": (heads + 2 * hf.num_key_value_heads) * head_size(hf) // tensor_parallel,
-    }
-    if expert_count(hf):
-        widths |= {"expert": hf.moe_intermediate_size, "shared expert": shared_expert_size(hf) // tensor_parallel}
-    else:
-        widths["intermediate_size"] = hf.intermediate_size // tensor_parallel
-    if "linear_attention" in layer_types(hf):
-        keys, values = (
-            hf.linear_num_key_heads * hf.linear_key_head_dim,
-            hf.linear_num_value_heads * hf.linear_value_head_dim,
-        )
-        widths["Gated DeltaNet input"] = 2 * (keys + values + hf.linear_num_value_heads) // tensor_parallel
-    for name, width in widths.items():
-        if width % multiple:
-            raise UserError(
-                f"model.fp8={recipe} needs widths that {multiple} divides, but with {key}={tensor_parallel} "
-                f"a rank's {name} is {width} wide: use {f'a smaller {key}, or ' * (tensor_parallel > 1)}model.fp8=null"
-            )
+def check_widths(recipe: str, blocks: list[Block], tensor_parallel: int, key: str) -> None:
+    multiple = RECIPES[recipe].width_multiple
+    for row in (row for block in blocks for row in block.rows() if row.is_projection):
+        outputs, inputs = zip(*row.parts.values(), strict=True)
+        widths = {"outputs": sum(outputs), "inputs": inputs[0]}
+        if row.cut and not is_expert(f".{row.key}"):
+            widths[row.cut] //= tensor_parallel
+        for side, width in widths.items():
+            if width % multiple:
+                raise UserError(
+                    f"model.fp8={recipe} needs widths that {multiple} divides, but with {key}={tensor_parallel} "
+                    f"a rank's {' with '.join(name.removesuffix('.weight') for name in row.parts)} has {width} {side}: "
+                    f"use {f'a smaller {key}, or ' if tensor_parallel > 1 else ''}model.fp8=null"
+                )
 
 
 def token_multiple(recipe: str | None, tensor_parallel: int) -> int:

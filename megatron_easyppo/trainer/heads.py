@@ -11,9 +11,9 @@ from torch import Tensor
 
 from megatron_easyppo.losses.critic import expected_values, standard_deviations
 from megatron_easyppo.losses.vocab_parallel import logprobs_and_entropy
-from megatron_easyppo.trainer.attention import take_rows
 from megatron_easyppo.trainer.packing import MicroBatch, without_waiting
-from megatron_easyppo.weights.families.table import OUTPUT
+from megatron_easyppo.trainer.sequences import take_rows
+from megatron_easyppo.weights.table import OUTPUT
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,8 @@
 """Which fused kernels the layers use. Each is used wherever its library is installed and there is a GPU."""
 
-from functools import cache
 from importlib.util import find_spec
 
 from megatron.core.extensions.transformer_engine import HAVE_TE
-from megatron.core.ssm.gated_delta_net import common as delta_net
 
 from megatron_easyppo.config.sections import ModelConfig
 
@@ -22,16 +20,3 @@ def fusions(config: ModelConfig, on_gpu: bool) -> dict[str, bool]:
         # builds its output layer from a plain one, and refuses the option without Apex.
         "gradient_accumulation_fusion": apex,
     }
-
-
-@cache
-def make_delta_net_kernels_independent_of_length() -> None:
-    """flash-linear-attention derives a constant, NB, from the length of the pack. No result depends on it.
-
-    But each new value has its convolution tuned again, for half a minute, and has torch compile its L2 norm again.
-    """
-    from fla.modules.conv.triton.kernels import causal_conv1d_bwd_kernel, causal_conv1d_fwd_kernel
-
-    for kernel in (causal_conv1d_fwd_kernel, causal_conv1d_bwd_kernel):
-        kernel.values["NB"] = lambda _arguments: 1
-    delta_net.l2norm = delta_net.torch_l2norm

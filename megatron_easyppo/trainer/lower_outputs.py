@@ -14,9 +14,9 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor
 
 from megatron_easyppo.batch import Batch
-from megatron_easyppo.trainer.attention import PackedSequences
 from megatron_easyppo.trainer.memory import LOWER_OUTPUT_DEVICE_BYTES
 from megatron_easyppo.trainer.packing import MicroBatch, context_share
+from megatron_easyppo.trainer.sequences import PackedSequences
 from megatron_easyppo.trainer.trunk import Trunk
 
 

@@ -9,15 +9,16 @@ from functools import cached_property
 
 import numpy as np
 
+from megatron_easyppo.batch import expert_index_type
 from megatron_easyppo.config import Config
 from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.losses.vocab_parallel import tokens_in_a_chunk
 from megatron_easyppo.team import teams_of
 from megatron_easyppo.trainer.reward_model import offloads_reward_model
 from megatron_easyppo.weights.architecture import Architecture
+from megatron_easyppo.weights.blocks.block import Pass
 from megatron_easyppo.weights.classifier import ClassifierFolder
-from megatron_easyppo.weights.families.experts import expert_count, is_expert, shared_expert_size
-from megatron_easyppo.weights.families.table import Row, head_size, layer_types
+from megatron_easyppo.weights.table import Row, is_expert
 from megatron_easyppo.weights.trainable import Trainable
 
 GIB = 2**30
@@ -40,8 +41,7 @@ class Model:
 
     @cached_property
     def rows(self) -> list[Row]:
-        hf, family = self.architecture.hf, self.architecture.family
-        return family.policy_rows(hf) if self.is_policy else family.critic_rows(hf, self.value_bins)
+        return self.architecture.policy_rows() if self.is_policy else self.architecture.critic_rows(self.value_bins)
 
     @cached_property
     def parameters(self) -> int:
@@ -50,6 +50,18 @@ class Model:
     @cached_property
     def largest_tensor(self) -> int:
         return max(count([row]) for row in self.rows)
+
+    @cached_property
+    def largest_layer_tensor(self) -> int:
+        return max(row.size for row in self.rows if row.layer is not None)
+
+    @cached_property
+    def carried_bytes(self) -> int:
+        """Of the multi-token prediction layers, in bf16. Each is like the last layer, with an embedding and a head."""
+        hf = self.architecture.hf
+        last_layer = sum(count(block.rows()) for block in self.architecture.layers[-1])
+        each = last_layer + 2 * (hf.vocab_size + hf.hidden_size) * hf.hidden_size
+        return 2 * each * len(self.architecture.mtp_layers) if self.trainable.is_whole else 0
 
     @cached_property
     def trained_parameters(self) -> int:
@@ -61,8 +73,7 @@ class Model:
         """[layers, 2, 3] Trained and frozen; cut by tensor parallelism, copied by it, and the experts'."""
         counts = np.zeros((self.architecture.hf.num_hidden_layers, 2, 3))
         for row in (row for row in self.rows if row.layer is not None):
-            copied = "norm" in row.key or row.key.endswith(("router.weight", "gate_weight"))
-            kind = 2 if is_expert(row.key) else int(copied)
+            kind = 2 if is_expert(row.key) else int(row.cut is None)
             counts[row.layer, int(not self.trainable.trains(row)), kind] += row.size
             if adapter := self.trainable.adapter(row):  # in truth, one of its two factors is cut
                 counts[row.layer, 0, max(1, kind)] += sum(map(math.prod, adapter.shapes))
@@ -114,14 +125,20 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
     micro_batches = math.ceil(sequences / max(1, settings.micro_batch_tokens // longest))
     # Shorter sequences may fill the room that those at the limit leave in a pack.
     tokens = min(max(longest, settings.micro_batch_tokens), sequences * longest) / layout.context
-    saved = _Saved(model.architecture, layout, size, settings.transformer_engine, on_gpu, longest)
+    run = Pass(layout.tensor, layout.context, size, settings.transformer_engine, on_gpu, longest)
+    saved = {block: run.input_bytes(hf.hidden_size) + block.saved_bytes(run) for block in model.architecture.blocks}
     hidden = size * hf.hidden_size * tokens
     embedding = hf.vocab_size * hf.hidden_size / layout.tensor
-    widest = tokens * max(saved.mlp, *map(saved.mixer, set(layer_types(hf))))  # of a layer's two halves
+    widest = tokens * max(saved.values())  # of a layer's two halves
 
     lower_layers, trains_embedding = model.trainable.lower_layers or 0, model.trainable.trains(model.rows[0])
-    kinds, by_stage = layer_types(hf), []
-    stages = np.array_split(range(len(kinds)), layout.pipeline * layout.virtual_pipeline)
+    stages, by_stage = model.architecture.stages(layout.pipeline * layout.virtual_pipeline), []
+    # A pack's replayed choices are on the device as 16-bit numbers, with those of the other stages' layers.
+    choices = (
+        len(model.architecture.layers) * hf.num_experts_per_tok
+        if model.is_policy and routing_bytes(model, config)
+        else 0
+    )
     for stage in range(layout.pipeline):
         chunks = stages[stage :: layout.pipeline]
         layers = np.concatenate(chunks)
@@ -135,14 +152,15 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
         updated = (dense[0] * layout.tensor + experts[0]) / stage_ranks
         lower_outputs = (lower_layers - 1 in layers) * size * hf.hidden_size * longest * config.responses_per_step
 
-        each = tokens * sum(saved.mixer(kinds[layer]) + saved.mlp for layer in stored)
+        each = tokens * sum(saved[block] for layer in stored for block in model.architecture.layers[layer])
         recomputed = np.count_nonzero(layers >= lower_layers) - len(stored)
         each += 2 * recomputed * hidden / layout.tensor  # a recomputed layer keeps its halves' inputs
+        each += 2 * choices * tokens / layout.tensor
         # A backward pass adds gradients of its own. A recomputed half exists in full, where stored layers were if any.
         backward = widest * (0.25 if stored else 1.25)
         waiting = each * _passes_in_flight(layout, stage, micro_batches)
         offloaded = waiting * settings.offload_activations
-        head = last * (tokens * saved.norm(hf.hidden_size) / layout.tensor + 4 * hidden)
+        head = last * (tokens * run.norm_bytes(hf.hidden_size) / layout.tensor + 4 * hidden)
         if last and model.is_policy:  # the weight's gradient in fp32 and in its own type, and a chunk's logits twice
             rows = math.ceil(hf.vocab_size / layout.tensor)
             head += 8 * embedding * trains_embedding + 8 * min(tokens_in_a_chunk(rows, on_gpu), tokens) * rows
@@ -188,75 +206,24 @@ def _passes_in_flight(layout: ParallelConfig, stage: int, micro_batches: int) ->
     return min((2 * (ranks - stage - 1) + (chunks - 1) * ranks + 1) / chunks, math.ceil(micro_batches / ranks) * ranks)
 
 
-@dataclass(frozen=True)
-class _Saved:
-    """What the halves of a layer keep for each of a context-parallel rank's tokens."""
-
-    architecture: Architecture
-    layout: ParallelConfig
-    size: int  # of a number
-    transformer_engine: bool
-    on_gpu: bool
-    longest: int
-
-    def norm(self, width: float) -> float:
-        """The plain norm works in fp32, and on a CPU it keeps its result too."""
-        return width * (self.size if self.transformer_engine else 4 if self.on_gpu else 8)
-
-    @property
-    def _input(self) -> float:
-        width = self.architecture.hf.hidden_size / self.layout.tensor
-        return self.norm(width) + self.size * width
-
-    @property
-    def mlp(self) -> float:
-        hf = self.architecture.hf
-        swiglu = 3 if self.on_gpu else 5  # in intermediate sizes; the fused kernel keeps only its input and its result
-        if not expert_count(hf):
-            return self._input + swiglu * self.size * hf.intermediate_size / self.layout.tensor
-        # If routing is even, a rank's experts receive as many tokens as it sends.
-        routed = hf.num_experts_per_tok * (hf.hidden_size + (swiglu + (not self.on_gpu)) * hf.moe_intermediate_size)
-        shared = shared_expert_size(hf) and hf.hidden_size + swiglu * shared_expert_size(hf)
-        return self._input + self.size * (routed + shared) / self.layout.tensor
-
-    def mixer(self, kind: str) -> float:
-        return self._input + (self._attention if kind == "full_attention" else self._delta_net)
-
-    @property
-    def _attention(self) -> float:
-        hf, tensor, context = self.architecture.hf, self.layout.tensor, self.layout.context
-        options, head = self.architecture.family.megatron_options(hf), head_size(hf)
-        queries, keys = hf.num_attention_heads * head / tensor, max(1, hf.num_key_value_heads / tensor) * head
-        gated = options.get("attention_output_gate", False)
-        whole = (hf.num_attention_heads * (1 + gated) + 2 * hf.num_key_value_heads) * head
-        projection = whole if tensor > hf.num_key_value_heads else whole / tensor  # or each rank gathers all of it
-        total = self.size * (projection + 2 * queries + 2 * keys + 4 * head) + gated * (4 + self.size) * queries
-        if options.get("qk_layernorm"):
-            total += self.norm(queries + keys)
-        if not self.transformer_engine:
-            total += self.size * (queries + 2 * keys * (context - 1))
-            # A CPU has no kernel for queries that start in the middle of their keys, and is given a mask.
-            total += self.size * self.longest * (context > 1 and not self.on_gpu) * (0.5 + 0.25 / context)
-        return total
-
-    @property
-    def _delta_net(self) -> float:
-        hf = self.architecture.hf
-        heads, key, value = hf.linear_num_value_heads, hf.linear_key_head_dim, hf.linear_value_head_dim
-        mixed = 2 * hf.linear_num_key_heads * key + heads * value
-        around = self.size * (2 * mixed + 2 * heads * value) + 20 * heads * value
-        fused = self.size * (4 * key + value + 64)  # the kernel's inputs, and a row of its 64-token chunk's matrix
-        plain = 7100 + 18 * (key + value) + key * value / 8  # also each step of inverting that, and each chunk's state
-        kernel = fused if self.on_gpu else plain
-        return (around + heads * kernel) / self.layout.tensor
+def routing_bytes(actor: Model, config: Config) -> int:
+    """Of the sampler's choices of experts for one token, if they are replayed."""
+    architecture = actor.architecture
+    if not architecture.replays_routing(config):
+        return 0
+    index = np.dtype(expert_index_type(architecture.expert_count))
+    return len(architecture.layers) * architecture.hf.num_experts_per_tok * index.itemsize
 
 
-def replay_buffer_bytes(config: Config, longest: int) -> float:
+def batch_routing_bytes(actor: Model, config: Config) -> int:
+    return config.responses_per_step * actor.architecture.longest_sequence(config) * routing_bytes(actor, config)
+
+
+def replay_buffer_bytes(actor: Model, config: Config) -> float:
+    token = _REPLAYED_TOKEN_BYTES + routing_bytes(actor, config)
+    episode = REPLAYED_EPISODE_BYTES + token * actor.architecture.longest_sequence(config)
     episodes = config.replay_buffer.steps * config.responses_per_step
-    return min(
-        episodes * (REPLAYED_EPISODE_BYTES + _REPLAYED_TOKEN_BYTES * longest),
-        config.replay_buffer.max_megabytes * 2**20,
-    )
+    return min(episodes * episode, config.replay_buffer.max_megabytes * 2**20)
 
 
 def _trunk_bytes(parts: dict[str, Footprint], config: Config) -> np.ndarray:
@@ -317,7 +284,7 @@ class TrainerMemory:
         # A tensor is gathered whole, split into its HF parts and copied, while one bucket fills and another travels.
         sending = 3 * models["actor"].largest_tensor * number_bytes(config)
         if config.actor.lora_rank:  # a merge works in fp32, and draws a random number for each weight
-            sending += 12 * max(row.size for row in models["actor"].rows if row.layer is not None)
+            sending += 12 * models["actor"].largest_layer_tensor
         sending += int(2 * config.rollout.sync_bucket_megabytes * 2**20)
         host = sum((part.weights for part in parts.values()), trunks) * bool(settings.offload)
         host += sum(part.optimizer for part in parts.values()) * bool(settings.offload or settings.offload_optimizer)
@@ -326,7 +293,9 @@ class TrainerMemory:
         # As the models are built, what a rank has read waits on its host, where offloaded models will be later.
         host += np.maximum(saving, parts["actor"].weights * (not settings.offload))
         host += offloaded_reward_model + lower_outputs - kept_on_device
-        if config.replay_buffer.steps:
-            host += replay_buffer_bytes(config, longest) / len(teams_of(config, ranks))
+        of_all_teams = replay_buffer_bytes(models["actor"], config) + batch_routing_bytes(models["actor"], config)
+        if of_all_teams:
+            host += of_all_teams / len(teams_of(config, ranks))
+        host[0] += models["actor"].carried_bytes
         syncing = resting + (parts["actor"].weights + parts["actor"].frozen) * bool(settings.offload) + sending
         return cls(updates, resting, syncing, scoring, host, {name: part.micro_batches for name, part in parts.items()})

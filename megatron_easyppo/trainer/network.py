@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -15,12 +16,13 @@ from torch import Tensor
 from megatron_easyppo.batch import Batch
 from megatron_easyppo.losses.objectives import Objective, Terms, add_up
 from megatron_easyppo.trainer import fp8
-from megatron_easyppo.trainer.attention import PackedSequences
 from megatron_easyppo.trainer.heads import PolicyHead, ValueHead
-from megatron_easyppo.trainer.layers import has_plain_attention
+from megatron_easyppo.trainer.layers.attention import has_plain_attention
 from megatron_easyppo.trainer.lower_outputs import LowerOutputs
-from megatron_easyppo.trainer.packing import MicroBatch, MicroBatches, Split
+from megatron_easyppo.trainer.packing import MicroBatch, MicroBatches, Split, without_waiting
 from megatron_easyppo.trainer.role import Role
+from megatron_easyppo.trainer.routing import PackRouting, RoutingCounts
+from megatron_easyppo.trainer.sequences import PackedSequences
 from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.trainable import Trainable
 
@@ -38,6 +40,7 @@ class Network(Role):
         trainable: Trainable | None,
         seed: str = "",
         lower_outputs: LowerOutputs | None = None,
+        replays_routing: bool = False,
     ) -> None:
         """With `lower_outputs`, the lower layers run only for segments that no role has yet taken through them."""
         super().__init__(trunk, head, trainable, seed)
@@ -51,7 +54,8 @@ class Network(Role):
             fp8.token_multiple(config.fp8, groups.tp.size()),
             groups.pp.size() if groups.virtual_stages > 1 else 0,
             # Only our own attention can put a shared token before several sequences.
-            has_plain_attention(self.megatron_config) and groups.cp.size() == 1 and not architecture.has_delta_net,
+            has_plain_attention(self.megatron_config) and groups.cp.size() == 1 and not architecture.is_recurrent,
+            replays_routing,
             architecture.pair_cost,
         )
         self._calibrated: set[tuple[bool, bool]] = set()  # kinds of pass: with gradients, and of the lower layers
@@ -80,7 +84,9 @@ class Network(Role):
         dist.all_reduce(results, group=batch.team.members if batch.team else self.groups.intra_dist_opt)
         return results.cpu()
 
-    def forward_backward(self, batch: Batch, episodes: Tensor, objective: Objective) -> Terms:
+    def forward_backward(
+        self, batch: Batch, episodes: Tensor, objective: Objective, counts: RoutingCounts | None = None
+    ) -> Terms:
         """The terms' sums, on every rank's host. Leaves a gradient, so it runs within `Optimizer.on_device`."""
         own: list[Terms] = []
 
@@ -93,7 +99,7 @@ class Network(Role):
         self._run_lower_layers(batch, episodes)
         self._calibrate(batch, episodes, loss)
         own.clear()
-        self._run(batch, episodes, loss)
+        self._run(batch, episodes, loss, counts)
         return self._add_up_over_ranks(add_up(own))
 
     def _add_up_over_ranks(self, own: Terms) -> Terms:
@@ -134,7 +140,17 @@ class Network(Role):
                 self._run(batch, one_for_each_rank, finish)
                 fp8.update_forward_scales()
 
-    def _run(self, batch: Batch, episodes: Tensor, finish: _Finish | None) -> None:
+    def _routing(self, micro: MicroBatch, counts: RoutingCounts | None) -> PackRouting:
+        """Under sequence parallelism, a router sees only its rank's share of the tokens."""
+
+        def own_share(array: np.ndarray) -> Tensor:
+            tensor = self.groups.tp
+            return without_waiting(torch.from_numpy(array).chunk(tensor.size())[tensor.rank()], self.device)
+
+        experts = None if micro.experts is None else own_share(micro.experts)
+        return PackRouting(experts, own_share(micro.occurrences), counts)
+
+    def _run(self, batch: Batch, episodes: Tensor, finish: _Finish | None, counts: RoutingCounts | None = None) -> None:
         """Where gradients are enabled, `finish` returns a loss, and the backward pass follows.
 
         With no `finish`, only the lower layers run, and their output is kept.
@@ -162,6 +178,8 @@ class Network(Role):
                 return reduce_from_tensor_model_parallel_region(outputs, self.groups.cp)
 
             sequences = PackedSequences.of(micro.lengths, self.device, micro.sharing)
+            if counts or micro.experts is not None:
+                sequences.routing = self._routing(micro, counts)
             if lower and finish:
                 sequences.recall_lower_output = partial(lower.recall, batch, micro)
             elif lower:

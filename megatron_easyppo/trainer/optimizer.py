@@ -183,7 +183,7 @@ class Optimizer:
         Megatron's own reshardable optimizer format would hold a whole model's state on every data-parallel rank.
         Here the ranks take the parameters in turn, so that each holds only its share.
         """
-        pieces = []
+        pieces = [piece for shard in self.network.fixed_shards for piece in shard.pieces(shard.parameter.data.cpu())]
         for index, shard in enumerate(self.network.trained_shards):
             replicas = self.replicas(shard)
             share = self.shares.get(shard.parameter)
@@ -210,6 +210,8 @@ class Optimizer:
         for group in self._chain.param_groups:
             group["step"] = self.adam_steps  # where Transformer Engine's and Apex's Adam count
         stored = MegatronWeights(folder)
+        for shard in self.network.fixed_shards:
+            shard.fill(shard.parameter.detach(), partial(stored.read, shard.key))
         with self.network.offload.on_device():
             for shard in self.network.trained_shards:
                 weights = shard.fill(

@@ -27,6 +27,7 @@ class Split:
     token_multiple: int = 1  # of each context-parallel rank's tokens
     interleaved_ranks: int = 0  # of a pipeline with virtual stages
     shares_prefixes: bool = False
+    replays_routing: bool = False
     pair_cost: float = 0.0  # of attending from one token to another, in tokens
 
 
@@ -42,6 +43,9 @@ class MicroBatch:
     own: Tensor | None  # [own actions] their places among the segments' actions, under context parallelism
     # If any are shared: where each of the sequences' tokens is in `tokens`, and where each of those first occurs.
     sharing: tuple[Tensor, Tensor] | None
+    # These two are for the routers, and stay on the host.
+    occurrences: np.ndarray  # [own tokens] the number of sequences that each stands in, which is 0 for padding
+    experts: np.ndarray | None  # [own tokens, layers, experts for each token] the sampler's, or -1 where it chose none
 
 
 class MicroBatches:
@@ -62,6 +66,7 @@ class MicroBatches:
         """
         self._split, self._device, self._team = split, device, batch.team
         self._tokens, self._masks = batch.segment_tokens, batch.segment_masks
+        self._experts = batch.segment_experts if split.replays_routing else {}
         self._parts = 2 * split.context_ranks if split.context_ranks > 1 else 1
         by_rank = self._plan(batch.segments(episodes), owners, seed)
         self.owners = {segment: rank for rank, packs in enumerate(by_rank) for pack in packs for segment in pack}
@@ -85,8 +90,17 @@ class MicroBatches:
         """How many tokens each begins with that the one before it does too."""
         if not self._split.shares_prefixes:
             return [0] * len(segments)
-        sequences = [np.empty(0), *(self._tokens[segment][:-1] for segment in segments)]
-        return [_common_length(*neighbours) for neighbours in pairwise(sequences)]
+        return [0, *(self._common_length(*neighbours) for neighbours in pairwise(segments))][: len(segments)]
+
+    def _common_length(self, first: int, second: int) -> int:
+        """Equal tokens that the sampler sent to other experts have other activations."""
+        length = _common_length(self._tokens[first][:-1], self._tokens[second][:-1])
+        match self._experts.get(first), self._experts.get(second):
+            case None, None:
+                return length
+            case np.ndarray() as of_first, np.ndarray() as of_second:
+                return _common_length(of_first[:length], of_second[:length])
+        return 0
 
     def _plan(self, selected: list[int], owners: Mapping[int, int] | None, seed: int | None) -> list[list[list[int]]]:
         """For each data-parallel rank, the segments of each of its micro-batches."""
@@ -117,23 +131,33 @@ class MicroBatches:
         if padding := size + sum(shared) - sum(lengths):
             lengths, shared = [*lengths, padding], [*shared, 0]
         (inputs, following), precedes_action = np.zeros((2, sum(lengths)), np.int64), np.zeros(sum(lengths), bool)
+        occurrences, experts = np.zeros(sum(lengths), np.int64), None
+        if self._experts:
+            experts = np.full((sum(lengths), *next(iter(self._experts.values())).shape[1:]), -1, np.int16)
         for segment, start in zip(segments, np.cumsum([0, *lengths]), strict=False):
             tokens = self._tokens[segment]
             span = slice(start, start + len(tokens) - 1)
             inputs[span], following[span], precedes_action[span] = tokens[:-1], tokens[1:], self._masks[segment][1:]
+            occurrences[span] = 1
+            if experts is not None and segment in self._experts:
+                experts[start : start + len(self._experts[segment])] = self._experts[segment]
 
         own = sharing = None
+        kept: slice | np.ndarray = slice(None)  # which of the sequences' tokens this rank computes
         if split.context_ranks > 1:
             # The shift by one token is already made, so a share's edge needs nothing from its neighbour.
             share = context_share(lengths, split.context_rank, split.context_ranks).numpy()
             own = self._send((precedes_action.cumsum() - 1)[share][precedes_action[share]])
-            inputs, following, precedes_action = inputs[share], following[share], precedes_action[share]
+            following, precedes_action, occurrences = following[share], precedes_action[share], occurrences[share]
+            kept = share
         positions, targets = np.flatnonzero(precedes_action), following[precedes_action]
         if any(shared):
             places, firsts = _without_repeats(lengths, shared)
-            inputs, positions, sharing = inputs[firsts], places[positions], (self._send(places), self._send(firsts))
+            positions, sharing = places[positions], (self._send(places), self._send(firsts))
+            kept, occurrences = firsts, np.bincount(places, occurrences).astype(np.int64)
+        sent = self._send(inputs[kept]), self._send(positions), self._send(targets)
         return MicroBatch(
-            lengths, segments, self._send(inputs), self._send(positions), self._send(targets), own, sharing
+            lengths, segments, *sent, own, sharing, occurrences, None if experts is None else experts[kept]
         )
 
     def _send(self, array: np.ndarray) -> Tensor:
@@ -157,7 +181,7 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     overlap = min(len(first), len(second))
     for end in (min(overlap, _PROBED_TOKENS), overlap):  # most differ early
         if (differs := first[:end] != second[:end]).any():
-            return int(differs.argmax())
+            return int(differs.reshape(end, -1).any(1).argmax())
     return overlap
 
 

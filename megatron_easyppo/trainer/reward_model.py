@@ -31,6 +31,7 @@ Score = float | str  # a text says why a conversation has no score
 # as XLNet and FNet, so any other type scores one conversation at a time.
 BATCHED_MODEL_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "olmo2", "gpt2", "gpt_neox"),
+    "deepseek_v3",
     *("bert", "roberta", "xlm-roberta", "deberta-v2", "electra", "modernbert"),
 )
 

@@ -12,7 +12,7 @@ from megatron_easyppo.trainer.adapters import attach_adapters
 from megatron_easyppo.trainer.build import build_chunks
 from megatron_easyppo.trainer.heads import PolicyHead, ValueHead
 from megatron_easyppo.trainer.offload import HostOffload
-from megatron_easyppo.trainer.shards import Shards, shards_of
+from megatron_easyppo.trainer.shards import Shard, Shards, shards_of
 from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.trainable import Trainable
 
@@ -23,17 +23,17 @@ class Role:
     def __init__(self, trunk: Trunk, head: PolicyHead | ValueHead, trainable: Trainable | None, seed: str = "") -> None:
         """With no `trainable`, the role is frozen. `seed` decides the first values of its adapters."""
         folder, groups = trunk.folder, trunk.groups
-        hf, family = folder.architecture.hf, folder.architecture.family
+        architecture = folder.architecture
         self.trunk = trunk
         self.head = head
         self.groups = groups
         self.config = trunk.config
         self.device = torch.device(torch.cuda.current_device())
-        self.rows = family.critic_rows(hf, head.bins) if isinstance(head, ValueHead) else family.policy_rows(hf)
+        self.rows = architecture.critic_rows(head.bins) if isinstance(head, ValueHead) else architecture.policy_rows()
         rows = {row.key: row for row in self.rows}
         self.adapters = {adapter.row.key: adapter for adapter in trainable.adapters(self.rows)} if trainable else {}
-        tied = isinstance(head, PolicyHead) and hf.tie_word_embeddings
-        self.modules = build_chunks(folder.architecture, trunk.config, groups, tied)
+        tied = isinstance(head, PolicyHead) and architecture.hf.tie_word_embeddings
+        self.modules = build_chunks(architecture, trunk.config, groups, tied)
         self.megatron_config = self.modules[0].config
         fresh = head.attach(self.modules[-1]) if self.modules[-1].post_process else {}
         fresh = {} if folder.has_value_head else fresh
@@ -46,15 +46,19 @@ class Role:
         if unmatched := self.shards.keys ^ {*rows, *factors}:
             raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
 
+        self._frozen_shards: list[Shard] = []  # whose memory is the trunk's
+        self.fixed_shards: list[Shard] = []  # which are its own and are saved, although they never change
         for shard in shards:
             if adapter := factors.get(shard.key):
                 shard.fill(shard.parameter.detach(), adapter.initial_value(shard.key, seed).__getitem__)
-            elif not (trainable and trainable.trains(rows[shard.key])):
+            elif not (trainable and trainable.stores(rows[shard.key])):
                 trunk.freeze(shard)
+                self._frozen_shards.append(shard)
             elif shard.key in fresh:
                 shard.fill(shard.parameter.detach(), fresh[shard.key].__getitem__)
             else:
                 trunk.copy_into(shard)
+                self.fixed_shards += [shard] if rows[shard.key].is_fixed else []
         self.trained_shards = [shard for shard in shards if shard.parameter.requires_grad]
         self.chunks = self._with_gradients() if trainable else [module.eval() for module in self.modules]
         self.offload = HostOffload(lambda: (shard.parameter for shard in self.trained_shards), self.config.offload)
@@ -78,9 +82,8 @@ class Role:
         """The role's own weights and those of the trunk that it uses are on the GPU meanwhile."""
         with ExitStack() as stack:
             stack.enter_context(self.offload.on_device(read_only))
-            for shard in self.shards:
-                if not shard.parameter.requires_grad:
-                    stack.enter_context(self.trunk.on_device(shard))
+            for shard in self._frozen_shards:
+                stack.enter_context(self.trunk.on_device(shard))
             yield
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -15,8 +15,7 @@ from megatron.core.models.hybrid.hybrid_model import HybridModel
 from torch import Tensor
 
 from megatron_easyppo.trainer.groups import Groups
-from megatron_easyppo.weights.families.experts import is_expert
-from megatron_easyppo.weights.families.table import Place, Shape
+from megatron_easyppo.weights.table import Place, Shape, is_expert
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Shards:
 
 
 def _end_to_end(key: str, pieces: list[ShardedTensor]) -> list[ShardedTensor]:
-    """Megatron gives each section of Gated DeltaNet's fused tensors a key of its own. Here a parameter has one."""
+    """Megatron gives each section of some fused tensors a key of its own. Here a parameter has one."""
     if all(piece.key == key for piece in pieces):
         return pieces
     *starts, rows = accumulate((piece.global_shape[0] for piece in pieces), initial=0)

@@ -11,8 +11,8 @@ from megatron_easyppo.config.sections import ModelConfig
 from megatron_easyppo.trainer.groups import Groups
 from megatron_easyppo.trainer.offload import HostOffload
 from megatron_easyppo.trainer.shards import Shard
-from megatron_easyppo.weights.families.table import Place
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.table import Place
 
 
 class Trunk:

@@ -4,19 +4,19 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from megatron_easyppo.data.chat_template import for_template
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import cached, download
 from megatron_easyppo.weights import contents
-from megatron_easyppo.weights.architecture import refuse_custom_code
+from megatron_easyppo.weights.architecture import read_hf_config
 from megatron_easyppo.weights.folder import download_weights, fetch_config, has_weights, perhaps_missing
 from megatron_easyppo.weights.hf_weights import some_names, weight_files
 from megatron_easyppo.weights.json_files import read_as_transformers_does
@@ -32,6 +32,7 @@ _HUB_FILES = [*_DESCRIPTION_FILES, "additional_chat_templates/*", f"*{contents.A
 # Trainers and older releases of transformers leave these in a classifier's files, and no score depends on them.
 _UNUSED_TENSOR = re.compile(r"^lm_head\.|\.pooler\.|\.(position_ids|inv_freq|masked_bias|attn\.bias|attention\.bias)$")
 _QUESTION, _ANSWER = "What is the capital of France?", "It is Paris."
+_GLM_CLASS = "Glm4MoeForSequenceClassification"
 _WHAT_IT_TAKES = "task.reward_model takes a sequence classifier with one output"
 
 
@@ -45,6 +46,8 @@ class ClassifierFolder:
         self.hf = _read_config(root)
         # Imported on first use, since transformers' model code would add seconds to the start of every command.
         self._auto_class = transformers.AutoModelForSequenceClassification
+        if contents.class_name(vars(self.hf)) == _GLM_CLASS and not hasattr(transformers, _GLM_CLASS):
+            _register_glm_classifier()
         try:
             with torch.device("meta"):
                 # It has the model's modules and shapes, and takes no memory.
@@ -161,6 +164,7 @@ class ClassifierFolder:
             with _quiet_transformers():
                 model, report = self._auto_class.from_pretrained(
                     self.root,
+                    config=_read_config(self.root),
                     dtype=dtype,
                     trust_remote_code=False,
                     weights_only=True,
@@ -191,7 +195,7 @@ class ClassifierFolder:
 def _read_config(folder: Path) -> PreTrainedConfig:
     described = read_as_transformers_does(folder / "config.json")
     name = contents.class_name(described)
-    if not (name.endswith(contents.REWARD_MODEL_CLASS) and hasattr(transformers, name)):
+    if not (name.endswith(contents.REWARD_MODEL_CLASS) and (hasattr(transformers, name) or name == _GLM_CLASS)):
         if name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")):
             holds = f"a language model ({name}), to which transformers would give a random head"
         elif name:
@@ -200,15 +204,26 @@ def _read_config(folder: Path) -> PreTrainedConfig:
             holds = "a model whose config.json does not name its class under `architectures`"
         raise UserError(f"{folder} holds {holds}; {_WHAT_IT_TAKES}")
     try:
-        refuse_custom_code(described)
         if described.get("quantization_config"):
             raise ValueError("a job does not load a quantized reward model: serve it with vLLM, and give its URL")
-        hf = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        hf = read_hf_config(folder, described)
     except Exception as error:  # transformers' own checks raise many types
         raise UserError(f"{folder / 'config.json'}: {error}") from None
     if hf.num_labels != 1:
         raise UserError(f"{folder} holds a classifier with {hf.num_labels} outputs ({name}); {_WHAT_IT_TAKES}")
     return hf
+
+
+@cache
+def _register_glm_classifier() -> None:
+    """transformers has none for GLM-4.5. This one has the head that it gives every other decoder."""
+    from transformers.modeling_layers import GenericForSequenceClassification
+    from transformers.models.glm4_moe import Glm4MoeConfig, Glm4MoePreTrainedModel
+
+    # transformers converts a checkpoint's experts only for the classes of its own modules.
+    attributes = {"__module__": Glm4MoePreTrainedModel.__module__}
+    classifier = type(_GLM_CLASS, (GenericForSequenceClassification, Glm4MoePreTrainedModel), attributes)
+    transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING._extra_content[Glm4MoeConfig] = classifier
 
 
 def _is_complete(name: str, cached_folder: Path, with_weights: bool) -> bool:

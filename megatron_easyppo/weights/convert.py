@@ -20,11 +20,11 @@ from torch import Tensor
 from megatron_easyppo.errors import RunError, UserError
 from megatron_easyppo.weights.checksums import verify_files, verify_model, write_checksums
 from megatron_easyppo.weights.contents import CRITIC_CLASS
-from megatron_easyppo.weights.families.experts import stacked
 from megatron_easyppo.weights.folder import TENSOR_PREFIX, VALUE_BINS, ModelFolder, write_manifest
 from megatron_easyppo.weights.hf_weights import HuggingFaceWeights
 from megatron_easyppo.weights.json_files import read_json
 from megatron_easyppo.weights.peft_adapter import write_adapter
+from megatron_easyppo.weights.stacked_experts import stacked
 from megatron_easyppo.weights.storage import in_buckets, write_for_export
 
 log = logging.getLogger(__name__)
@@ -127,7 +127,7 @@ def _write_megatron(source: ModelFolder, folder: Path) -> None:
 
 def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, shard_bytes: int) -> None:
     """A checkpoint's fp32 weights are cast to the `dtype` it was trained in; a converted folder's keep their own."""
-    hf, stored = source.architecture.hf, source.weights
+    stored = source.weights
 
     def trained() -> Iterator[tuple[str, Tensor]]:
         for row in source.rows:
@@ -135,7 +135,7 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, sh
             for name, part in row.split(whole.to(row.dtype_in(dtype)) if dtype else whole).items():
                 yield name.replace(source.architecture.family.prefix, source.tensor_prefix, 1), part
 
-    tensors = stacked(trained(), hf.num_experts) if stored.stacked_experts else trained()
+    tensors = stacked(trained(), source.architecture.expert_count) if stored.stacked_experts else trained()
     _write_shards(chain(tensors, stored.untrained()), folder, shard_bytes)
     config = read_json(folder / "config.json")
     if dtype:

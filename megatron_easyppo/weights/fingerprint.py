@@ -6,8 +6,8 @@ import xxhash
 from torch import Tensor
 
 from megatron_easyppo.cluster.parallel_map import ParallelMap, on_threads
-from megatron_easyppo.weights.families.table import Row
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.table import Row
 
 _NUMBERS_AT_ONCE = 2**24
 
@@ -36,7 +36,7 @@ def _fingerprint_over_base(model: ModelFolder, parallel_map: ParallelMap) -> str
     """Of what the checkpoint stores, since the last bits of a merged adapter differ between processors."""
     assert model.base
     trainable = model.base.trainable
-    keys = [row.key for row in filter(trainable.trains, model.rows)]
+    keys = [row.key for row in filter(trainable.stores, model.rows)]
     keys += [key for adapter in trainable.adapters(model.rows) for key in adapter.keys]
     hashes = parallel_map(lambda key: _hash_tensor(model.saved_weights.read(key)), keys)
     return _hash_by_name([*zip(keys, hashes, strict=True), ("base", model.base.weights)])

@@ -15,11 +15,12 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.hub import HubUnavailable, cache_knows, cached, download
 from megatron_easyppo.weights import contents
 from megatron_easyppo.weights.architecture import Architecture
-from megatron_easyppo.weights.families.table import Row
+from megatron_easyppo.weights.block_fp8 import without_quantization
 from megatron_easyppo.weights.hf_weights import HuggingFaceWeights
 from megatron_easyppo.weights.json_files import read_json
 from megatron_easyppo.weights.partial import Base, WeightsOverBase
 from megatron_easyppo.weights.storage import MegatronWeights, StoredWeights
+from megatron_easyppo.weights.table import Row
 from megatron_easyppo.weights.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES, end_of_turn_token, load_tokenizer
 
 # Marks a folder in Megatron's format, and holds whatever is not a tensor.
@@ -32,6 +33,8 @@ VALUE_BINS = "value_bins"  # of the manifest, or of an exported critic's config.
 
 log = logging.getLogger(__name__)
 
+# We never run these. They go into exports for other tools, which a config's auto_map sends to them.
+_CODE_FILES = ["configuration_*.py", "modeling_*.py"]
 _DESCRIPTION_FILES = [
     *TOKENIZER_FILES,
     "config.json",
@@ -39,6 +42,7 @@ _DESCRIPTION_FILES = [
     "chat_template.*",
     "additional_chat_templates/*",
     "*processor_config.json",
+    *_CODE_FILES,
 ]
 # What is fetched of a hub model before its weights.
 _HUB_FILES = [*_DESCRIPTION_FILES, f"*{contents.ADAPTER_CONFIG}"]
@@ -63,6 +67,9 @@ class ModelFolder:
         generation = self.path / "generation_config.json"
         self._generation_config = read_json(generation) if generation.exists() else {}
         self._config = read_json(self.path / "config.json")
+        if self.architecture.fp8_block:  # every copy that we write holds dequantized weights
+            plain = json.dumps(without_quantization(self._config), indent=2) + "\n"
+            self._description[Path("config.json")] = plain.encode()
         holds_critic = "critic" in self.manifest if self.manifest else contents.is_classifier(self._config)
         self.has_value_head = critic and holds_critic
         self.value_bins = tuple((self.manifest or self._config).get(VALUE_BINS, ())) if self.has_value_head else ()
@@ -106,14 +113,14 @@ class ModelFolder:
 
     @cached_property
     def rows(self) -> list[Row]:
-        hf, family = self.architecture.hf, self.architecture.family
-        return family.critic_rows(hf, self.value_bins) if self.has_value_head else family.policy_rows(hf)
+        architecture = self.architecture
+        return architecture.critic_rows(self.value_bins) if self.has_value_head else architecture.policy_rows()
 
     @cached_property
     def weights(self) -> StoredWeights:
         if self.manifest is None:
             lacks_bias = self.has_value_head and not contents.head_has_bias(self._config)
-            return HuggingFaceWeights(self.path, self.rows, self.architecture.family, zero_head_bias=lacks_bias)
+            return HuggingFaceWeights(self.path, self.rows, self.architecture, zero_head_bias=lacks_bias)
         if not self.base:
             return self.saved_weights
         base = self.base_folder.weights
@@ -198,7 +205,8 @@ class ModelFolder:
     def files_that_differ(self, other: "ModelFolder") -> list[str]:
         """Among the configs, tokenizer files and chat templates."""
         ours, theirs = self._description, other._description
-        return sorted(str(name) for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name))
+        names = (name for name in ours.keys() | theirs.keys() if not any(map(name.match, _CODE_FILES)))
+        return sorted(str(name) for name in names if ours.get(name) != theirs.get(name))
 
     def copy_description(self, destination: Path) -> None:
         """Write the configs, the tokenizer and the chat template, unchanged except for any byte-order mark."""

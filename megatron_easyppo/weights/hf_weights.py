@@ -11,31 +11,32 @@ from safetensors import safe_open
 from torch import Tensor
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.weights.families.experts import unstacked
-from megatron_easyppo.weights.families.table import EMBEDDING, Family, Place, Row, Shape
+from megatron_easyppo.weights.architecture import Architecture
+from megatron_easyppo.weights.block_fp8 import Stored, dequantized
 from megatron_easyppo.weights.json_files import read_json
+from megatron_easyppo.weights.stacked_experts import unstacked
+from megatron_easyppo.weights.table import EMBEDDING, Place, Row, Shape
 
 
 class HuggingFaceWeights:
     """The files must hold exactly the tensors of `rows`, in their shapes, beside the family's untrained ones."""
 
-    def __init__(self, folder: Path, rows: list[Row], family: Family, zero_head_bias: bool = False) -> None:
+    def __init__(self, folder: Path, rows: list[Row], architecture: Architecture, zero_head_bias: bool = False) -> None:
         """`zero_head_bias` is for a classifier whose head has no bias, as a value head always has one."""
-        self._family, self._untrained, self.stacked_experts = family, family.untrained, False
-        self.prefix = family.prefix  # of the decoder's tensors in these files
+        self._family = architecture.family
+        self._untrained = architecture.untrained
+        self.stacked_experts = False
+        self.prefix = self._family.prefix  # of the decoder's tensors in these files
         self._rows = {row.key: row for row in rows}
         self._readers: dict[str, Callable[..., Tensor]] = {}
         self._outlines: dict[str, Tensor] = {}  # shapes and dtypes, with no memory
-        for path in weight_files(folder):
-            try:
-                self._open(path)
-            except pickle.UnpicklingError:
-                raise UserError(
-                    f"{path} cannot be read: it is damaged, or holds objects other than tensors, whose loading could "
-                    "run code. Save the model again with save_pretrained, which writes safetensors"
-                ) from None
-            except Exception as error:
-                raise UserError(f"{path} cannot be read: {error}") from None
+        stored = {name: tensor for path in weight_files(folder) for name, tensor in _open(path).items()}
+        try:
+            stored = dequantized(stored, architecture.fp8_block) if architecture.fp8_block else stored
+        except ValueError as error:
+            raise UserError(f"{folder}: {error}") from None
+        for name, tensor in stored.items():
+            self._add(name, *tensor)
         if zero_head_bias and (weight := self._outlines.get("score.weight")) is not None:
             if "score.bias" in self._outlines:
                 raise UserError(f"{folder} holds score.bias, which the class that its config.json names would ignore")
@@ -54,15 +55,6 @@ class HuggingFaceWeights:
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, read()) for name, read in self._readers.items() if name.startswith(self._untrained))
-
-    def _open(self, path: Path) -> None:
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._add(name, _outline(file, name), partial(_read_safetensor, path, name))
-        else:
-            for name, tensor in torch.load(path, map_location="cpu", mmap=True, weights_only=True).items():
-                self._add(name, tensor.to("meta"), tensor.__getitem__)
 
     def _add(self, name: str, outline: Tensor, read: Callable[[Any], Tensor]) -> None:
         if (other := self._family.other_prefix) and name.startswith(other):
@@ -106,6 +98,23 @@ def weight_files(folder: Path) -> list[Path]:
                 raise UserError(f"{index} cannot be read: it has no weight_map")
             return sorted({folder / shard for shard in shards.values()})
     raise UserError(f"{folder} holds no weights: expected model.safetensors or model.safetensors.index.json")
+
+
+def _open(path: Path) -> dict[str, Stored]:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                return {name: (_outline(file, name), partial(_read_safetensor, path, name)) for name in names}
+        tensors = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        return {name: (tensor.to("meta"), tensor.__getitem__) for name, tensor in tensors.items()}
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} cannot be read: it is damaged, or holds objects other than tensors, whose loading could "
+            "run code. Save the model again with save_pretrained, which writes safetensors"
+        ) from None
+    except Exception as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
 
 
 def _outline(file: Any, name: str) -> Tensor:

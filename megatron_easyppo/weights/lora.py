@@ -9,15 +9,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from megatron_easyppo.weights.families.experts import is_expert
-from megatron_easyppo.weights.families.table import Row, Shape
+from megatron_easyppo.weights.table import Row, Shape, is_expert
 
 ALL_LINEAR = "all-linear"
-_PROJECTIONS = ("linear_qkv", "linear_proj", "in_proj", "out_proj", "linear_fc1", "linear_fc2")  # Megatron's names
-
-
-def is_projection(row: Row) -> bool:
-    return row.key.endswith(tuple(f".{name}.weight" for name in _PROJECTIONS))
 
 
 def module_name(part: str) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_easyppo.weights.families.table import Place, Row
 from megatron_easyppo.weights.storage import MegatronWeights, StoredWeights
+from megatron_easyppo.weights.table import Place, Row
 from megatron_easyppo.weights.trainable import Trainable
 
 
@@ -44,14 +44,13 @@ class WeightsOverBase:
         self.stacked_experts = base.stacked_experts
 
     def read(self, key: str, place: Place = ()) -> Tensor:
-        if self._trainable.trains(row := self._rows[key]):
+        if self._trainable.stores(row := self._rows[key]):
             return self._trained.read(key, place)
         if not (adapter := self._trainable.adapter(row)):
             return self._base.read(key, place)
         a, b = map(self._trained.read, adapter.keys)
-        return adapter.merge(self._base.read(key), a, b, self._dtype)[
-            place
-        ]  # its random rounding follows from the whole
+        merged = adapter.merge(self._base.read(key), a, b, self._dtype)  # its random rounding follows from the whole
+        return merged[place]
 
     def untrained(self) -> Iterator[tuple[str, Tensor]]:
         return self._base.untrained()

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_easyppo.weights.contents import ADAPTER_CONFIG
-from megatron_easyppo.weights.families.experts import is_expert
 from megatron_easyppo.weights.folder import ModelFolder
 from megatron_easyppo.weights.lora import module_name
+from megatron_easyppo.weights.table import is_expert
 
 _Factors = tuple[Tensor, Tensor]  # A and B
 

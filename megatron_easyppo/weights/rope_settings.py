@@ -1,4 +1,4 @@
-"""Finds RoPE settings that a config.json states and that transformers, and with it vLLM, would ignore.
+"""A model's RoPE, and the settings of it that a config.json states but transformers and vLLM would ignore.
 
 transformers 5 writes `rope_parameters`. Model cards still advise adding a `rope_scaling` block, which then replaces
 those parameters whole, so that even the base frequency falls back to a default.
@@ -9,13 +9,29 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 log = logging.getLogger(__name__)
 
 _BLOCKS = ("rope_parameters", "rope_scaling")
 _SINGLE_VALUES = ("rope_theta", "partial_rotary_factor")
 _UNSCALED_TYPES = ("default", "mrope")  # any scaling is meant to take their place
+
+
+def rope(hf: PreTrainedConfig) -> tuple[Tensor, float]:
+    """The rotary frequencies, and the factor by which the rotation scales queries and keys."""
+    settings = hf.rope_parameters
+    if settings["rope_type"] != "default":
+        return ROPE_INIT_FUNCTIONS[settings["rope_type"]](hf)
+    size = int((getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads) * rotary_share(hf))
+    return 1 / settings["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+
+
+def rotary_share(hf: PreTrainedConfig) -> float:
+    return hf.rope_parameters.get("partial_rotary_factor", getattr(hf, "partial_rotary_factor", None)) or 1.0
 
 
 def check_rope_settings(described: dict[str, Any], hf: PreTrainedConfig, is_checkpoint: bool) -> None:

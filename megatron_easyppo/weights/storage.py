@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.weights.families.table import Place
+from megatron_easyppo.weights.table import Place
 from megatron_easyppo.weights.tensor_index import StoredPiece, StoredTensor, read_index
 
 _UNTRAINED_FILE_BYTES = 2**28

@@ -7,15 +7,17 @@ import transformers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.weights import tiktoken_vocabulary
 from megatron_easyppo.weights.json_files import read_as_transformers_does
 
-VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", tiktoken_vocabulary.VOCABULARY]
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     "tokenizer_config.json",
     "merges.txt",
     "special_tokens_map.json",
     "added_tokens.json",
+    tiktoken_vocabulary.CODE,
 ]
 
 _SPACE_TOKENS = {"Ġ", "▁"}  # as byte-level and SentencePiece vocabularies spell a space
@@ -28,7 +30,10 @@ def load_tokenizer(folder: Path, vocabulary_files: list[str] = VOCABULARY_FILES)
     if not any((folder / name).exists() for name in vocabulary_files):
         raise UserError(f"{folder} has no tokenizer: expected one of {', '.join(vocabulary_files)}")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if tiktoken_vocabulary.has_only_tiktoken(folder):
+            tokenizer = tiktoken_vocabulary.build_tokenizer(folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         for path in (folder / name for name in TOKENIZER_FILES):
             if path.suffix == ".json" and path.exists():

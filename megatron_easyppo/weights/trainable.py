@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.weights.architecture import Architecture
-from megatron_easyppo.weights.families.experts import is_expert
-from megatron_easyppo.weights.families.table import EMBEDDING, Row
-from megatron_easyppo.weights.lora import ALL_LINEAR, Adapter, is_projection, module_name
+from megatron_easyppo.weights.lora import ALL_LINEAR, Adapter, module_name
+from megatron_easyppo.weights.table import EMBEDDING, Row, is_expert
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Trainable:
             freezes_attention=is_critic and config.critic.freeze == "attention",
             has_value_head=is_critic,
         )
-        if update.lora_rank and not trainable.adapters(architecture.family.body_rows(architecture.hf)):
+        if update.lora_rank and not trainable.adapters(architecture.body_rows):
             raise UserError(
                 "critic.lora_rank is set, but critic.own_layers and critic.freeze leave none of "
                 "critic.lora_target_modules to train: set critic.lora_rank=0, or change one of those"
@@ -51,12 +50,16 @@ class Trainable:
 
     def trains(self, row: Row) -> bool:
         """Whether the weight itself changes."""
+        return self.stores(row) and not row.is_fixed
+
+    def stores(self, row: Row) -> bool:
+        """Whether a checkpoint holds the weight. A fixed one goes with the weights around it."""
         if self.has_value_head and row.key.startswith("output_layer."):
             return True
         return not self.lora_rank and not self._is_held_back(row)
 
     def adapter(self, row: Row) -> Adapter | None:
-        if not self.lora_rank or not is_projection(row) or self._is_held_back(row):
+        if not self.lora_rank or not row.is_projection or self._is_held_back(row):
             return None
         wanted = self.lora_target_modules
         targets = tuple(name for name in row.parts if ALL_LINEAR in wanted or module_name(name) in wanted)
@@ -74,7 +77,7 @@ class Trainable:
 
 
 def _check_targets(key: str, wanted: list[str], architecture: Architecture) -> None:
-    rows = list(filter(is_projection, architecture.family.body_rows(architecture.hf)))
+    rows = [row for row in architecture.body_rows if row.is_projection]
     known = dict.fromkeys(module_name(name) for row in rows for name in row.parts)
     if unknown := [name for name in wanted if name not in (*known, ALL_LINEAR)]:
         raise UserError(f"{key} has {unknown[0]!r}, but takes {ALL_LINEAR} or a list of these: {', '.join(known)}")

@@ -132,7 +132,8 @@ def test_the_host_waits_no_more_often_with_more_micro_batches(model):
 
 
 def flash_against_a_loop(world):
-    from megatron_easyppo.trainer.attention import PackedSequences, flash_attention
+    from megatron_easyppo.trainer.layers.attention import flash_attention
+    from megatron_easyppo.trainer.sequences import PackedSequences
 
     on_gpu, lengths = world.device.type == "cuda", [5, 300, 1, 64]
     device = world.device if on_gpu else torch.device("meta")

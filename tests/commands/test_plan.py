@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from support import released
 from support.ranks import cli, config_from
 
 from megatron_easyppo.cluster.nodes import Allocation
@@ -103,6 +104,26 @@ def test_the_recipes_fit(public_data, recipe, name):
 def test_the_recipes_for_published_dimensions_fit(folders, recipe, gpu):
     summary = assert_fits_as_the_manual_launches_it(recipe, folders / recipe, gpu)
     assert summary["actor"]["parameters"] == PUBLISHED[recipe][-1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "gpu", "gpus", "host_gib"),
+    [("glm4_5_air", "GLM-4.5-Air", "h100", 64, 1000), ("deepseek_v3", "DeepSeek-V3", "h200", 256, 2000)],
+)
+def test_the_largest_recipes_fit_with_their_replayed_routing(tmp_path, recipe, name, gpu, gpus, host_gib):
+    (tmp_path / "config.json").write_text(json.dumps(released.CONFIGS[name]))
+    planner = Planner(load_config([recipe, f"model.path={tmp_path}"], "plan"), gpu, None, 8, host_gib)
+    estimate = planner.estimate(planner.config)
+    assert (estimate.problems, sum(planner.nodes)) == ([], gpus)
+    assert f"--nodes={gpus // 8} launch/train.sbatch {recipe} " in (ROOT / "docs/scaling.md").read_text()
+    assert planner.actor.parameters == released.PARAMETERS[name]
+
+    # A byte for each of 8 experts in each layer. Each of 8 ranks has its replica's share, and the node two batches'.
+    batch = 512 * 10240 * len(planner.actor.architecture.layers) * 8
+    without = planner.estimate(planner.config.with_changes({"actor.routing_replay": False}))
+    expected = 8 * batch / planner.config.parallel.data + 2 * batch / len(planner.nodes)
+    assert estimate.host_bytes - without.host_bytes == pytest.approx(expected)
+    assert estimate.gpu_bytes["actor"] > without.gpu_bytes["actor"]
 
 
 @pytest.fixture

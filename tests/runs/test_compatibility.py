@@ -23,9 +23,9 @@ from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.last_save import require_last_save
 from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.weights.convert import convert
-from megatron_easyppo.weights.families.table import EMBEDDING
 from megatron_easyppo.weights.folder import ModelFolder
 from megatron_easyppo.weights.storage import MegatronWeights
+from megatron_easyppo.weights.table import EMBEDDING
 
 NODES = "--nodes=2 --node-rank=1 --head=a"
 COMMANDS = [

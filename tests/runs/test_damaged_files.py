@@ -29,9 +29,9 @@ from megatron_easyppo.runs.resume import ResumePoint
 from megatron_easyppo.weights import checksums
 from megatron_easyppo.weights.checksums import CHECKSUMS, verify_model
 from megatron_easyppo.weights.convert import convert
-from megatron_easyppo.weights.families.table import EMBEDDING
 from megatron_easyppo.weights.folder import ModelFolder
 from megatron_easyppo.weights.storage import MegatronWeights
+from megatron_easyppo.weights.table import EMBEDDING
 
 
 @pytest.fixture

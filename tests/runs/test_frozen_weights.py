@@ -15,9 +15,9 @@ from support.whole_runs import assert_trained_as_the_reference_does
 
 from megatron_easyppo.commands.convert import convert_adapter, convert_model
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.weights.families.table import Row
 from megatron_easyppo.weights.folder import ModelFolder
 from megatron_easyppo.weights.lora import Adapter
+from megatron_easyppo.weights.table import Row
 from megatron_easyppo.weights.tensor_index import read_index
 
 SAVINGS = {"actor.lora_rank": 8, "actor.lora_alpha": 16, "critic.own_layers": 1, "critic.freeze": "attention"}

@@ -157,7 +157,8 @@ def test_episodes_in_a_queue_move_to_an_idle_server(direct, server):
 def test_a_response_that_is_moved_goes_on_from_its_tokens_so_far(direct):
     """Greedy, so that it can be compared. It ends at a stop string that spans several moves."""
     tokenizer, asked = tiny.make_tokenizer(), []
-    unmoved = event_loop.run(direct.generate(Request([5, 6], SamplingParams(120, 0), 0)))
+    greedy = SamplingParams(120, 0, reports_routing=True)
+    unmoved = event_loop.run(direct.generate(Request([5, 6], greedy, 0)))
     generate = direct.generate
     direct.generate = lambda request, *others: (asked.append(len(request.tokens)), generate(request, *others))[1]
 
@@ -170,18 +171,20 @@ def test_a_response_that_is_moved_goes_on_from_its_tokens_so_far(direct):
         route = Route(direct, 0)
         return await event_loop.first_of(route.generate(Request([5, 6], params, 0)), keep_moving())
 
-    moved = event_loop.run(sample(SamplingParams(120, 0)))
+    moved = event_loop.run(sample(greedy))
     assert len(set(asked)) > 2 and (moved.tokens, moved.weight_versions) == (unmoved.tokens, unmoved.weight_versions)
     assert moved.logprobs == pytest.approx(unmoved.logprobs, abs=1e-4)
     stop = tokenizer.decode(unmoved.tokens[:100])
-    stopped = event_loop.run(sample(SamplingParams(120, 0, stop=(stop,))))
+    stopped = event_loop.run(sample(replace(greedy, stop=(stop,))))
+    assert unmoved.experts.shape == (121, 2, 2) and moved.experts.tolist() == unmoved.experts.tolist()
+    assert stopped.experts.tolist() == unmoved.experts[: len(stopped.tokens) + 1].tolist()
     assert tokenizer.decode(stopped.tokens) == stop
 
 
 def test_a_response_goes_on_across_an_update_and_each_token_names_its_weights(engine, server, models):
     before, group = tokens_processed(server), Group(list(range(200)), list(range(100)))
     with ThreadPoolExecutor(1) as thread:
-        sampling = thread.submit(generate, engine, [group], SamplingParams(300, 1.0))
+        sampling = thread.submit(generate, engine, [group], SamplingParams(300, 1.0, reports_routing=True))
         wait_for(lambda: tokens_processed(server) > before + 1000, 60, pause=0.01)
         engine.load(weights_of(models[1]), version=7)
         (samples,) = sampling.result()
@@ -193,6 +196,7 @@ def test_a_response_goes_on_across_an_update_and_each_token_names_its_weights(en
         old, new = (reference.logprobs_and_entropy(policy, response, tiny.TOKENS)[0] for policy in policies.values())
         expected = torch.where(torch.tensor(sample.weight_versions) == 7, new, old)
         torch.testing.assert_close(torch.tensor(sample.logprobs), expected, atol=1e-4, rtol=0)
+        assert len(sample.experts) == 199 + len(sample.tokens)
     assert any(set(sample.weight_versions) == {0, 7} for sample in samples)
 
 

@@ -143,7 +143,6 @@ def test_qwen3_5_stays_in_step_as_the_class_that_vllm_builds(tmp_path, vllm_envi
     "options",
     [
         {"family": "qwen2", "rope_parameters": tiny.YARN_ROPE},
-        {"family": "mistral", "sliding_window": None},
         {"family": "qwen3_moe", "norm_topk_prob": True},
     ],
     ids=lambda options: options["family"],

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from megatron_easyppo.batch import Batch
@@ -37,6 +38,24 @@ def uneven_responses(seed=0):
     return responses
 
 
+def with_random_routing(responses, layers, experts=4, chosen=2):
+    """Equal beginnings have equal choices, except in the second response. The last response has none at all."""
+
+    def choices(index, tokens):
+        rng = random.Random(f"{tokens} {index == 1 and len(tokens) > 2}")
+        return [rng.sample(range(experts), chosen) for _ in range(layers)]
+
+    def of_segment(index, tokens, mask):
+        last_action = max(position for position, is_action in enumerate(mask) if is_action)
+        return np.array([choices(index, tokens[: position + 1]) for position in range(last_action)], np.uint8)
+
+    routed = [
+        replace(response, experts={n: of_segment(index, *segment) for n, segment in enumerate(response.segments)})
+        for index, response in enumerate(responses[:-1])
+    ]
+    return [*routed, responses[-1]]
+
+
 def survivors(responses, indices):
     """The batch that remains when all other episodes have failed. Its groups are numbered from 0 again."""
     groups = sorted({responses[index].group for index in indices})
@@ -46,6 +65,7 @@ def survivors(responses, indices):
 def to_batch(responses, dtype=torch.float32):
     segments = [(index, *segment) for index, response in enumerate(responses) for segment in response.segments]
     rewards = [reward for r in responses for reward in r.action_rewards]
+    experts = [r.experts.get(segment) for r in responses for segment in range(len(r.segments))]
     return Batch(
         tokens=torch.tensor([token for _, tokens, _ in segments for token in tokens]),
         action_mask=torch.tensor([bool(flag) for _, _, mask in segments for flag in mask]),
@@ -57,6 +77,7 @@ def to_batch(responses, dtype=torch.float32):
         ),
         groups=torch.tensor([response.group for response in responses]),
         truncated=torch.tensor([response.truncated for response in responses]),
+        segment_experts={index: own for index, own in enumerate(experts) if own is not None},
     )
 
 

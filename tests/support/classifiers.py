@@ -15,6 +15,7 @@ PAD = 258
 ENCODERS = ("bert", "roberta", "xlm-roberta", "deberta-v2", "electra", "modernbert", "fnet")
 _OWN_SETTINGS = {
     "qwen3_moe": tiny.EXPERTS,
+    "deepseek_v3": tiny.SIGMOID_EXPERTS | tiny.LATENT_ATTENTION | {"num_key_value_heads": 2, "head_dim": 8},
     "gemma2": {"sliding_window": 16},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 64},
     "modernbert": {"cls_token_id": tiny.BOS, "sep_token_id": tiny.EOS, "local_attention": 16},

@@ -30,11 +30,20 @@ MODELS = {
     "llama": {"family": "llama", "tied": False, "rope_parameters": tiny.LLAMA3_ROPE},
     "qwen2": {"family": "qwen2", "tied": True, "rope_parameters": tiny.YARN_ROPE},
     "qwen3": {"family": "qwen3", "tied": True, "pad_token_id": uneven_responses()[0].segments[0][0][1]},
-    "mistral": {"family": "mistral", "tied": False, "sliding_window": None},
+    "mistral": {"family": "mistral", "tied": False, "sliding_window": 4},
     "qwen3_5": {"family": "qwen3_5", "tied": True},
     "qwen3_moe": {"family": "qwen3_moe", "tied": False, "norm_topk_prob": True},
     "qwen3_5_moe": {"family": "qwen3_5_moe", "tied": False},
+    "glm4_moe": {"family": "glm4_moe", "tied": False, "attention_bias": True, "use_qk_norm": True},
+    "deepseek_v3": {
+        "family": "deepseek_v3",
+        "tied": False,
+        "rope_parameters": tiny.YARN_ROPE | {"mscale": 0.7, "mscale_all_dim": 1.2},
+    },
 }
+# As Moonlight is: its queries have no latent, and its other norms have another epsilon than the latent's.
+MOONLIGHT = {"family": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-2, "n_shared_experts": 2, "n_group": 1}
+SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 LAYOUTS = {
     "one": layout(),
     "tp2": layout(tensor=2),

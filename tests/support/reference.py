@@ -2,8 +2,10 @@
 
 import re
 import statistics
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -23,6 +25,7 @@ class Response:
     sampler_logprobs: list | None = None
     turn_rewards: dict = field(default_factory=dict)  # by action; `reward` includes them
     places: list | None = None  # for an agent, each action's time in its episode and the name of its trajectory
+    experts: dict = field(default_factory=dict)  # by segment, [tokens before its last action, layers, chosen experts]
 
     @property
     def timeline(self):
@@ -170,12 +173,36 @@ def restrict_training(model, options):
     return model
 
 
+@contextmanager
+def routed_as(model, experts):
+    """The first tokens go to the given experts, with the weights that the model's own routers give those."""
+
+    def follow(layer, router, _inputs, outputs):
+        logits, _, own = outputs
+        given = torch.tensor(experts[:, layer]).long()
+        model.mismatches += (given.sort().values != own[: len(given)].sort().values).any(1).tolist()
+        chosen = torch.cat([given, own[len(given) :]])
+        is_sigmoid = hasattr(router, "e_score_correction_bias")
+        weights = (logits.sigmoid() if is_sigmoid else logits.softmax(-1)).gather(1, chosen)
+        if getattr(router, "norm_topk_prob", True):
+            weights = weights / weights.sum(1, keepdim=True)
+        return logits, weights * getattr(router, "routed_scaling_factor", 1), chosen
+
+    model.mismatches = getattr(model, "mismatches", [])  # for each token and layer so far
+    with ExitStack() as stack:
+        for name, module in model.named_modules() if experts is not None else ():
+            if found := re.search(r"layers\.(\d+)\.mlp\.gate$", name):
+                stack.enter_context(module.register_forward_hook(partial(follow, int(found[1]))))
+        yield
+
+
 def outputs_before_actions(model, response):
     """The model's outputs at the positions where actions were chosen, and those actions."""
     outputs, actions = [], []
-    for tokens, mask in response.segments:
+    for segment, (tokens, mask) in enumerate(response.segments):
         chosen = [position for position, is_action in enumerate(mask) if is_action]
-        outputs.append(model(torch.tensor([tokens])).logits[0, [position - 1 for position in chosen]])
+        with routed_as(model, response.experts.get(segment)):
+            outputs.append(model(torch.tensor([tokens])).logits[0, [position - 1 for position in chosen]])
         actions += [tokens[position] for position in chosen]
     return torch.cat(outputs), torch.tensor(actions)
 
@@ -245,11 +272,14 @@ class Trainer:
             assert_adamw_steps(name, weights, self.updates[name], getattr(self.config, name))
 
     def policy(self, response, model=None):
+        """Only the actor replays routing."""
+        if model or not self.config.replays_routing:
+            response = replace(response, experts={})
         model = model or self.models["actor"]
         return logprobs_and_entropy(model, response, self.vocab_size, self.config.rollout.temperature)
 
     def head(self, response):
-        return outputs_before_actions(self.models["critic"], response)[0]
+        return outputs_before_actions(self.models["critic"], replace(response, experts={}))[0]
 
     def values(self, response):
         return [formulas.decode(self.config, row) for row in self.head(response)] if "critic" in self.models else []

@@ -40,6 +40,23 @@ DELTA_NET = {
     },
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+}
+LATENT_ATTENTION = {
+    "num_key_value_heads": 8,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_group": 2,
+    "topk_group": 1,
+}
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -86,7 +103,12 @@ def make_model(
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    if "_moe" in family:
+    if family == "glm4_moe":
+        settings |= SIGMOID_EXPERTS
+    elif family == "deepseek_v3":
+        del settings["head_dim"]
+        settings |= SIGMOID_EXPERTS | LATENT_ATTENTION
+    elif "_moe" in family:
         del settings["intermediate_size"]
         settings |= EXPERTS | ({"shared_expert_intermediate_size": 64} if "qwen3_5" in family else {})
     if family in ("qwen3_5", "qwen3_5_moe"):
@@ -98,10 +120,13 @@ def make_model(
         )
     else:
         settings |= deepcopy(DELTA_NET) if family.startswith("qwen3_5") else {}
-        model = loader.from_config(transformers.AutoConfig.for_model(family, **settings | changes))
+        model = loader.from_config(transformers.AutoConfig.for_model(family, **settings | deepcopy(changes)))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide a mix-up between them
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer += 0.1 * torch.randn_like(buffer)
     if model.can_generate():
         model.generation_config.eos_token_id = STOP_TOKENS
     model.to(dtype).save_pretrained(folder, save_original_format=not family.startswith("qwen3_5_moe"))  # as released

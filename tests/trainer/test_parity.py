@@ -10,7 +10,15 @@ import pytest
 import torch
 from support import reference, tiny
 from support.batches import make_response, to_batch, uneven_responses
-from support.parity import LAYOUTS, MODELS, assert_bfloat16_is_close, assert_parity, run_steps
+from support.parity import (
+    LAYOUTS,
+    MODELS,
+    MOONLIGHT,
+    SOME_LAYERS_SLIDE,
+    assert_bfloat16_is_close,
+    assert_parity,
+    run_steps,
+)
 from support.ranks import build_models, config_from, layout, on_ranks, rank_count
 
 
@@ -24,8 +32,9 @@ def families_with_in_ci(*names):
 
 
 def family_in_layout(family, parallel):
-    """CI takes Qwen3 through every layout, every family through tp2-pp2, and both mixers through cp2."""
-    always = family == "qwen3" or parallel == "tp2-pp2" or (parallel == "cp2" and family in ("qwen2", "qwen3_5"))
+    """CI takes Qwen3 through every layout, every family through tp2-pp2, and every mixer through cp2."""
+    mixers = ("qwen2", "mistral", "qwen3_5", "deepseek_v3")
+    always = family == "qwen3" or parallel == "tp2-pp2" or (parallel == "cp2" and family in mixers)
     return pytest.param(family, parallel, marks=[] if always else pytest.mark.slow)
 
 
@@ -62,6 +71,8 @@ def test_pipeline_stages_may_be_uneven(tmp_path):
         ("qwen3_moe", layout(context=2, pipeline=2, expert=2)),
         ("qwen3_5_moe", layout(tensor=2, data=2, expert=2)),
         ("qwen3_5_moe", layout(tensor=2, data=2, expert=4)),
+        ("glm4_moe", layout(context=2, pipeline=2, expert=2)),  # whose first stage has no experts
+        ("deepseek_v3", layout(tensor=2, data=2, expert=4)),
     ],
     ids=str,
 )
@@ -71,6 +82,21 @@ def test_experts_may_be_spread_over_any_of_a_stages_ranks(models, family, parall
 
 def test_a_router_need_not_normalise_its_choices(tmp_path):
     assert_parity(tiny.make_model(tmp_path, "qwen3_moe", norm_topk_prob=False), {})
+
+
+def test_a_router_may_choose_within_the_best_groups(tmp_path):
+    groups = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4}
+    assert_parity(tiny.make_model(tmp_path, "glm4_moe", **groups), {}, [uneven_responses()])
+
+
+def test_latent_attention_may_project_its_queries_directly(tmp_path):
+    assert_parity(tiny.make_model(tmp_path, **MOONLIGHT), layout(tensor=2), [uneven_responses()])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "qwen3_moe"])
+def test_a_qwen_config_may_ask_for_a_window(tmp_path, family):
+    """The dense models have it from their second layer on, and the mixture in all layers."""
+    assert_parity(tiny.make_model(tmp_path, family, **SOME_LAYERS_SLIDE), {}, [uneven_responses()])
 
 
 @pytest.mark.parametrize("family", families_with_in_ci("qwen3", "qwen3_5_moe"))
@@ -233,3 +259,16 @@ def test_experts_contexts_and_offloading_on_gpus(tmp_path, settings):
     assert_parity(folder, settings, tolerance=1e-3, gpus=True)
     fused = {"model.transformer_engine": bool(find_spec("transformer_engine"))}  # with its grouped GEMM
     assert_bfloat16_is_close(folder, settings | fused, gpus=True)
+
+
+@pytest.mark.parametrize("family", ["mistral", "glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "context", [pytest.param(1, marks=pytest.mark.gpu), pytest.param(2, marks=pytest.mark.gpu(count=2))]
+)
+def test_windows_and_latent_attention_on_gpus(tmp_path, family, context):
+    """As above, every token takes both experts."""
+    experts = {} if family == "mistral" else {"n_routed_experts": 2, "n_group": 1}
+    folder = tiny.make_model(tmp_path, **MODELS[family], **experts)
+    assert_parity(folder, layout(context=context), tolerance=1e-3, gpus=True)
+    for fused in {False, bool(find_spec("transformer_engine"))}:
+        assert_bfloat16_is_close(folder, layout(context=context) | {"model.transformer_engine": fused}, gpus=True)

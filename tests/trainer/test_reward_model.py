@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import tiny
+from support import reference, tiny
 from support.classifiers import TEMPLATE, exchange, make_classifier, plain_scores
 from support.ranks import config_from, layout, on_ranks
 
@@ -93,6 +93,20 @@ def test_scores_are_those_of_unbatched_transformers(folders, ranks, settings):
         expected = plain_scores(folder, CONVERSATIONS)
         assert max(expected) - min(expected) > 0.01, name
         assert scores == pytest.approx(expected, abs=1e-4), name
+
+
+def test_glm_is_a_reward_model_although_transformers_has_no_such_class(tmp_path):
+    """The score is the head's product with the language model's last hidden state."""
+    folder = tiny.make_model(tmp_path, "glm4_moe")
+    tokenizer, body = tiny.make_tokenizer(), reference.load_policy(folder).model
+    head = torch.randn(1, 64)
+    with torch.no_grad():
+        inputs = [tokenizer.apply_chat_template(messages, return_tensors="pt") for messages in CONVERSATIONS]
+        expected = [float(body(own["input_ids"]).last_hidden_state[0, -1] @ head[0]) for own in inputs]
+    _edit_weights(folder, lambda tensors: tensors.update({"score.weight": head}))
+    _edit_json(folder / "config.json", architectures=["Glm4MoeForSequenceClassification"], id2label={"0": "reward"})
+    ((scores,),) = on_ranks(1, _scores, [({"task.reward_model": folder}, CONVERSATIONS)])
+    assert scores == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_conversation_that_cannot_be_scored_gets_a_reason_and_the_others_their_scores(tmp_path, folders):

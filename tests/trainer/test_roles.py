@@ -54,15 +54,23 @@ def cases(*in_ci):
         pytest.param(family, parallel, id=f"{family}-{name}", marks=[] if (family, name) in in_ci else pytest.mark.slow)
         for family in MODELS
         for name, parallel in (LAYOUTS | MORE_LAYOUTS).items()
-        if "moe" in family or "parallel.expert" not in parallel
-        if (family, name) in in_ci or family in ("qwen2", "qwen3_5", "qwen3_5_moe")
+        if "moe" in family or family == "deepseek_v3" or "parallel.expert" not in parallel
+        if (family, name) in in_ci or family in ("qwen2", "qwen3_5", "qwen3_5_moe", "glm4_moe", "deepseek_v3")
         if not ("qwen3_5" in family and name == "tp2-cp2")  # their two key heads do not divide so far
     ]
 
 
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    cases(("qwen3", "one"), ("llama", "dp2-pp2"), ("qwen2", "tp2-cp2"), ("qwen3", "virtual"), ("qwen3_5_moe", "ep2")),
+    cases(
+        ("qwen3", "one"),
+        ("llama", "dp2-pp2"),
+        ("qwen2", "tp2-cp2"),
+        ("qwen3", "virtual"),
+        ("qwen3_5_moe", "ep2"),
+        ("glm4_moe", "one"),
+        ("deepseek_v3", "pp2"),
+    ),
 )
 def test_a_critic_over_a_shared_trunk_matches_transformers(models, family, parallel):
     assert_parity(models[family], parallel | TRUNK)
@@ -70,7 +78,14 @@ def test_a_critic_over_a_shared_trunk_matches_transformers(models, family, paral
 
 @pytest.mark.parametrize(
     ("family", "parallel"),
-    cases(("qwen2", "tp2-pp2"), ("qwen3_5", "cp2"), ("qwen3_moe", "one"), ("qwen3_5_moe", "tp2-ep4")),
+    cases(
+        ("qwen2", "tp2-pp2"),
+        ("qwen3_5", "cp2"),
+        ("qwen3_moe", "one"),
+        ("qwen3_5_moe", "tp2-ep4"),
+        ("glm4_moe", "one"),
+        ("deepseek_v3", "tp2"),
+    ),
 )
 def test_lora_matches_peft(models, family, parallel):
     assert_parity(models[family], parallel | LORA)

@@ -21,8 +21,8 @@ from megatron_easyppo.commands.convert import compare_logits
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.convert import convert
-from megatron_easyppo.weights.families.table import Row
 from megatron_easyppo.weights.folder import ModelFolder
+from megatron_easyppo.weights.table import Row
 
 TOOLS = Path(__file__).parents[2] / "tools"
 
@@ -243,12 +243,11 @@ def test_conversion_overwrites_nothing_and_leaves_nothing_half_done(tmp_path, co
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "mistral", "sliding_window": 8, "layer_types": None}, "sliding-window"),
+        ({"layer_types": ["full_attention", "chunked_attention"]}, "layer_types has 'chunked_attention'"),
         ({"mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}, "sliding"),
         ({"tie_word_embeddings": False}, "lacks tensors that its config.json calls for: lm_head.weight"),
         ({"num_hidden_layers": 1, "layer_types": None}, "no place for: model.layers.1."),
     ],
@@ -296,11 +295,9 @@ def test_the_tables_cover_released_models(public_data, name):
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(public_data / "models" / name)
         built = getattr(transformers, config.architectures[0])(config)
-    table = {
-        name: shape for row in architecture.family.policy_rows(architecture.hf) for name, shape in row.parts.items()
-    }
+    table = {name: shape for row in architecture.policy_rows() for name, shape in row.parts.items()}
     assert table == {
         name: tuple(parameter.shape)
         for name, parameter in reference.by_expert(dict(built.named_parameters())).items()
-        if not name.startswith(architecture.family.untrained)
+        if not name.startswith(architecture.untrained)
     }

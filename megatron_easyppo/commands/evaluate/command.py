@@ -26,7 +26,8 @@ _ONLY_FOR_TRAINING = (
 
 def evaluation_config(config: Config) -> Config:
     """No layer is built, so Transformer Engine is not loaded even where it is installed."""
-    return config.without(_ONLY_FOR_TRAINING).with_changes({"model.transformer_engine": False})
+    unused = {"model.transformer_engine": False, "actor.routing_replay": False}
+    return config.without(_ONLY_FOR_TRAINING).with_changes(unused)
 
 
 def evaluate(config: Config, allocation: Allocation) -> None:

@@ -4,7 +4,14 @@ from megatron_easyppo.cluster.host_memory import host_memory_limit
 from megatron_easyppo.cluster.placement import Placement
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.trainer.memory import GIB, Model, TrainerMemory, reward_model_of, sampler_weight_bytes
+from megatron_easyppo.trainer.memory import (
+    GIB,
+    Model,
+    TrainerMemory,
+    batch_routing_bytes,
+    reward_model_of,
+    sampler_weight_bytes,
+)
 
 _PROCESS_BYTES = 5 * GIB  # Python, the CUDA libraries and their buffers
 
@@ -15,7 +22,9 @@ def host_bytes(config: Config, actor: Model, trainer: TrainerMemory, placement: 
     # A server that spans nodes has a share of its weights on each.
     servers = sum(1 / len(devices) for devices in placement.servers for device in devices if device.node == node)
     workers = sum(device.node == node for devices in placement.servers for device in devices)
-    total = trainer.host[ranks].sum()
+    # The nodes hold their episodes of the batches that are being sampled, and of the one before those.
+    batches, nodes = config.rollout.max_staleness_steps + 2, len({device.node for device in placement.ranks})
+    total = trainer.host[ranks].sum() + batches * batch_routing_bytes(actor, config) / nodes
     if placement.ranks[0].gpu is None:
         return int(total + trainer.resting[ranks].sum() + servers * sampler_weight_bytes(actor, config))
     if config.rollout.placement == "colocated":  # a sleeping server's weights wait on the host

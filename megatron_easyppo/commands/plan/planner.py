@@ -28,7 +28,6 @@ from megatron_easyppo.trainer.memory import (
     trained_models,
 )
 from megatron_easyppo.weights.architecture import Architecture
-from megatron_easyppo.weights.families.experts import expert_count
 from megatron_easyppo.weights.folder import ModelFolder, fetch_config
 
 log = logging.getLogger(__name__)
@@ -158,7 +157,7 @@ class Planner:
         )
 
     def _layouts(self) -> Iterator[dict[str, Any]]:
-        gpus, experts = sum(self.nodes), expert_count(self.actor.architecture.hf) or 1
+        gpus, experts = sum(self.nodes), self.actor.architecture.expert_count or 1
         sizes = [size for size in range(1, gpus + 1) if any(n % size == 0 for n in (gpus, gpus - gpus // 2))]
         within_a_node = [size for size in sizes if size <= self.nodes[0]]
         spreads = [size for size in sizes if experts % size == 0]

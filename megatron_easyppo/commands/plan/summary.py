@@ -5,8 +5,9 @@ from typing import Any
 
 from megatron_easyppo.commands.plan.planner import Planner
 from megatron_easyppo.config import flatten
+from megatron_easyppo.episodes.archive import RECENT_STEPS
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.trainer.memory import ADAM_BYTES, GIB, replay_buffer_bytes
+from megatron_easyppo.trainer.memory import ADAM_BYTES, GIB, batch_routing_bytes, replay_buffer_bytes
 
 _LAYOUTS_SHOWN = 8
 
@@ -45,7 +46,9 @@ def summarise(planner: Planner) -> dict[str, Any]:
         }
     longest = planner.actor.architecture.longest_sequence(config)
     checkpoint = ADAM_BYTES * sum(model["trained_parameters"] for model in models.values())
-    checkpoint += int(replay_buffer_bytes(config, longest))
+    checkpoint += int(replay_buffer_bytes(planner.actor, config)) + planner.actor.carried_bytes
+    routing = batch_routing_bytes(planner.actor, config)
+    saved_batches = config.run.steps if config.run.save_rollouts else RECENT_STEPS * (config.guard.action != "ignore")
     return {
         "fits": not estimate.problems,
         "problems": estimate.problems,
@@ -65,13 +68,15 @@ def summarise(planner: Planner) -> dict[str, Any]:
             "longest_sequence_tokens": longest,
             "servers": len(estimate.placement.servers),
             "cached_sequences": estimate.cached_sequences,
+            "routing_bytes": routing,
         },
         "gpu_bytes": estimate.gpu_bytes,
         "host_bytes": estimate.host_bytes,
         "recompute_layers": planner.fewest_recomputed_layers({}),
         "checkpoint_bytes": checkpoint,
         # A save is complete before an old one goes, and the guard may hold one back.
-        "disk_bytes": checkpoint * (config.run.keep_last + 1 + (config.guard.action != "ignore")),
+        "disk_bytes": checkpoint * (config.run.keep_last + 1 + (config.guard.action != "ignore"))
+        + saved_batches * routing * 4 // 3,  # in base64
         "layouts": layouts,
     }
 
@@ -85,6 +90,8 @@ def as_text(summary: dict[str, Any]) -> str:
         f"{rollout['responses_per_step']} responses, up to {rollout['longest_sequence_tokens']:,} tokens in a sequence",
         f"         {rollout['servers']} vLLM server(s); a cache holds {rollout['cached_sequences']} such sequences",
     ]
+    if rollout["routing_bytes"]:
+        lines += [f"         the experts that the sampler chose take {_gib(rollout['routing_bytes'])} for a batch"]
     for name in filter(summary.get, ("actor", "critic")):
         model, passes = summary[name], summary[name]["micro_batches_per_update"]
         sizes = " x ".join(f"{kind} {size}" for kind, size in model["layout"].items() if size > 1) or "one rank"

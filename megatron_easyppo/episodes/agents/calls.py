@@ -136,7 +136,8 @@ class AgentCalls:
                 f"the agent sets {', '.join(request.overridden)}, but the run's own sampling settings are used "
                 "instead, since the trainer needs samples from the policy itself at rollout.temperature",
             )
-        return await self._session.sample(context.tokens, max_tokens, request.stop, seed, request.tools)
+        segment = context.extended_segment()
+        return await self._session.sample(context.tokens, max_tokens, request.stop, seed, request.tools, segment)
 
     def _room_in_the_budget(self, context: Context) -> int:
         """How many tokens the turn may have, once those that the call adds to a segment are counted."""

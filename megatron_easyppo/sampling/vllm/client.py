@@ -1,12 +1,14 @@
 """Asking one vLLM server for samples."""
 
 import asyncio
+import io
 import resource
 import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import msgspec
+import numpy as np
 
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.sampling.requests import Completion, Request, StopRule
@@ -36,6 +38,7 @@ class _Choice(msgspec.Struct):
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
     weight_versions: list[_VersionSpan] | None = None
+    routed_experts: bytes | None = None  # a .npy file, which the decoder takes out of its base64
 
 
 class _Reply(msgspec.Struct):
@@ -96,7 +99,17 @@ class VllmClient:
             raise server.failure(f"gave {len(logprobs)} log-probs for {len(tokens)} tokens")
         if min(logprobs, default=0) <= _NOT_FINITE:
             raise server.failure("gave log-probs that are not finite")
-        return Completion(tokens, logprobs, self._versions(choice.weight_versions or [], len(tokens)))
+        versions = self._versions(choice.weight_versions or [], len(tokens))
+        if not (tokens and params.reports_routing):
+            return Completion(tokens, logprobs, versions)
+        routed = len(request.tokens) - request.routed_tokens + len(tokens) - 1
+        return Completion(tokens, logprobs, versions, self._experts(choice.routed_experts, routed))
+
+    def _experts(self, file: bytes | None, tokens: int) -> np.ndarray:
+        experts = np.load(io.BytesIO(file)) if file else np.empty(0)
+        if len(experts) < tokens:
+            raise self._server.failure(f"named the experts of only {len(experts)} of {tokens} tokens")
+        return experts[:tokens] if experts.dtype == np.uint8 else experts[:tokens].astype(np.int16)
 
     def _versions(self, spans: list[_VersionSpan], tokens: int) -> list[int]:
         if not self._has_weight_versions:
@@ -142,6 +155,7 @@ def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, A
         "top_p": params.top_p,
         "seed": request.seed,
         "logprobs": 0,
+        "routed_experts_prompt_start": request.routed_tokens if params.reports_routing else len(request.tokens),
         "stop_token_ids": stop_tokens,
         "stop": list(params.stop),
         "detokenize": bool(params.stop),

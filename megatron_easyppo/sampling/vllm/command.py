@@ -12,11 +12,12 @@ from megatron_easyppo.cluster.nodes import LOOPBACK
 from megatron_easyppo.config import Config
 from megatron_easyppo.sampling.vllm.plugin import RECEIVERS, RequireSecret
 from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
+from megatron_easyppo.weights.architecture import Architecture
+from megatron_easyppo.weights.block_fp8 import QUANTIZATION
+from megatron_easyppo.weights.blocks.experts import Experts
 from megatron_easyppo.weights.folder import ModelFolder
 
 _CPU_CACHE_BYTES = 2**30
-# An expert's router, and Gated DeltaNet's decay and update gates. They are small, and every rounding there counts.
-_NEVER_IN_FP8 = ["*.mlp.gate", "*.in_proj_ba"]
 
 
 @dataclass(frozen=True)
@@ -37,33 +38,38 @@ def server_command(
     most_sequences: int = REQUESTS_IN_FLIGHT,
     part: Part | None = None,
     draft: Path | None = None,
+    tokenizer: Path | None = None,
 ) -> list[str]:
-    """`draft` is the folder of the MTP head, for speculative decoding."""
-    hf, rollout = model.architecture.hf, config.rollout
-    # Where a config is nested, transformers ties the embeddings by the outer one and vLLM by the inner one.
-    nested = {hf.base_config_key: {"tie_word_embeddings": hf.tie_word_embeddings}} if hf.base_config_key else {}
+    """`draft` is the folder of the MTP head. `tokenizer` is for a model whose own folder has none that vLLM reads."""
+    architecture, hf, rollout = model.architecture, model.architecture.hf, config.rollout
     options: dict[str, Any] = {
         "host": server.host,
         "port": server.port,
         "middleware": f"{RequireSecret.__module__}.{RequireSecret.__name__}",
         "dtype": config.model.dtype,
-        "hf-overrides": json.dumps({"head_dtype": "float32"} | nested),
+        "hf-overrides": json.dumps(_config_overrides(architecture)),
         "tensor-parallel-size": server.width,
-        "max-model-len": model.architecture.longest_sequence(config),
+        "max-model-len": architecture.longest_sequence(config),
         # It starts with random weights, so a faulty sync cannot hide behind right ones read from disk.
-        "load-format": "auto" if model.architecture.is_foreign else "dummy",
+        "load-format": "auto" if architecture.is_foreign else "dummy",
         "config-format": "hf",  # a Mistral folder may also describe the model in Mistral's own names
         "weight-transfer-config": json.dumps({"backend": RECEIVERS[transport]}),
         "generation-config": "vllm",  # not the model's own sampling defaults
         "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
         "scheduling-policy": "priority",  # so that the latest episodes wait, which are the ones that we move
     }
-    flags = ["--disable-uvicorn-access-log", *model.architecture.family.vllm_flags]
+    flags = ["--disable-uvicorn-access-log", *architecture.family.vllm_flags(hf)]
     # It needs a tokenizer only to see stop strings.
     flags += ["--tokenizer-mode=hf" if config.task.may_take_turns else "--skip-tokenizer-init"]
     if rollout.fp8:  # it is still sent bf16, and quantises each layer as that arrives
         options["quantization"] = f"fp8_{rollout.fp8}"
-        options["quantization-config"] = json.dumps({"ignore": _NEVER_IN_FP8})
+        patterns = [pattern for block in architecture.blocks for pattern in block.never_in_fp8]
+        spared = list(dict.fromkeys([*Experts.never_in_fp8, *patterns]))  # a foreign model may have routers too
+        options["quantization-config"] = json.dumps({"ignore": spared})
+    if tokenizer:
+        options["tokenizer"] = tokenizer
+    if architecture.replays_routing(config):
+        flags += ["--enable-return-routed-experts"]
     if part:
         options |= {"nnodes": part.count, "node-rank": part.index, "distributed-executor-backend": "mp"}
         options |= {"master-addr": server.host, "master-port": part.meeting_port}
@@ -74,7 +80,7 @@ def server_command(
         speculation = {"method": "mtp", "model": str(draft), "num_speculative_tokens": rollout.speculative_tokens}
         # Or the head would keep random weights, as the policy does until its first sync.
         options["speculative-config"] = json.dumps(speculation | {"draft_load_config": {"load_format": "auto"}})
-    if model.architecture.has_delta_net:  # vLLM refuses to start unless it can cache a state for each sequence
+    if architecture.is_recurrent:  # vLLM refuses to start unless it can cache a state for each sequence
         options["max-num-seqs"] = most_sequences
     if on_gpu:
         options["gpu-memory-utilization"] = gpu_memory_share(config)
@@ -86,6 +92,18 @@ def server_command(
         flags += ["--masked-token-ids", *map(str, beyond_tokenizer)]
     flags += [f"--{name}={value}" for name, value in options.items()]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model.path), *flags, *rollout.vllm_args]
+
+
+def _config_overrides(architecture: Architecture) -> dict[str, Any]:
+    """For config.json, so that vLLM builds the model that the trainer does."""
+    hf, overrides = architecture.hf, dict[str, Any](head_dtype="float32")
+    for block in architecture.blocks:
+        overrides |= block.vllm_overrides()
+    if architecture.fp8_block:  # it is sent dequantized weights
+        overrides[QUANTIZATION] = None
+    if hf.base_config_key:  # transformers ties the embeddings by the outer config, and vLLM by the inner one
+        overrides[hf.base_config_key] = {"tie_word_embeddings": hf.tie_word_embeddings}
+    return overrides
 
 
 def server_environment(gpus: list[str], transport: str, address: str = LOOPBACK) -> dict[str, str]:

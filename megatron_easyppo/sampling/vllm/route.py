@@ -24,7 +24,9 @@ class Route:
             count = len(completion.tokens)
             # The same seed would repeat the random numbers that chose the first tokens.
             rest = replace(params, max_tokens=params.max_tokens - count)
-            completion += await self._ask(Request(request.tokens + completion.tokens, rest, request.seed + count))
+            tokens = request.tokens + completion.tokens
+            routed = len(tokens) - 1 if count else request.routed_tokens
+            completion += await self._ask(Request(tokens, rest, request.seed + count, routed_tokens=routed))
             # The new server cannot see a stop string that began before the move. A token spells at least a byte.
             reach = max((len(stop.encode()) for stop in params.stop), default=0)
             for end in range(count + 1, min(count + reach, len(completion.tokens))):

@@ -3,7 +3,7 @@
 The kernels are vLLM's own, compiled from its source package with g++ 12.2 or newer. The folder also holds a
 platform plugin, so any vLLM process with the folder on PYTHONPATH runs on the CPU:
 
-    PYTHONPATH=$(python tests/support/vllm_cpu.py) megatron-easyppo train ... rollout.engine=vllm
+    PYTHONPATH=$(python tools/vllm_cpu/build.py) megatron-easyppo train ... rollout.engine=vllm
 """
 
 import hashlib
@@ -16,11 +16,10 @@ import sysconfig
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import distribution, version
 from pathlib import Path
 
-PLATFORM = Path(__file__).with_name("vllm_cpu_platform.py")
+PLUGIN = sorted(Path(__file__).parent.glob("vllm_cpu_*.py"))
 LIBRARY = "_C_AVX2.so"
 
 # oneDNN is not in the source package, and vLLM falls back to torch without it. Fewer attention variants build sooner.
@@ -32,17 +31,17 @@ EDITS = [
 ]
 
 
-def cache_folder():
-    recipe = hashlib.sha256(Path(__file__).read_bytes() + PLATFORM.read_bytes()).hexdigest()[:8]
+def cache_folder() -> Path:
+    recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "megatron-easyppo" / f"vllm-{version('vllm')}-torch-{version('torch')}-{recipe}"
 
 
-def run(*command):
+def run(*command: object) -> None:
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
 
 
-def download_sources(scratch):
+def download_sources(scratch: Path) -> Path:
     run(Path(sys.executable).with_name("unearth"), "--no-binary", "--download", scratch, f"vllm=={version('vllm')}")
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         archive.extractall(scratch, filter="data")
@@ -57,15 +56,15 @@ def download_sources(scratch):
     return root
 
 
-def kernel_sources(root):
+def kernel_sources(root: Path) -> list[Path]:
     """The files of vLLM's portable CPU build, less one that only its ARM sampler uses; the slowest comes first."""
-    listing = re.search(r"set\(VLLM_EXT_SRC\n(.*?)\)", (root / "cmake/cpu_extension.cmake").read_text(), re.DOTALL)
-    names = [name for name in re.findall(r'"(.*?)"', listing[1]) if "topk_topp" not in name]
+    listing, *_ = re.findall(r"(?s)set\(VLLM_EXT_SRC\n(.*?)\)", (root / "cmake/cpu_extension.cmake").read_text())
+    names = [name for name in re.findall(r'"(.*?)"', listing) if "topk_topp" not in name]
     return [root / name for name in sorted(names, key=lambda name: "cpu_attn" not in name)]
 
 
-def compile_library(root, library):
-    torch = Path(find_spec("torch").origin).parent
+def compile_library(root: Path, library: Path) -> None:
+    torch = Path(str(distribution("torch").locate_file("torch")))
     includes = [root / "csrc", root / "csrc/cpu", torch / "include", torch / "include/torch/csrc/api/include"]
     defines = ["NDEBUG", "VLLM_CPU_EXTENSION", "VLLM_NUMA_DISABLED", "VLLM_STANDALONE_CPU_MRV2"]
     compiler = ["g++", "-std=c++20", "-O1", "-w", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-DTORCH_EXTENSION_NAME=_C"]
@@ -76,7 +75,7 @@ def compile_library(root, library):
     header.write_text("#include <torch/library.h>\n#include <torch/all.h>\n")
     run(*compiler, "-x", "c++-header", header)
 
-    def compile_one(source):
+    def compile_one(source: Path) -> Path:
         run(*compiler, "-include", header, "-c", source, "-o", source.with_suffix(".o"))
         return source.with_suffix(".o")
 
@@ -86,17 +85,18 @@ def compile_library(root, library):
     run("g++", "-shared", "-s", "-fopenmp", *objects, *libraries, "-o", library)
 
 
-def install_plugin(folder):
-    shutil.copy(PLATFORM, folder)
+def install_plugin(folder: Path) -> None:
+    for module in PLUGIN:
+        shutil.copy(module, folder)
     # vLLM calls the entry point before it can import a platform, so the two are separate modules.
-    (folder / "vllm_cpu_entry.py").write_text(f"def platform():\n    return '{PLATFORM.stem}.TritonFreeCpuPlatform'\n")
+    (folder / "vllm_cpu_entry.py").write_text("def platform():\n    return 'vllm_cpu_platform.TritonFreeCpuPlatform'\n")
     metadata = folder / "vllm_cpu_entry-0.dist-info"
-    metadata.mkdir()
+    metadata.mkdir(exist_ok=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-cpu-entry\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[vllm.platform_plugins]\ntriton_free_cpu = vllm_cpu_entry:platform\n")
 
 
-def build():
+def build() -> Path:
     folder = cache_folder()
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -104,8 +104,8 @@ def build():
             scratch = Path(name)
             (scratch / "built").mkdir()
             compile_library(download_sources(scratch), scratch / "built" / LIBRARY)
-            install_plugin(scratch / "built")
             (scratch / "built").rename(folder)
+    install_plugin(folder)
     return folder
 
 

@@ -1,0 +1,1 @@
+"""The Megatron modules of each kind of block. `stack.py` lists them."""
