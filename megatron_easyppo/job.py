@@ -1,6 +1,7 @@
 """Everything that the loop works with, set up and restored on one rank."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from megatron_easyppo.algorithm.actor import Actor
 from megatron_easyppo.algorithm.critic import Critic
+from megatron_easyppo.algorithm.inspection import save_inspection
 from megatron_easyppo.algorithm.replay_buffer import ReplayBuffer
 from megatron_easyppo.algorithm.sampler_check import SamplerCheck
 from megatron_easyppo.batch import Batch
@@ -33,12 +35,14 @@ from megatron_easyppo.episodes.source import EpisodeSource
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.event_loop import WaitingThread
 from megatron_easyppo.guard.guard import Guard
+from megatron_easyppo.losses.advantages import Targets
 from megatron_easyppo.progress import Stopwatch, showing, step_line
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
 from megatron_easyppo.runs.fingerprints import take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import inherit
 from megatron_easyppo.runs.last_save import record_last_save
+from megatron_easyppo.runs.length import RunLength
 from megatron_easyppo.runs.metrics import MetricsLog
 from megatron_easyppo.runs.probes import PromptGradient, save_probe
 from megatron_easyppo.runs.resume import ResumePoint
@@ -50,6 +54,7 @@ from megatron_easyppo.team import join_team
 from megatron_easyppo.trainer.groups import create_groups
 from megatron_easyppo.trainer.memory_watch import MemoryWatch
 from megatron_easyppo.trainer.optimizer import Optimizer
+from megatron_easyppo.trainer.schedule import learning_rate
 from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.folder import ModelFolder
 
@@ -70,6 +75,7 @@ class Job:
     """Every rank calls every method."""
 
     config: Config
+    length: RunLength
     world: World
     actor: Actor
     critic: Critic | None
@@ -97,27 +103,32 @@ class Job:
         with self.saver.saving_on_failure(progress):
             self.push_weights(step)
             is_logged = self.world.from_leader(lambda: self.metrics and self.metrics.has_evaluation(step))
-            if self.evaluation_is_due(step) and not is_logged:
+            if self.evaluation_is_due(progress) and not is_logged:
                 with showing("eval"):
-                    self._record(step, self.evaluate(step))
+                    self._record(step, self.evaluate(progress))
             self.prefetch(progress)
         return progress
 
-    def begin_step(self, step: int) -> Stopwatch:
+    def begin_step(self, before: Progress) -> Stopwatch:
+        for optimizer in self.optimizers:
+            optimizer.steps_left = self.length.steps_left(before, self.config)
+        evaluates = self.evaluation_is_due(replace(before, step=before.step + 1))
         self.deadline.record_save(self.checkpoints.longest_save_seconds)
-        self.world.from_leader(lambda: self.deadline.require_time_for_a_step(self.evaluation_is_due(step)))
+        self.world.from_leader(lambda: self.deadline.require_time_for_a_step(evaluates))
         return Stopwatch(self.memory.measuring)
 
     def end_step(self, finished: FinishedStep) -> None:
-        step = finished.progress.step
+        progress, step = finished.progress, finished.progress.step
         if self.critic:
             self.critic.forget_lower_outputs()
         self.deadline.record_step(finished.watch, finished.actor_trained)
-        self._record(step, finished.metrics | finished.watch.metrics())
-        self.guard.review(step, finished.metrics)  # first: after any other reason to end, a requeued job trains on
+        epoch = {"data/epoch": progress.data_position / self.length.epoch_prompts}
+        self._record(step, finished.metrics | finished.watch.metrics() | epoch)
+        # First, because after any other reason to end, a requeued job trains on.
+        self.guard.review(step, finished.metrics, self.length.is_over(progress))
         if finished.postponed_error:
             raise finished.postponed_error
-        self.saver.save_if_due(finished.progress)
+        self.saver.save_if_due(progress, self.evaluation_is_due(progress) and step > self.config.critic_only_steps)
 
     def select_episodes(self, batch: Batch, model: Literal["actor", "critic"], step: int) -> Tensor | None:
         """The mask of those that the model trains on. None if there are none."""
@@ -127,26 +138,32 @@ class Job:
         log.warning("step %d: every response was truncated, so the %s's update is skipped", step, model)
         return None
 
-    def will_sample_after(self, step: int) -> bool:
-        return step < self.config.run.steps or self.evaluation_is_due(step)
+    def will_sample_after(self, progress: Progress) -> bool:
+        return not self.length.is_over(progress) or self.evaluation_is_due(progress)
 
     def push_weights(self, step: int) -> None:
         if self.sampling:
             self.sampling.weight_sync.push(self.actor.network.weights(), step)
 
     def prefetch(self, progress: Progress) -> None:
-        if progress.step < self.config.run.steps:
+        if not self.length.is_over(progress):
             self.sampler_check.prefetch(progress)
             self.batches.prefetch(progress)
 
-    def evaluation_is_due(self, step: int) -> bool:
-        return bool(self.sampling and self.config.data.eval) and is_due(self.config.eval.every, step)
+    def evaluation_is_due(self, progress: Progress) -> bool:
+        return bool(self.sampling and self.config.data.eval) and self._is_due_or_last(self.config.eval.every, progress)
 
-    def evaluate(self, step: int, most_prompts: int | None = None) -> dict[str, float]:
+    def evaluate(self, progress: Progress, most_prompts: int | None = None) -> dict[str, float]:
         """It gives way to a shutdown request, except in the last step, which no later job would come back to."""
         assert self.sampling
-        check = self.deadline.require_time_for_the_updates if step < self.config.run.steps else never_cancel
-        return self.sampling.evaluation.run(step, check, most_prompts)
+        check = never_cancel if self.length.is_over(progress) else self.deadline.require_time_for_the_updates
+        return self.sampling.evaluation.run(progress.step, check, most_prompts)
+
+    def inspect_if_due(self, rollout: Rollout, targets: Targets) -> None:
+        every, progress = self.config.critic.inspect_every, rollout.progress
+        if self.critic and every and (progress.step == 1 or self._is_due_or_last(every, progress)):
+            run = RunFolder(Path(self.config.run.dir))
+            save_inspection(self.world, run, self.actor.network.trunk.folder, rollout, targets)
 
     def probe_is_due(self, step: int) -> bool:
         return is_due(self.config.critic.probe_every, step)
@@ -154,6 +171,9 @@ class Job:
     def record_probe(self, rollout: Rollout, found: dict[int, dict[str, Any]]) -> None:
         prompts = [PromptGradient(rollout.prompt_ids[group], **own) for group, own in found.items()]
         self.world.from_leader(lambda: save_probe(RunFolder(Path(self.config.run.dir)), rollout.progress.step, prompts))
+
+    def _is_due_or_last(self, every: int, progress: Progress) -> bool:
+        return is_due(every, progress.step) or (every > 0 and self.length.is_over(progress))
 
     def _record(self, step: int, metrics: dict[str, float]) -> None:
         self.world.from_leader(lambda: self.metrics.write(step, metrics) if self.metrics else None)
@@ -221,6 +241,18 @@ def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], 
         )
 
 
+def _warn_of_stretched_schedules(resumed: ResumePoint, length: RunLength, optimizers: list[Optimizer]) -> None:
+    step, ends = resumed.progress.step, (resumed.manifest["config"]["run.steps"], length.steps)
+    for optimizer in optimizers:
+        rates = [learning_rate(optimizer.config, optimizer.updates, end - step) for end in ends]
+        if not math.isclose(*rates):
+            log.warning(
+                "the %s's %s schedule now ends in step %d instead of %d, so its learning rate goes on from %.3g "
+                "instead of %.3g",
+                *(optimizer.name, optimizer.config.lr_schedule, ends[1], ends[0], rates[1], rates[0]),
+            )
+
+
 @dataclass(frozen=True)
 class _Episodes:
     """Only rank 0 has the nodes and the source. A replay samples nothing."""
@@ -284,8 +316,15 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 positions = model.architecture.hf.max_position_embeddings
                 prompts = Prompts(config, model.tokenizer, model.vocab_size, positions, with_eval=config.eval.every > 0)
                 inputs["data"] = prompts.training_summary()
+                inputs["epoch_prompts"] = prompts.mix.size
                 for change in resumed.review_data(config, inputs["data"]) if resumed else ():
                     log.warning(change)
+            latest = resumed.progress if resumed else Progress()
+            world.wait_for_all()
+            length = RunLength.of(config, world.from_leader(lambda: prompts.mix.size if prompts else 0), latest)
+            if config.run.epochs:
+                log.info("run.epochs=%g makes this a run of up to %d steps", config.run.epochs, length.steps)
+                launch = replace(launch, config=(config := config.with_changes({"run.steps": length.steps})))
             episodes = stack.enter_context(_open_episodes(launch, world, model, prompts, deadline))
             sampling = episodes.sampling
 
@@ -302,7 +341,8 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 if world.from_leader(lambda: inputs["data"]) != resumed.manifest["data"]:
                     resumed = replace(resumed, has_same_rewards=False)
                 _restore(resumed, config, _optimizers(actor, critic), replay_buffer)
-            latest = resumed.progress if resumed else Progress()
+                if report_settings:
+                    _warn_of_stretched_schedules(resumed, length, _optimizers(actor, critic))
             checkpoints = Checkpoints(run, config, models, world, latest, inputs)
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()
@@ -315,6 +355,7 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             metrics = stack.enter_context(closing(MetricsLog(run, config, latest.step)))
             record_last_save(run, latest.step)
             run.write_config(config)
+            checkpoints.exports.begin(latest.step)
             launch.mailbox.announce_training()
         guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive)
         parts: dict[str, Saveable] = {optimizer.name: optimizer for optimizer in _optimizers(actor, critic)}
@@ -322,6 +363,7 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
         world.wait_for_all()
         yield Job(
             config=config,
+            length=length,
             world=world,
             actor=actor,
             critic=critic,
@@ -332,7 +374,9 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             sampling=sampling,
             sampler_check=SamplerCheck(config, actor, episodes.fresh_samples),
             checkpoints=checkpoints,
-            saver=Saver(config.run, world, checkpoints, parts, lambda: guard.last_calm_step, bool(launch.deadline)),
+            saver=Saver(
+                config.run, length, world, checkpoints, parts, lambda: guard.last_calm_step, bool(launch.deadline)
+            ),
             deadline=deadline,
             guard=guard,
             memory=memory,

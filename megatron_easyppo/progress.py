@@ -12,14 +12,17 @@ from rich.control import Control
 from rich.live import Live
 from rich.segment import ControlType
 from rich.spinner import Spinner
+from rich.text import Text
 
 _console = Console(quiet=True, force_terminal=False)
+_detail = ""
 # The launcher shares the terminal with a rank, whose spinner may be on the line.
 _CLEAR_LINE = Control(ControlType.CARRIAGE_RETURN, (ControlType.ERASE_IN_LINE, 2))
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _COLUMNS = {
+    "data/epoch": "epoch {:.2f}",
     "reward/mean": "reward {:.3f}",
     "response/truncated_fraction": "truncated {:.0%}",
     "response/mean_tokens": "tokens {:.0f}",
@@ -55,17 +58,33 @@ def show_on(stream: IO[str]) -> None:
 
 def step_line(step: int, steps: int, metrics: dict[str, float]) -> str:
     cells = [template.format(metrics[name]) for name, template in _COLUMNS.items() if name in metrics]
-    scores = [name for name in metrics if name.startswith("eval/") and name.endswith("/reward")]
+    scores = [name for name in metrics if re.fullmatch("eval/[^/]+/reward", name)]
     cells += [f"eval {name.split('/')[1]} {metrics[name]:.3f}" for name in scores]
     return " | ".join([f"step {step}/{steps}", *cells])
 
 
+def is_on_terminal() -> bool:
+    return _console.is_terminal
+
+
+def show_detail(text: str) -> None:
+    """Beside the spinner, from any thread, until the next call."""
+    global _detail
+    _detail = printable(text)
+
+
 @contextmanager
 def showing(activity: str) -> Iterator[None]:
+    spinner = Spinner("dots", style="status.spinner")
+
+    def with_its_detail() -> Spinner:
+        spinner.update(text=Text(f"{activity} | {_detail}" if _detail else activity))
+        return spinner
+
     if _console.is_terminal:
         # Rich would otherwise bring what libraries print out of the logs and onto the terminal.
-        spinner = Spinner("dots", activity, style="status.spinner")
-        with Live(spinner, console=_console, transient=True, redirect_stdout=False, redirect_stderr=False):
+        options = {"transient": True, "redirect_stdout": False, "redirect_stderr": False}
+        with Live(console=_console, get_renderable=with_its_detail, **options):  # type: ignore[arg-type]
             yield
     else:
         yield

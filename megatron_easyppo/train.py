@@ -18,7 +18,7 @@ def main(launch: Launch, world: World) -> None:
 
 def train(job: Job) -> None:
     progress = job.begin()
-    while progress.step < job.config.run.steps:
+    while not job.length.is_over(progress):
         with job.saver.saving_on_failure(progress):
             finished = train_step(job, progress)
         progress = finished.progress
@@ -30,7 +30,7 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
     config, actor, critic = job.config, job.actor, job.critic
     step = before.step + 1
     actor_is_due = step > config.critic_only_steps
-    watch = job.begin_step(step)
+    watch = job.begin_step(before)
 
     with watch.phase("rollout"):
         metrics = job.sampler_check.on_fresh_samples(before)
@@ -41,6 +41,7 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
         prepared, target_metrics = prepare_step(actor, critic, batch, early)
         metrics |= rollout.metrics | target_metrics
         replayed = job.replay_buffer.draw(step)
+        job.inspect_if_due(rollout, prepared.targets)
 
     for_actor = job.select_episodes(batch, "actor", step) if actor_is_due else None
     with watch.phase("actor"):
@@ -53,12 +54,12 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
 
     # The next batch is sampled while the critic trains. A failure here waits until the step is whole, and can be saved.
     with PostponedError() as postponed:
-        if for_actor is not None and job.will_sample_after(step):
+        if for_actor is not None and job.will_sample_after(rollout.progress):
             with watch.phase("sync"):
                 job.push_weights(step)
-        if job.evaluation_is_due(step):
+        if job.evaluation_is_due(rollout.progress):
             with watch.phase("eval"):
-                metrics |= job.evaluate(step)
+                metrics |= job.evaluate(rollout.progress)
         job.prefetch(rollout.progress)
 
     if critic and (for_critic := job.select_episodes(batch, "critic", step)) is not None:

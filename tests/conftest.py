@@ -1,4 +1,5 @@
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -80,3 +81,14 @@ def public_data():
     if not (folder := os.environ.get("EASYPPO_PUBLIC_DATA")):
         pytest.skip("EASYPPO_PUBLIC_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    require_library("playwright")
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        unavailable("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

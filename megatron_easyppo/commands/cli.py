@@ -12,10 +12,13 @@ from pathlib import Path
 from megatron_easyppo.cluster.descendants import ending_descendants
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.config import load_config
-from megatron_easyppo.config.loading import KEYS, OVERRIDE_FORM, names_settings
+from megatron_easyppo.config.keys import KEYS
+from megatron_easyppo.config.loading import OVERRIDE_FORM, names_settings
 from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
 from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.progress import printable, show_on
+from megatron_easyppo.runs.best import best_checkpoint
+from megatron_easyppo.runs.folder import RunFolder
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -86,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser(
         "eval", parents=[on_nodes, configured], help="score model.path on data.eval, into eval.json"
     )
+    evaluate.add_argument(
+        "--best", action="store_true", help="take a run folder's best checkpoint instead of its latest"
+    )
     evaluate.set_defaults(command=_evaluate)
 
     check = commands.add_parser("check", parents=[configured], help="try the data, rewards and tools, with no GPU")
@@ -122,6 +128,9 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("source", help="a hub name, an HF folder, a converted folder, a checkpoint or a run folder")
     convert.add_argument("destination", type=Path, help="a new or empty folder")
     convert.add_argument("--critic", action="store_true", help="export the critic instead of the actor")
+    convert.add_argument(
+        "--best", action="store_true", help="take a run folder's best checkpoint instead of its latest"
+    )
     convert.add_argument("--to", choices=["hf", "megatron"], help="refuse a source that is already in this format")
     convert.add_argument("--verify", action="store_true", help="write nothing unless its logits match transformers'")
     convert.add_argument("--adapter", action="store_true", help="export the actor's LoRA adapter, for peft and vLLM")
@@ -161,7 +170,7 @@ def _evaluate(options: argparse.Namespace) -> None:
     config = load_config(options.settings, "eval")
     from megatron_easyppo.commands.evaluate.command import evaluate
 
-    evaluate(config, _allocation(options))
+    evaluate(config, _allocation(options), options.best)
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -202,6 +211,8 @@ def _verify(options: argparse.Namespace) -> None:
 def _convert(options: argparse.Namespace) -> None:
     from megatron_easyppo.commands.convert import convert_adapter, convert_model
 
+    if options.best:
+        options.source = best_checkpoint(RunFolder(Path(options.source)))
     if not options.adapter:
         convert_model(options.source, options.destination, options.critic, options.to, options.verify, options.base)
     elif other := next((name for name in ("critic", "to", "verify", "base") if getattr(options, name)), None):

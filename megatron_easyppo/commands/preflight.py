@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from megatron_easyppo.cluster.hardware import check_node, gpu_memory_bytes, resolve_for_node
@@ -12,7 +12,13 @@ from megatron_easyppo.cluster.parallel_map import on_nodes
 from megatron_easyppo.cluster.placement import place
 from megatron_easyppo.commands.plan.host import require_host_memory
 from megatron_easyppo.commands.plan.planner import warn_if_an_update_may_not_fit
-from megatron_easyppo.commands.starting_models import open_actor, open_critic, open_for_sampling, starting_value_range
+from megatron_easyppo.commands.starting_models import (
+    open_actor,
+    open_choosing_critic,
+    open_critic,
+    open_for_sampling,
+    starting_value_range,
+)
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.data.files import named_files
 from megatron_easyppo.errors import UserError
@@ -48,10 +54,15 @@ def check_job(launcher: Launcher, given: Config) -> Plan:
 
 
 def check_evaluation_job(launcher: Launcher, config: Config) -> Plan:
-    """For a job that only samples, and so has no loss and no critic."""
+    """For a job that only samples, and so has no loss."""
     plan = _check_sampling(launcher, config, open_for_sampling)
     verify_model(plan.model, on_nodes(launcher.peers))
-    return plan
+    if not config.eval.critic:
+        return plan
+    opening = partial(open_choosing_critic, plan.config, plan.model, any(launcher.gpus))
+    critic = _on_every_node(launcher.peers, "eval.critic", opening)
+    verify_model(critic, on_nodes(launcher.peers))
+    return replace(plan, critic=critic)
 
 
 def check_training_job(launcher: Launcher, config: Config) -> Plan:

@@ -67,19 +67,38 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
                 "to put a new head on its actor, export that with `megatron-easyppo convert`"
             )
         _require_same_head(critic, config, "give critic.path a model without a value head")
-        ours, theirs = actor.tokenizer.get_vocab(), critic.tokenizer.get_vocab()
-        if different := sorted(ours.items() - theirs.items(), key=lambda item: item[1]):
-            token, number = different[0]
-            raise UserError(
-                f"critic.path ({critic.root}) has another tokenizer than model.path: {len(different)} tokens differ, "
-                f"such as {token!r}, which is {number} for the actor and {theirs.get(token, 'unknown')} for the critic"
-            )
-        if critic.vocab_size < actor.vocab_size:
-            raise UserError(f"critic.path has {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
+        _require_same_tokens("critic.path", critic, actor)
     check_critic((critic or actor).architecture, actor.architecture, config)
     _check_frozen_weights("critic", config, critic or actor)
     _require_kernels(critic or actor, on_gpus)
     return critic
+
+
+def open_choosing_critic(config: Config, policy: ModelFolder, on_gpus: bool) -> ModelFolder:
+    """The one that `eval` chooses among responses with."""
+    critic = find_model(str(config.eval.critic), critic=True)
+    if not critic.has_value_head:
+        raise UserError(f"eval.critic ({critic.root}) has no trained critic: give a run of a method that has one")
+    _require_same_tokens("eval.critic", critic, policy)
+    longest = policy.architecture.longest_sequence(config)
+    if (limit := critic.architecture.hf.max_position_embeddings) < longest:
+        raise UserError(f"eval.critic has a max_position_embeddings of {limit}, but sequences reach {longest} tokens")
+    check_layout(critic.architecture, config.parallel, config.model, "parallel")
+    _require_kernels(critic, on_gpus)
+    _ = critic.weights
+    return critic
+
+
+def _require_same_tokens(key: str, critic: ModelFolder, actor: ModelFolder) -> None:
+    ours, theirs = actor.tokenizer.get_vocab(), critic.tokenizer.get_vocab()
+    if different := sorted(ours.items() - theirs.items(), key=lambda item: item[1]):
+        token, number = different[0]
+        raise UserError(
+            f"{key} ({critic.root}) has another tokenizer than model.path: {len(different)} tokens differ, "
+            f"such as {token!r}, which is {number} for the actor and {theirs.get(token, 'unknown')} for the critic"
+        )
+    if critic.vocab_size < actor.vocab_size:
+        raise UserError(f"{key} has {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
 
 
 def starting_value_range(config: Config) -> list[float] | None:

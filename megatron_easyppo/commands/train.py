@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from megatron_easyppo.cluster.launcher import Plan, open_launcher
@@ -33,10 +34,13 @@ def train(config: Config, allocation: Allocation) -> None:
     ):
         plan = check_training_job(launcher, config)
         first = plan.resumed.progress.step if plan.resumed else 0
-        if first >= config.run.steps:
+        key = "run.epochs" if config.run.epochs else "run.steps"
+        if plan.resumed and plan.resumed.is_at_the_end(config):
             if not launcher.peers.from_head(run.complete_checkpoints):
-                raise UserError(f"run.fork is at step {first}, so run.steps ({config.run.steps}) must be higher")
-            log.info("%s is already at step %d; raise run.steps to go on, or change run.dir", run.path, first)
+                raise UserError(
+                    f"run.fork is at step {first}, so {key} ({config.run.epochs or config.run.steps:g}) must be higher"
+                )
+            log.info("%s is already at step %d; raise %s to go on, or change run.dir", run.path, first, key)
             return
         if config.run.replay:
             launcher.peers.from_head(lambda: require_saved_batches(config, first + 1))
@@ -45,7 +49,8 @@ def train(config: Config, allocation: Allocation) -> None:
         if deadline:
             log.info("the time limit is in %.0f minutes", (deadline - time.time()) / 60)
         try:
-            launcher.run(plan, TRAIN)
+            with run.recording_the_ending() if launcher.peers.is_head else nullcontext():
+                launcher.run(plan, TRAIN)
         except Stopped as stopped:
             # Or the job would requeue itself for ever.
             near_the_limit = deadline and time.time() > deadline - _NEAR_THE_LIMIT_SECONDS
@@ -56,7 +61,7 @@ def train(config: Config, allocation: Allocation) -> None:
             ):
                 raise RunError("the time limit is too short to start, finish one step and save it") from None
             raise
-    log.info("finished step %d; the run is in %s", config.run.steps, run.path)
+    log.info("finished step %d; the run is in %s", saved_step(), run.path)
 
 
 def _describe_trainer(plan: Plan) -> str:

@@ -91,6 +91,8 @@ def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:
     outdated = []
     if "model.recompute_activations" in new:  # all or nothing, in place of an earlier config's count
         outdated.append("model.recompute_layers")
+    if "run.steps" in new:  # which run.epochs would otherwise overrule
+        outdated.append("run.epochs")
     whole_values = tuple(f"{key}." for key in new)  # such as task.args, in place of an earlier task.args.NAME
     outdated += [key for key in earlier if key.startswith(whole_values)]
     was_gspo = earlier.get("actor.loss") == "gspo"

@@ -8,30 +8,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from megatron_easyppo.config.dialect import MAX_BYTES, TEXT_KEYS, dump, parse
+from megatron_easyppo.config.keys import CRITIC_LAYOUT, KEYS, advice, is_known
 from megatron_easyppo.config.layers import Layer, merge
 from megatron_easyppo.config.paths import user_path, with_absolute_paths
 from megatron_easyppo.config.schema import Config
 from megatron_easyppo.config.secrets import PLACEHOLDER, holds_placeholder, settings_without_secrets
-from megatron_easyppo.config.sections import ParallelConfig
 from megatron_easyppo.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the shipped configs inside the package; a checkout holds them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-KEYS = [
-    f"{section}.{field.alias or name}"
-    for section, model in Config.model_fields.items()
-    for name, field in model.annotation.model_fields.items()  # type: ignore[union-attr]
-]
 OVERRIDE_FORM = "a setting is one word with nothing in front, as in run.steps=10"
-# This key has keys of its own. They merge one by one, like a section's.
-_CRITIC_LAYOUT = "critic.parallel"
-_LAYOUT_KEYS = [f"{_CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fields]
-# These are mappings. `KEY=...` replaces a whole one, and `KEY.NAME=...` one of its entries.
-_ENTRY_KEY = re.compile(r"(task\.args|data\.template_args)(\.[^.]+){1,8}")
-# Keys of these would get a suggestion that sounds right, such as actor.epochs for trainer.total_epochs.
-_VERL_SECTIONS = ("actor_rollout_ref.", "algorithm.", "trainer.")
 _LIST_KEYS = ("data.train", "data.eval", "task.corpus")  # that also take one text
 
 # "stored" is for reading a run's saved config, which nothing is started from.
@@ -70,7 +58,7 @@ def _missing_data(settings: dict[str, Any], purpose: Purpose) -> list[str]:
 def _require_fit_to_start(config: Config) -> None:
     for key in config.run.accept_changes:
         if key not in KEYS:
-            raise UserError(f"run.accept_changes: unknown key {key:.80}; {_advice(key)}")
+            raise UserError(f"run.accept_changes: unknown key {key:.80}; {advice(key)}")
     for key, value in _by_key(config).items():
         if holds_placeholder(value):
             raise UserError(f"{key} holds {PLACEHOLDER}, as a saved config keeps no key or password: give {key} again")
@@ -165,29 +153,13 @@ def _known_settings(entries: Iterable[tuple[Any, Any]], origin: str) -> dict[str
         else:
             example = next(key for key in KEYS if key.startswith(f"{head}."))
             raise UserError(f"{origin}: {head} is a section; set one of its keys, such as {example}")
-        if isinstance(layout := dict(pairs).get(_CRITIC_LAYOUT), dict) and layout:
-            pairs.remove((_CRITIC_LAYOUT, layout))
-            pairs += [(f"{_CRITIC_LAYOUT}.{name}", size) for name, size in layout.items()]
+        if isinstance(layout := dict(pairs).get(CRITIC_LAYOUT), dict) and layout:
+            pairs.remove((CRITIC_LAYOUT, layout))
+            pairs += [(f"{CRITIC_LAYOUT}.{name}", size) for name, size in layout.items()]
         for key, value in pairs:
-            if key not in KEYS + _LAYOUT_KEYS and not _ENTRY_KEY.fullmatch(key):
-                raise UserError(f"{origin}: unknown key {key:.80}; {_advice(key)}")
+            if not is_known(key):
+                raise UserError(f"{origin}: unknown key {key:.80}; {advice(key, value)}")
             if key in settings:
                 raise UserError(f"{origin}: the key {key} is repeated")
             settings[key] = value
     return settings
-
-
-def _advice(key: str) -> str:
-    if key.startswith(_VERL_SECTIONS):
-        return "docs/verl.md translates verl's settings"
-    if key == "algorithm":
-        return "a method is a config of its own, which you name after yours, such as algorithm/grpo"
-    return f"did you mean {_nearest(key[:80])}?"
-
-
-def _nearest(key: str) -> str:
-    if key.startswith(f"{_CRITIC_LAYOUT}."):
-        return difflib.get_close_matches(key.lower(), _LAYOUT_KEYS, n=1, cutoff=0)[0]
-    same_name = [known for known in KEYS if known.endswith("." + key.rpartition(".")[2])]
-    candidates = same_name or (KEYS if "." in key else [*Config.model_fields, *KEYS])
-    return difflib.get_close_matches(key.lower(), candidates, n=1, cutoff=0)[0]

@@ -55,6 +55,11 @@ class UpdateConfig(Section):
     lr_warmup_steps: CountOrZero = 20
     """The number of steps over which the learning rate rises linearly from 0 to its peak. Only steps in which this
     model trains are counted. With 0, there is no warm-up."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The [learning rate schedule](runs.md#learning-rate-schedules) after the warm-up. `constant` stays at the peak,
+    and `linear` and `cosine` decay to the floor at the end of the run."""
+    lr_floor: UnitInterval = 0.0
+    """The minimum learning rate, to which a schedule decays, as a fraction of the peak."""
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """The decay rate of AdamW's first moment."""
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
@@ -84,7 +89,7 @@ class ActorConfig(UpdateConfig):
     weights all responses equally, and `constant` divides each response's sum by `rollout.max_response_tokens`. Under
     `gspo` the default is `sequence_mean`."""
     lr: NonNegativeFloat = 1e-6
-    """The actor's peak learning rate. It stays constant after the warm-up."""
+    """The actor's peak learning rate."""
     mini_batches: Count = 1
     """The number of mini-batches that the actor splits a batch into. Each is one optimizer step in each epoch."""
     epochs: SmallCount = 1
@@ -133,7 +138,7 @@ class CriticConfig(UpdateConfig):
     """The value loss: `mse`, one of the categorical losses `hl_gauss`, `one_hot`, `two_hot` and `bernoulli`, or [your
     own function](methods.md#your-own-function). With null, there is no critic."""
     lr: NonNegativeFloat = 2e-6
-    """The critic's peak learning rate. It stays constant after the warm-up."""
+    """The critic's peak learning rate."""
     mini_batches: Count = 4
     """The number of mini-batches that the critic splits a batch into. Each is one optimizer step in each epoch, with
     its own gradient clipping."""
@@ -175,6 +180,9 @@ class CriticConfig(UpdateConfig):
     probe_every: CountOrZero = 0
     """The number of steps between [measurements of each prompt's gradient](collapse.md#the-gradient-noise-probe) in the
     critic. With 0, none are made."""
+    inspect_every: CountOrZero = 10
+    """The number of steps between the sample episodes whose [values and advantages](report.md#inside-the-critic) are
+    saved for the report. The first and the last step have them too. With 0, none are saved."""
     path: Text | None = None
     """The [model that the critic starts from](scaling.md#a-critic-of-its-own). Null means `model.path`."""
     parallel: ParallelConfig | None = None

@@ -40,6 +40,7 @@ def with_absolute_paths(config: Config) -> Config:
             "actor.loss": _function_path(config.actor.loss),
             "critic.loss": critic.loss and _function_path(critic.loss),
             "critic.path": critic.path and _absolute_if_present(critic.path),
+            "eval.critic": config.eval.critic and _absolute_if_present(config.eval.critic),
         }
     )
 

@@ -92,6 +92,12 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def require_some_data_to_have_weight(self) -> Self:
+        if self.data.weights and not any(self.data.weights.values()):
+            raise ValueError("data.weights are all 0, which leaves nothing to train on")
+        return self
+
+    @model_validator(mode="after")
     def require_a_size_for_each_replica(self) -> Self:
         sizes, replicas = self.rollout.tensor_parallel, self.rollout.replicas
         if isinstance(sizes, list) and replicas not in (None, len(sizes)):

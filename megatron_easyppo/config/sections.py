@@ -4,7 +4,7 @@ import math
 import re
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, JsonValue, PositiveFloat, field_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, field_validator
 
 from megatron_easyppo.config.values import (
     Count,
@@ -34,6 +34,9 @@ class RunConfig(Section):
     """The folder that the run writes to. If it already holds a checkpoint, the run resumes from there."""
     steps: Count = 300
     """The total number of training steps, critic-only steps included. Each step samples one batch and trains on it."""
+    epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    """The run's length in [passes over the training data](runs.md#the-length-of-a-run), which then decides `run.steps`.
+    Of these two keys, the one that is set later holds."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for the order of the prompts, for sampling, for the draws from a replay buffer, and for the
     initial weights of the value head and of LoRA adapters."""
@@ -49,6 +52,11 @@ class RunConfig(Section):
     keep_last: Count = 2
     """The number of recent checkpoints to keep, in addition to any that [the guard](collapse.md#what-is-kept) has
     pinned."""
+    keep_best: bool = True
+    """Whether to also save and keep [the checkpoint with the best evaluation score](runs.md#the-best-checkpoint)."""
+    export_every: CountOrZero = 0
+    """The number of steps between [exports of the actor](runs.md#exports-during-a-run) as a Hugging Face folder. The
+    last step is exported too. With 0, nothing is exported."""
     save_rollouts: bool = False
     """Whether to write every training episode to `rollouts/` in the run folder."""
     hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 1800.0
@@ -165,6 +173,9 @@ class DataConfig(Section):
     eval: Texts = []
     """The evaluation data: one or more files, folders, globs or hub data sets. Each file is scored separately. The
     command `eval` requires it."""
+    weights: dict[Text, NonNegativeFloat] = {}
+    """The [shares in which training mixes its data](data.md#mixing-data), by file or by data source, as in `{math: 3,
+    code: 1}`. With none, all prompts are equally frequent."""
     max_prompt_tokens: Count = 2048
     """The most tokens that a prompt may have. Longer prompts are left out, with a warning that counts them."""
     prompt_key: Text | None = None
@@ -267,14 +278,17 @@ class EvalConfig(Section):
     """See [Evaluation](evaluation.md)."""
 
     every: CountOrZero = 5
-    """The number of steps between evaluations. The model is also evaluated before the first step. With 0, a run never
-    evaluates."""
+    """The number of steps between evaluations. The model is also evaluated before the first step and after the last.
+    With 0, a run never evaluates."""
     samples_per_prompt: SmallCount = 32
     """The number of responses that are sampled for each evaluation prompt."""
     temperature: float = 1.0
     """The sampling temperature in evaluation, from 0.01 to 2. With 0, decoding is greedy."""
     top_p: Share = 1.0
     """The top-p (nucleus) threshold for sampling in evaluation. The EasyPPO paper's AIME evaluation uses 0.7."""
+    critic: Text | None = None
+    """A run folder, a checkpoint or an exported critic, with which the `eval` command [chooses the best of each
+    problem's responses](evaluation.md#choosing-among-responses). Training does not use it."""
 
     @field_validator("temperature")
     @classmethod

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -31,8 +32,9 @@ class ChatFormat:
         self.hidden_tokens: list[str] = [token for token in special if token in framing]
         """The special tokens that `decode` leaves out. Others, such as <answer>, reach the task and the reward."""
         self._hidden_ids = {special[token] for token in self.hidden_tokens}
-        self._special = _any_of(special)
-        self._control = _any_of([token for token in special if self._is_control_text(token)])
+        markers = self._role_markers()
+        self._special = _any_of([*special, *markers])
+        self._control = _any_of([*filter(self._is_control_text, special), *markers])
         self._added_ids = set(tokenizer.added_tokens_decoder)
         self._end_of_a_call = special.get(_END_OF_A_CALL)
         self._shown_roles: set[str] = set()
@@ -124,6 +126,14 @@ class ChatFormat:
     def as_plain_text(self, text: str) -> str:
         """An agent's message may quote a tool's output, which must not be able to end that message or begin another."""
         return self._control.sub(_broken_up, text)
+
+    def _role_markers(self) -> list[str]:
+        """The added tokens that begin and end messages. DeepSeek's tokenizer does not mark all of them as special."""
+        exchange = ""
+        with suppress(Exception):  # a chat template can raise anything, which rendering a prompt will report
+            exchange = self._after_a_turn(as_messages("?")) if self.has_template else ""
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
+        return [token for token in added if token.strip() and token in exchange and "think>" not in token]
 
     def _after_a_turn(self, messages: list[dict[str, Any]]) -> str:
         exchange = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _TURN}]

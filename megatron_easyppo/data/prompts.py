@@ -3,9 +3,10 @@
 import os
 import pickle
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,20 @@ class Prompt:
 
 
 class PromptFile:
-    """One file's prompts, in a temporary file that all share. A prompt costs 20 bytes of memory."""
+    """One file's prompts, in a temporary file that all share. A prompt costs 24 bytes of memory."""
 
     def __init__(self, path: Path, spool: Any) -> None:
         self.path, self._spool = path, spool
         self._spans, self.lengths = array("q"), array("i")
         self.overlong = 0
         self.sources: Counter[str] = Counter()
+        self.by_source: dict[str, array[int]] = defaultdict(partial(array, "i"))  # the indices of the prompts
         self.warnings: Counter[str] = Counter()  # the number of rows that each warning concerns
         self.unseen_columns: dict[str, None] = {}  # the names of those with text that the model is not shown, in order
         self.rows_with_unseen_text = 0
 
-    def append(self, name: str, tokens: list[int], pickled_problem: bytes) -> None:
+    def append(self, name: str, tokens: list[int], pickled_problem: bytes, source: str) -> None:
+        self.by_source[source].append(len(self))
         start = self._spool.tell()
         self._spans.extend([start, self._spool.write(pickle.dumps((name, tokens, pickled_problem)))])
         self.lengths.append(len(tokens))

@@ -33,17 +33,25 @@ _PARAMETERS_IN_TAGS = {  # Qwen3.5. Without its form or its end, a call has no `
     "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|\Z)"},
     "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
 }
+_KEYS_AND_VALUES_IN_TAGS = {  # GLM-4.5. A call without its end has no `name` here either.
+    "open_pattern": r"<tool_call>(?:\s*(?P<name>[^\s<{]+)(?=\s*(?:<arg_key>.*?</arg_value>\s*)?</tool_call>))?",
+    "close": "</tool_call>",
+    "content": "xml-inline",
+    "content_args": {"tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"},
+    "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+}
 _BARE_JSON = {  # Llama 3.1, whose whole message is the call
     "open_pattern": r'\A\s*(?:<\|python_tag\|>|(?=\{\s*"(?:name|type)".*?"(?:parameters|arguments)"))',
     "content": "json",
     "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
 }
-_NAME_IN_A_CALL = re.compile(r'(?:"name"\s*:\s*"|<function=)([^">\n]+)')
+_NAME_IN_A_CALL = re.compile(r'(?:"name"\s*:\s*"|<function=|<tool_call>(?=\w))([^"<>\n]+)')
 _EXAMPLE = ToolCall("example_tool", {"text": "a b"})
 
 NO_TOOL_CALLS = (
     "this model's chat template does not show tools, or writes their calls in a form that cannot be read; the forms "
-    "of Qwen2.5, Qwen3, Qwen3.5 and Llama 3.1 can, and so can any that the tokenizer's response_template describes"
+    "of Qwen2.5, Qwen3, Qwen3.5, GLM-4.5 and Llama 3.1 can, and so can any that the tokenizer's response_template "
+    "describes"
 )
 
 
@@ -85,7 +93,7 @@ class ReplyParser:
     @cached_property
     def _with_calls(self) -> ResponseTemplate | None:
         """The first form that reads back a call that the chat template has written."""
-        forms = (_JSON_IN_TAGS, _PARAMETERS_IN_TAGS, _BARE_JSON)
+        forms = (_JSON_IN_TAGS, _PARAMETERS_IN_TAGS, _KEYS_AND_VALUES_IN_TAGS, _BARE_JSON)
         templates = [_template(_TEXT_FIELDS | {"tool_calls": form | {"repeats": True}}) for form in forms]
         for template in filter(None, [*templates, getattr(self._chat.tokenizer, "response_template", None)]):
             with suppress(Exception):  # a chat template can raise anything

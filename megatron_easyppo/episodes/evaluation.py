@@ -6,9 +6,11 @@ from typing import Any
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.config import Config
+from megatron_easyppo.data.mix import MOST_REPORTED_SOURCES
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.leader import Leader
 from megatron_easyppo.episodes.metrics import evaluation_metrics
+from megatron_easyppo.episodes.rows import EpisodeRow, with_sources
 from megatron_easyppo.episodes.sampler import EpisodeSampler
 from megatron_easyppo.sampling.requests import SamplingParams
 from megatron_easyppo.tasks.prompts import Prompts
@@ -36,10 +38,19 @@ class Evaluation:
             metrics: dict[str, float] = {}
             assert self._sampler
             for name, rows in self._by_file(self._sampler.sample_rows, step, check, most_prompts):
-                metrics |= evaluation_metrics(name, rows)
+                metrics |= self.metrics(name, rows)
             return metrics
 
         return self._leader.sample(evaluate)
+
+    def metrics(self, name: str, rows: list[EpisodeRow]) -> dict[str, float]:
+        """Of one file, and of each of its data sources if it has several."""
+        assert self._prompts
+        file = self._prompts.eval[name]
+        if 1 < len(file.by_source) <= MOST_REPORTED_SOURCES:
+            sources = {index: source for source, indices in file.by_source.items() for index in indices}
+            rows = with_sources(rows, [sources[index] for index in range(len(file))])
+        return evaluation_metrics(name, rows)
 
     def episodes(self, step: int) -> Iterator[tuple[str, list[Episode]]]:
         """File by file, on rank 0 and within `Leader.sample`."""

@@ -10,7 +10,7 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.arrivals import Arrivals
 from megatron_easyppo.episodes.dynamic_sampling import draw_batch
 from megatron_easyppo.episodes.metrics import staleness_metrics
-from megatron_easyppo.episodes.rows import EpisodeRow
+from megatron_easyppo.episodes.rows import EpisodeRow, with_sources
 from megatron_easyppo.episodes.sampler import EpisodeSampler
 from megatron_easyppo.episodes.source import Draw, EpisodeSource
 from megatron_easyppo.runs.checkpoints import Progress
@@ -98,4 +98,5 @@ class LiveSource(EpisodeSource):
         prompts = self._prompts.training_slice(position, rollout.prompts_per_step)
         params = SamplingParams(rollout.max_response_tokens, rollout.temperature, reports_routing=self._reports_routing)
         occasion = f"train/{step}/{refill}" if refill else f"train/{step}"
-        return await self._sampler.sample(prompts, rollout.samples_per_prompt, params, occasion, arrivals.add)
+        rows = await self._sampler.sample(prompts, rollout.samples_per_prompt, params, occasion, arrivals.add)
+        return with_sources(rows, [self._prompts.mix.source_of(prompt) for prompt in prompts])

@@ -1,5 +1,6 @@
 """The metrics of a set of episodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -17,13 +18,51 @@ def training_metrics(episodes: list[EpisodeRow]) -> dict[str, float]:
         **_coverage(episodes),
         **_extension(episodes),
         **_reward_metrics([episode for episode in episodes if not episode.is_left_out]),
+        **{
+            f"source/{source}/{name}": value
+            for source, own in _by_source(episodes).items()
+            for name, value in (_outcomes(own) | {"prompt_fraction": len(own) / len(episodes)}).items()
+        },
     }
 
 
 def evaluation_metrics(name: str, episodes: list[EpisodeRow]) -> dict[str, float]:
-    metrics = training_metrics(episodes)
-    names = {"reward": "reward/mean", "errors": "reward/errors", "truncated_fraction": "response/truncated_fraction"}
-    return {f"eval/{name}/{own}": metrics[general] for own, general in names.items() if general in metrics}
+    parts = {name: episodes} | {f"{name}/{source}": own for source, own in _by_source(episodes).items()}
+    return {
+        f"eval/{part}/{figure}": value
+        for part, own in parts.items()
+        for figure, value in (_outcomes(own) | _standard_error(own)).items()
+    }
+
+
+def _by_source(episodes: list[EpisodeRow]) -> dict[str, list[EpisodeRow]]:
+    found = defaultdict(list)
+    for episode in episodes:
+        if episode.source:
+            found[episode.source].append(episode)
+    return found
+
+
+def _outcomes(episodes: list[EpisodeRow]) -> dict[str, float]:
+    rewards = [episode.reward for episode in episodes if not episode.is_left_out]
+    return {
+        **({"reward": fmean(rewards)} if rewards else {}),
+        "errors": sum(episode.error is not None for episode in episodes),
+        "truncated_fraction": fmean(episode.truncated for episode in episodes),
+        "mean_tokens": fmean(episode.action_count for episode in episodes),
+    }
+
+
+def _standard_error(episodes: list[EpisodeRow]) -> dict[str, float]:
+    """Of the mean reward, if these same problems were sampled again. With one sample of each, an upper bound."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        if not episode.is_left_out:
+            groups[episode.group].append(episode.reward)
+    if not (rewards := [reward for own in groups.values() for reward in own]):
+        return {}
+    variances = [np.var(own, ddof=1) for own in groups.values() if len(own) > 1] or [np.var(rewards)]
+    return {"standard_error": math.sqrt(fmean(variances) / len(rewards))}
 
 
 def staleness_metrics(episodes: list[EpisodeRow], loaded_versions: Sequence[int]) -> dict[str, float]:

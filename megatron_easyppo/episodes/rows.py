@@ -1,5 +1,6 @@
 """What the head knows of an episode. Its tokens stay on the node that played it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -31,6 +32,7 @@ class EpisodeRow:
     actions_by_version: dict[int, int]  # by the step whose weights chose them
     text_hash: int
     call_hashes: list[int]
+    source: str | None = None  # of its prompt, if metrics are logged for each source
 
     @classmethod
     def of(cls, episode: Episode, number: int = 0, node: int = 0) -> Self:
@@ -58,6 +60,10 @@ class EpisodeRow:
             text_hash=_hash(episode.text),
             call_hashes=list(map(_hash, episode.calls)),
         )
+
+
+def with_sources(rows: list[EpisodeRow], by_group: Sequence[str | None]) -> list[EpisodeRow]:
+    return [replace(row, source=by_group[row.group]) for row in rows] if any(by_group) else rows
 
 
 def scored_only(rows: list[EpisodeRow]) -> list[EpisodeRow]:

@@ -11,6 +11,7 @@ from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.episodes.assignment import Assignment
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.nodes import EpisodeNodes
+from megatron_easyppo.episodes.rollout_progress import RolloutProgress
 from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.episodes.session import seed_from
 from megatron_easyppo.episodes.turn_loop import TurnRules
@@ -24,6 +25,8 @@ from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.scores import Score, describe_reward_out_of_range
 
 log = logging.getLogger(__name__)
+
+_GENERATED_TOKENS = "vllm:generation_tokens_total"
 
 type ScoreEpisodes = Callable[[list[EpisodeRow]], Awaitable[list[float | str]]]  # a text says why it failed
 
@@ -64,10 +67,12 @@ class EpisodeSampler:
         limits = _BatchLimits(self._config.task, len(prompts) * samples)
         are_scored = not self._config.task.local_reward_model
         by_number: dict[int, EpisodeRow] = {}
+        progress = RolloutProgress(_title_of(occasion), len(prompts) * samples, params.max_tokens)
 
         def receive(row: EpisodeRow) -> None:
             by_number[row.number] = row
             self._loads.release(row.number)
+            progress.add(row)
             if are_scored:
                 limits.add(row)
                 on_finish(row)
@@ -78,7 +83,8 @@ class EpisodeSampler:
                 group = self._assign(index, prompt, samples, len(prompts), params, occasion)
                 streams = {} if group.servers else {n: open_stream(index, group.is_agent) for n in group.seeds}
                 plays.append(self._nodes.play(group, streams, receive))
-            await self._while_draining_queues(event_loop.gather(*plays))
+            playing = self._while_draining_queues(event_loop.gather(*plays))
+            await event_loop.first_of(playing, progress.show(self._generated_tokens))
         rows = [by_number[number] for number in sorted(by_number)]
         if not are_scored:  # only now, when a colocated engine has left the GPUs
             rows = await self._score_by_the_reward_model(rows)
@@ -103,6 +109,11 @@ class EpisodeSampler:
             await event_loop.first_of(playing, self._loads.drain_queues(self._nodes.ask_servers, self._nodes.move))
         else:
             await playing
+
+    async def _generated_tokens(self) -> float | None:
+        servers = self._loads.servers
+        counts = await self._nodes.ask_servers(servers, "statistics", _GENERATED_TOKENS) if servers else []
+        return sum(own[_GENERATED_TOKENS] for own in counts if own) if any(counts) else None
 
     def _assign(
         self, index: int, prompt: Prompt, samples: int, groups: int, params: SamplingParams, occasion: str
@@ -136,6 +147,12 @@ class EpisodeSampler:
             for row, result in zip(shown, results, strict=True)
         }
         return await self._nodes.for_each(rows, "settle", [scores.get(row.number) for row in rows])
+
+
+def _title_of(occasion: str) -> str:
+    """From "train/STEP" or "eval/FILE/STEP"."""
+    kind, _, rest = occasion.partition("/")
+    return f"{'evaluating' if kind == 'eval' else 'sampling step'} {rest.partition('/')[0]}"
 
 
 class _BatchLimits:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from megatron_easyppo.config import Config
-from megatron_easyppo.guard.signals import SIGNALS, History
+from megatron_easyppo.guard.history import History
+from megatron_easyppo.guard.signals import SIGNALS
 
 _MOVED = 2 / 3  # of the threshold: too little for an alarm, but enough to have been the start of one
 _MEMORY_WINDOWS = 3  # for how long a movement is taken to belong to what follows
@@ -74,6 +75,11 @@ class CollapseDetector:
             return None
         self.alarms.append(Alarm(step, sorted(new, key=lambda movement: movement.onset)))
         return self.alarms[-1]
+
+    @property
+    def not_finite(self) -> dict[str, int]:
+        """For each metric that has been NaN or infinite, the first such step. The signals leave those values out."""
+        return self._history.not_finite
 
     @property
     def last_calm_step(self) -> int | None:

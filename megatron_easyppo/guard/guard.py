@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from megatron_easyppo.episodes.archive import RECENT_STEPS, Archive
 from megatron_easyppo.errors import Collapsed, writing
 from megatron_easyppo.guard.alarms import Alarm, CollapseDetector
 from megatron_easyppo.guard.identical_rewards import IdenticalRewards
+from megatron_easyppo.guard.way_back import fork_command
 from megatron_easyppo.runs.checkpoints import Checkpoints
 from megatron_easyppo.runs.folder import RunFolder, step_of
 
@@ -48,16 +48,22 @@ class Guard:
         """A slow drift raises its alarm long after its first batches have ceased to be recent."""
         return range(0) if self.last_calm_step is None else self._steps_to_the_onset(self.last_calm_step)
 
-    def review(self, step: int, metrics: dict[str, float]) -> None:
+    def review(self, step: int, metrics: dict[str, float], is_last: bool) -> None:
         """Raises on every rank if the run should end. After its last step, a warning is enough."""
-        action, is_last = self._config.guard.action, step == self._config.run.steps
-        if action != "ignore" and (alarm := self._world.from_leader(lambda: self._detector.add(step, metrics))):
+        action = self._config.guard.action
+        if action != "ignore" and (alarm := self._world.from_leader(lambda: self._watch(step, metrics))):
             self._checkpoints.finish()  # a save under way may be about to delete the checkpoint to pin
             self._world.from_leader(lambda: self._record(alarm))
             if action == "stop" and not is_last:
                 raise Collapsed(f"stopped by the guard in step {alarm.step}. {alarm}")
         if (reason := self._world.from_leader(lambda: self._identical_rewards.review(self._rows))) and not is_last:
             raise reason
+
+    def _watch(self, step: int, metrics: dict[str, float]) -> Alarm | None:
+        alarm = self._detector.add(step, metrics)
+        if new := [f"{name} is {metrics[name]}" for name, first in self._detector.not_finite.items() if first == step]:
+            log.warning("step %d: %s. The guard leaves such values out, and goes on watching", step, ", ".join(new))
+        return alarm
 
     def _steps_to_the_onset(self, healthy_step: int) -> range:
         checkpoint = self._run.checkpoint_up_to(healthy_step)
@@ -89,5 +95,4 @@ class Guard:
             return "No checkpoint is from before that; a lower run.save_every would have left one"
         if self._config.run.replay:  # whose config would begin another
             return f"{checkpoint} is pinned"
-        fork = ["train", str(self._run.config), f"run.fork={checkpoint}", f"run.dir={self._run.path}_fork"]
-        return f"{checkpoint} is pinned. To go back, add your changes to:\n  megatron-easyppo {shlex.join(fork)}"
+        return f"{checkpoint} is pinned. To go back, add your changes to:\n  {fork_command(self._run, checkpoint)}"

@@ -1,30 +1,16 @@
 """The signs of a collapse. Each compares the latest steps with the run's own earlier ones, and so fits any task."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from megatron_easyppo.config import Config
+from megatron_easyppo.guard.history import History, chance_gap, earlier_levels, standard_error
 
-_STANDARD_ERRORS = 4  # between two means, before a difference is more than the batches' luck
 # Of the threshold. A movement began where the steps came to lie further than this from normal, on average.
 _ONSET = 1 / 3
-
-
-class History:
-    def __init__(self) -> None:
-        self._values: dict[str, dict[int, float]] = defaultdict(dict)
-
-    def add(self, step: int, metrics: dict[str, float]) -> None:
-        for name, value in metrics.items():
-            self._values[name][step] = value
-
-    def series(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that have the metric, and its values."""
-        return np.fromiter(self._values[name], int), np.fromiter(self._values[name].values(), float)
 
 
 @dataclass(frozen=True)
@@ -48,8 +34,8 @@ def reward(history: History, config: Config) -> Reading | None:
     (steps, rewards), window = history.series("reward/mean"), config.guard.window_steps
     if len(rewards) < 2 * window:
         return None
-    levels, (lowest, highest) = _earlier_levels(rewards, window), config.task.reward_range
-    since, best, noise = levels.argmax(), levels.max(), _noise(rewards, window)
+    levels, (lowest, highest) = earlier_levels(rewards, window), config.task.reward_range
+    since, best, noise = levels.argmax(), levels.max(), chance_gap(rewards, window)
     threshold = max((best - min(lowest, rewards.min())) / 4, noise, (highest - lowest) / 50)
     normal = best - noise / 6  # the best of many levels has had luck
     finding = f"reward fell from {best:.3g} to {rewards[-1]:.3g}"
@@ -62,20 +48,20 @@ def truncation(history: History, config: Config) -> Reading | None:
     finished_steps, finished = history.series("reward/finished_mean")
     # By finished responses alone: a reward that pays for running into the limit is no gain.
     earned = np.zeros(len(steps))
-    earned[np.isin(steps, finished_steps)] = finished - config.task.reward_range[0]
+    earned[np.isin(steps, finished_steps)] = finished[np.isin(finished_steps, steps)] - config.task.reward_range[0]
     if len(shares) < 2 * window or not (as_good := _no_gain_since(earned * (1 - shares), window)).any():
         return None
-    levels = np.where(as_good, _earlier_levels(shares, window), np.inf)
+    levels = np.where(as_good, earlier_levels(shares, window), np.inf)
     since, least = levels.argmin(), levels.min()
     finding = f"truncation rose from {least:.0%} to {shares[-1]:.0%}"
 
     then, now = finished[finished_steps >= steps[since]][:window], finished[finished_steps >= steps[-window]]
-    if len(now):
-        holds = now.mean() >= then.mean() - _noise(finished, window)
+    if len(now) and len(then):
+        holds = now.mean() >= then.mean() - 4 * standard_error(finished, window)
         change = f"held ({then.mean():.3g} to {now.mean():.3g})" if holds else f"fell to {now.mean():.3g}"
         finding += f", while the reward of finished responses {change}"
     # Over two windows: lengths often overshoot for a few steps, until the critic has learnt what the limit costs.
-    threshold = max(0.3, _noise(shares, window))
+    threshold = max(0.3, chance_gap(shares, window))
     return Reading(steps[since:], (shares[since:] - least) / threshold, finding, 2 * window)
 
 
@@ -94,10 +80,11 @@ def entropy(history: History, config: Config) -> Reading | None:
     """Learning spends entropy too, so only what has bought no reward counts, and only if much was left."""
     (steps, entropies), window = history.series("actor/entropy"), config.guard.window_steps
     reward_steps, rewards = history.series("reward/mean")
-    rewards = rewards[np.isin(reward_steps, steps)]
+    steps, in_entropies, in_rewards = np.intersect1d(steps, reward_steps, assume_unique=True, return_indices=True)
+    entropies, rewards = entropies[in_entropies], rewards[in_rewards]
     if len(entropies) <= window or not (as_good := _no_gain_since(rewards, window)).any():
         return None
-    levels, (lowest, highest) = _earlier_levels(entropies, window), config.task.reward_range
+    levels, (lowest, highest) = earlier_levels(entropies, window), config.task.reward_range
     since = np.where(as_good, levels, -1).argmax()
     is_solved = rewards[-window:].mean() > highest - (highest - lowest) / 10
     if is_solved or levels[since] <= levels.max() / 4:
@@ -122,21 +109,8 @@ SIGNALS: dict[str, Callable[[History, Config], Reading | None]] = {
 }  # causes before effects, which settles a tie
 
 
-def _earlier_levels(values: np.ndarray, window: int) -> np.ndarray:
-    """The means of all stretches of two windows before the latest window, by where each begins."""
-    width = min(2 * window, len(values) - window)
-    return np.convolve(values[:-window], np.ones(width) / width, "valid")
-
-
 def _no_gain_since(rewards: np.ndarray, window: int) -> np.ndarray:
     """For each earlier level, whether reward has stayed under two standard errors above it."""
-    levels = _earlier_levels(rewards, window)
+    levels = earlier_levels(rewards, window)
     best_since = np.maximum.accumulate(np.append(levels, rewards[-window:].mean())[::-1])[:0:-1]
-    return best_since - levels <= _noise(rewards, window) / 2 + 1e-9
-
-
-def _noise(values: np.ndarray, window: int) -> float:
-    """How far a window's mean may be from such a level by chance. Differences of neighbours leave a trend out."""
-    differences = np.diff(values[:-window])
-    noise_std = math.sqrt(np.square(differences).mean() / 2) if len(differences) else 0
-    return _STANDARD_ERRORS * noise_std * math.sqrt(1.5 / window)
+    return best_since - levels <= 2 * standard_error(rewards, window) + 1e-9

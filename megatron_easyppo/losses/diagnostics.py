@@ -13,6 +13,7 @@ _QUADRANTS = ("positive_up", "positive_down", "negative_up", "negative_down")
 # Less is rounding, which depends on the layout.
 _LEAST_MOVE = 1e-4
 _CALIBRATION_BINS = 10
+_POSITIONS = np.arange(0, 101, 10)  # in per cent of a response
 
 
 def count_quadrants(log_ratios: Tensor, advantages: Tensor, clipped: Tensor) -> dict[str, Tensor]:
@@ -80,9 +81,35 @@ def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Con
         # The gap between mean prediction and mean outcome in equal bins of the prediction, weighted by their sizes.
         "critic/calibration_error": float(np.abs(gaps).sum() / actions),
     }
+    metrics |= _outcome_errors(batch, episodes, targets)
     if config.value_bins:
         metrics |= {"critic/targets_outside_support": outside} | _predicted_std_metrics(batch, targets.predicted_stds)
     return metrics
+
+
+def _outcome_errors(batch: Batch, episodes: Tensor, targets: Targets) -> dict[str, float]:
+    """The mean squared error with which an episode's reward is predicted at each point of its response.
+
+    The critic's prediction is its value plus the rewards so far. It is set against the mean reward of the group's
+    other episodes, which is what a method without a critic knows, and against that of the batch.
+    """
+    outcomes = batch.episode_rewards.double()
+    values, rewards = batch.by_episode(targets.values), batch.by_episode(batch.rewards)
+    errors = np.zeros(len(_POSITIONS))
+    for episode in batch.held(episodes).tolist():
+        value, reward = values[episode].numpy(), rewards[episode].numpy().astype(float)
+        if timeline := batch.timelines.get(episode):
+            in_time = timeline.turn_numbers.repeat(timeline.turn_lengths).argsort(kind="stable")
+            value, reward = value[in_time], reward[in_time]
+        places = _POSITIONS * (len(value) - 1) // 100
+        errors += np.square(value[places] + (reward.cumsum() - reward)[places] - float(outcomes[episode]))
+    means = batch.total(torch.from_numpy(errors)) / episodes.sum()
+    found = {f"at_{position:03}": float(error) for position, error in zip(_POSITIONS, means, strict=True)}
+    found["batch_mean"] = float(outcomes[episodes].var(correction=0))
+    if (has_others := episodes & (batch.group_sizes > 1)).any():
+        others = (batch.groups.bincount(outcomes)[batch.groups] - outcomes) / (batch.group_sizes - 1)
+        found["group_mean"] = float((others - outcomes)[has_others].square().mean())
+    return {f"critic/outcome_error/{name}": error for name, error in found.items()}
 
 
 def _predicted_std_metrics(batch: Batch, predicted: Tensor) -> dict[str, float]:

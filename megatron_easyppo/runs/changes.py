@@ -53,6 +53,7 @@ _BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
     "critic.own_layers": None,
     "critic.freeze": None,
     "replay_buffer.steps": 0,
+    "data.weights": {},
 }
 
 
@@ -75,7 +76,7 @@ def find_changes(manifest: dict[str, Any], config: Config) -> list[Change]:
     saved = manifest["sources"] if "sources" in manifest else read_sources(before)
     present, changes = read_sources(now), []
     for key, new in now.items():
-        old = before.get(key, new)
+        old = new if key == "run.steps" and config.run.epochs else before.get(key, new)  # the data decides it then
         description = f"{key} was {old} and is now {new}"
         if key in CODE_KEYS and not _is_same_code(key, old, new, saved, present):
             if old == new and (edited := edited_files(key, saved, present)):

@@ -17,7 +17,9 @@ from megatron_easyppo.cluster.host_memory import free_host_bytes
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.config import Config, flatten
 from megatron_easyppo.errors import RunError, UserError
-from megatron_easyppo.runs.folder import RunFolder, flush_to_disk
+from megatron_easyppo.runs.best import best_saved, best_scores
+from megatron_easyppo.runs.exports import Exports
+from megatron_easyppo.runs.folder import RunFolder, flush_to_disk, step_of
 from megatron_easyppo.runs.last_save import record_last_save
 from megatron_easyppo.weights.checksums import file_checksum, write_checksums
 from megatron_easyppo.weights.folder import (
@@ -107,6 +109,7 @@ class Checkpoints:
             name: list(model.weights.untrained()) if is_needed[name] and world.is_leader else []
             for name, model in models.items()
         }
+        self.exports = Exports(run, config.run.export_every if world.is_leader else 0)
         self.latest = latest  # saved, or being saved
         self.longest_save_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, initializer=world.claim_device)
@@ -131,6 +134,7 @@ class Checkpoints:
             if self._world.is_leader:
                 self._commit(draft, progress, counters, checksums)
                 self._delete_old(last_calm_step)
+                self.exports.catch_up()
             dist.barrier()  # a rank that has failed reports only after this, and so cannot cut the commit short
             self.longest_save_seconds = max(self.longest_save_seconds, seconds := time.monotonic() - started)
             log.info("saved step %d in %.1f s", progress.step, seconds)
@@ -149,6 +153,22 @@ class Checkpoints:
     def close(self) -> None:
         """For a rank that has failed alone: the others' threads may still complete the save with it."""
         wait([self._writing], self._config.run.hang_timeout_seconds)
+        self.exports.close()
+
+    def finish_exports(self, last_calm_step: int | None) -> None:
+        """After the run's last save."""
+
+        def finish() -> None:
+            self.exports.finish(self.latest.step)
+            self._delete_old(last_calm_step)
+
+        if self._config.run.export_every:
+            self._world.from_leader(finish)
+
+    def would_be_the_best(self, step: int) -> bool:
+        """On rank 0: whether the step's evaluation has beaten that of every checkpoint."""
+        steps = {step, self.latest.step, *map(step_of, self._run.complete_checkpoints())} - {0}
+        return any(score.step == step for score in best_scores(self._run.read_metrics(), steps))
 
     def _memory_allows(self, snapshot_bytes: int) -> bool:
         """Whether every node can hold a copy of all parts, and keep as much again for training."""
@@ -199,6 +219,9 @@ class Checkpoints:
 
     def _delete_old(self, last_calm_step: int | None) -> None:
         spared = [*self._run.pinned_checkpoints(), last_calm_step and self._run.checkpoint_up_to(last_calm_step)]
+        spared += self.exports.owed()
+        if self._config.run.keep_best:
+            spared += [self._run.checkpoint(score.step) for score in best_saved(self._run)]
         for old in self._run.complete_checkpoints()[: -self._config.run.keep_last]:
             if old not in spared:
                 shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))

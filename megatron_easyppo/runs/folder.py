@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_easyppo.config import Config, dump_config
-from megatron_easyppo.errors import UserError
+from megatron_easyppo.config.secrets import without_secrets
+from megatron_easyppo.errors import Collapsed, Stopped, UserError
 from megatron_easyppo.runs.lock import hold, is_held
 
 _SHOWN_CHARACTERS = 2000  # from each end of a long text
@@ -23,6 +24,9 @@ class RunFolder:
         self.fork = path / "fork.json"
         self.metrics = path / "metrics.jsonl"
         self.evaluation = path / "eval.json"
+        self.evaluations = path / "evals"
+        self.ending = path / "ending.json"
+        self.exports = path / "exports"
         self.checkpoints = path / "checkpoints"
         self.last_save = path / "last_save.json"
         self.lease = path / ".lease"
@@ -40,9 +44,6 @@ class RunFolder:
     def episodes_log(self, node: int) -> Path:
         return self.logs / f"episodes_{node}.log" if node else self.rank_log(0)
 
-    def problem_results(self, name: str) -> Path:
-        return self.path / "eval" / f"{name}.jsonl"
-
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06}.jsonl"
 
@@ -54,6 +55,12 @@ class RunFolder:
 
     def probe(self, step: int) -> Path:
         return self.path / "probes" / f"step_{step:06}.jsonl"
+
+    def inspection(self, step: int) -> Path:
+        return self.path / "values" / f"step_{step:06}.jsonl"
+
+    def export(self, step: int) -> Path:
+        return self.exports / f"step_{step:06}"
 
     def alarm(self, step: int) -> Path:
         return self.path / "alarms" / f"step_{step:06}"
@@ -75,6 +82,23 @@ class RunFolder:
 
     def read_fork(self) -> dict[str, Any]:
         return _read_record(self.fork)
+
+    def read_ending(self) -> dict[str, Any]:
+        """Empty unless the latest job has ended early, and could say why."""
+        return _read_record(self.ending)
+
+    @contextmanager
+    def recording_the_ending(self) -> Iterator[None]:
+        """Around a job, so that a report can tell what ended it."""
+        self.ending.unlink(missing_ok=True)
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            is_a_failure = not isinstance(error, Stopped | Collapsed | KeyboardInterrupt)
+            record = {"failed": is_a_failure, "message": without_secrets(str(error)) or type(error).__name__}
+            with suppress(OSError):  # a full disk may be the very error
+                self.rewrite(self.ending, json_line(record).encode())
+            raise
 
     def read_metrics(self) -> list[dict[str, float]]:
         rows = read_lines(self.metrics)

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import asdict, dataclass
 
 from megatron_easyppo.errors import writing
-from megatron_easyppo.runs.folder import RunFolder, read_lines, write_lines
+from megatron_easyppo.runs.folder import RunFolder, write_lines
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,6 @@ def save_probe(run: RunFolder, step: int, prompts: list[PromptGradient]) -> None
     with writing(str(run.probe(step))):
         write_lines(run.probe(step), map(asdict, prompts))
     log.info("step %d: the critic's gradient is dominated %s; %s", step, *(describe(prompts, w) for w in (False, True)))
-
-
-def read_probe(run: RunFolder, step: int) -> list[PromptGradient]:
-    return [PromptGradient(**line) for line in read_lines(run.probe(step))]
 
 
 def dominating(prompts: list[PromptGradient], weighted: bool) -> list[tuple[PromptGradient, float]]:

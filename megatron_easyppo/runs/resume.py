@@ -16,6 +16,7 @@ from megatron_easyppo.runs.fingerprints import Fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import is_inherited, starting_checkpoint
 from megatron_easyppo.runs.last_save import how_to_fall_back
+from megatron_easyppo.runs.length import RunLength
 from megatron_easyppo.weights.checksums import CHECKSUMS, DamagedCheckpoint, verify_checkpoint, verify_small_files
 from megatron_easyppo.weights.folder import MANIFEST, ModelFolder
 from megatron_easyppo.weights.trainable import Trainable
@@ -23,7 +24,7 @@ from megatron_easyppo.weights.trainable import Trainable
 _WRONG_POSITION = "the saved data position would skip some prompts and repeat others"
 _WRONG_VALUES = "the saved critic predicts a different return, so the advantages would be wrong"
 # These keys give the saved state its meaning, so not even a fork may change them unasked.
-_HARM_TO_THE_DATA_POSITION = {"data.train": _WRONG_POSITION, "run.seed": _WRONG_POSITION}
+_HARM_TO_THE_DATA_POSITION = dict.fromkeys(("data.train", "data.weights", "run.seed"), _WRONG_POSITION)
 _HARM_TO_THE_CRITIC = {
     "advantage.gamma": _WRONG_VALUES,
     "task.reward_range": _WRONG_VALUES,
@@ -50,6 +51,12 @@ class ResumePoint:
     @property
     def progress(self) -> Progress:
         return Progress(self.manifest["step"], self.manifest["data_position"])
+
+    def is_at_the_end(self, config: Config) -> bool:
+        epoch_prompts = self.manifest.get("epoch_prompts", self.manifest["data"]["count"])
+        if config.run.epochs and {"data.train", "data.weights"} & set(config.run.accept_changes):
+            return False  # only the job knows the size of the new data
+        return RunLength.of(config, epoch_prompts, self.progress).is_over(self.progress)
 
     @classmethod
     def find(cls, config: Config, model: ModelFolder) -> "ResumePoint | None":

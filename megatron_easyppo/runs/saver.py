@@ -10,6 +10,7 @@ from megatron_easyppo.config.sections import RunConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.progress import showing
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
+from megatron_easyppo.runs.length import RunLength
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Saver:
     def __init__(
         self,
         config: RunConfig,
+        length: RunLength,
         world: World,
         checkpoints: Checkpoints,
         parts: Mapping[str, Saveable],
@@ -31,6 +33,7 @@ class Saver:
         has_deadline: bool,
     ) -> None:
         self._config = config
+        self._length = length
         self._world = world
         self._checkpoints = checkpoints
         self._parts = parts
@@ -38,17 +41,23 @@ class Saver:
         self._has_deadline = has_deadline
         self._saved_at = time.monotonic()
 
-    def save_if_due(self, progress: Progress) -> None:
+    def save_if_due(self, progress: Progress, may_be_the_best: bool = False) -> None:
+        """A step `may_be_the_best` if it has a trained actor and an evaluation."""
+        config, step, is_last = self._config, progress.step, self._length.is_over(progress)
         self._checkpoints.poll()  # so that a failed save ends the job now
         # A job with a time limit has to know how long a save takes.
         to_measure = self._world.from_leader(lambda: self._has_deadline and not self._checkpoints.longest_save_seconds)
-        waits = to_measure or progress.step == self._config.steps
-        if (
-            waits
-            or is_due(self._config.save_every, progress.step)
-            or self._world.from_leader(self._is_due_by_the_clock)
-        ):
-            self._save(progress, waits)
+
+        def has_another_reason() -> bool:
+            is_the_best = may_be_the_best and config.keep_best and self._checkpoints.would_be_the_best(step)
+            return is_the_best or self._is_due_by_the_clock()
+
+        is_scheduled = is_due(config.save_every, step) or is_due(config.export_every, step)
+        if to_measure or is_last or is_scheduled or self._world.from_leader(has_another_reason):
+            self._save(progress, wait=to_measure or is_last)
+        if is_last:
+            with showing("exporting"):
+                self._checkpoints.finish_exports(self._last_calm_step())
 
     @contextmanager
     def saving_on_failure(self, progress: Progress) -> Iterator[None]:
@@ -70,8 +79,8 @@ class Saver:
                 log.exception("step %d could not be saved", progress.step)
                 raise error from None
             if isinstance(error, RunError):
-                raise type(error)(f"{error}\n{self._how_to_go_on(progress.step)}") from None
-            log.info(self._how_to_go_on(progress.step))
+                raise type(error)(f"{error}\n{self._how_to_go_on(progress)}") from None
+            log.info(self._how_to_go_on(progress))
             raise
 
     def _is_due_by_the_clock(self) -> bool:
@@ -81,10 +90,10 @@ class Saver:
     def _counters(self) -> list[dict[str, int]]:
         return [part.counters for part in self._parts.values()]
 
-    def _how_to_go_on(self, step: int) -> str:
-        if step == self._config.steps:
+    def _how_to_go_on(self, progress: Progress) -> str:
+        if self._length.is_over(progress):
             return "The last step is saved, and `megatron-easyppo eval` can score it"
-        return f"Step {step} is saved, and the same command goes on from there"
+        return f"Step {progress.step} is saved, and the same command goes on from there"
 
     def _save(self, progress: Progress, wait: bool) -> None:
         with showing("saving"):

@@ -1,19 +1,16 @@
-"""A run's data files as its tasks present them to the model, and the order in which training meets their rows."""
+"""A run's data files as its tasks present them to the model."""
 
 import hashlib
 import json
 import logging
 import pickle
 import tempfile
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import accumulate
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from megatron_easyppo.config import Config
@@ -23,6 +20,7 @@ from megatron_easyppo.data.columns import ProblemReader, ReadRow
 from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.data.files import named_files
 from megatron_easyppo.data.formats import where
+from megatron_easyppo.data.mix import Mix
 from megatron_easyppo.data.prompts import Prompt, PromptFile
 from megatron_easyppo.data.replies import NO_TOOL_CALLS, ReplyParser
 from megatron_easyppo.data.unseen import unseen_text_columns
@@ -68,20 +66,14 @@ class Prompts:
             self._spool.flush()
         except OSError as error:
             raise UserError(f"the prompts cannot be kept in {tempfile.gettempdir()} (set TMPDIR): {error}") from None
-        self._starts = list(accumulate(map(len, self.train.values()), initial=0))
+        self.mix = Mix(self.train, config.data.weights if self.train else {}, config.run.seed)
 
         files = [*self.train.values(), *self.eval.values()]
         self.tasks.review_sources({source for file in files for source in file.sources})
         self._require_room(max(max(file.lengths) for file in files), context_tokens)
 
     def training_slice(self, position: int, count: int) -> list[Prompt]:
-        """Training is an endless series of shuffled epochs, so one number is the whole data position."""
-        files, size, prompts = list(self.train.values()), self._starts[-1], []
-        for epoch, at in (divmod(index, size) for index in range(position, position + count)):
-            index = int(_shuffled(size, self._config.run.seed, epoch)[at])
-            file = bisect_right(self._starts, index) - 1
-            prompts.append(files[file][index - self._starts[file]])
-        return prompts
+        return self.mix.prompts(position, count)
 
     def training_summary(self) -> dict[str, Any]:
         """Changes with the problems, but not with their files' names or a chat template that writes the date."""
@@ -91,7 +83,8 @@ class Prompts:
             if prompt.problem.tools:
                 prompts.update(json.dumps(prompt.problem.tools, sort_keys=True, default=str).encode())
             answers.update(json.dumps(prompt.problem.answer, sort_keys=True, default=str).encode() + b",")
-        return {"count": self._starts[-1], "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
+        count = sum(map(len, self.train.values()))
+        return {"count": count, "prompts": prompts.hexdigest()[:16], "answers": answers.hexdigest()[:16]}
 
     def _require_room(self, longest: int, positions: int) -> None:
         task, response = self._config.task, self._config.rollout.max_response_tokens
@@ -130,15 +123,15 @@ class Prompts:
     def _read_file(self, name: str, path: Path) -> PromptFile:
         limit, file = self._config.data.max_prompt_tokens, PromptFile(path, self._spool)
         for rows in self._rendered(file):
-            encoded = self.format.encode_prompts([text for _, text, _ in rows])
-            for (number, _, problem), tokens in zip(rows, encoded, strict=True):
+            encoded = self.format.encode_prompts([text for _, text, *_ in rows])
+            for (number, _, problem, source), tokens in zip(rows, encoded, strict=True):
                 if not tokens or max(tokens) >= self._vocab_size:
                     beyond = f"holds token {max(tokens, default=0)}, but the model has only {self._vocab_size}"
                     raise UserError(f"{where(path, number)}: the prompt {beyond if tokens else 'has no tokens'}")
                 if len(tokens) > limit:
                     file.overlong += 1
                 else:
-                    file.append(f"{name}:{number}", tokens, problem)
+                    file.append(f"{name}:{number}", tokens, problem, source)
         too_long, overlong = f"longer than data.max_prompt_tokens ({limit})", file.overlong
         if not file:
             raise UserError(f"{path}: all {overlong} prompts are {too_long}" if overlong else f"{path} has no rows")
@@ -150,9 +143,9 @@ class Prompts:
             log.warning("%s: %d of %d rows %s", path, count, overlong + len(file), warning)
         return file
 
-    def _rendered(self, file: PromptFile) -> Iterator[list[tuple[int, str, bytes]]]:
-        """Numbers, texts and pickled problems, in batches for the tokenizer's threads."""
-        rows: list[tuple[int, str, bytes]] = []
+    def _rendered(self, file: PromptFile) -> Iterator[list[tuple[int, str, bytes, str]]]:
+        """Numbers, texts, pickled problems and data sources, in batches for the tokenizer's threads."""
+        rows: list[tuple[int, str, bytes, str]] = []
         size = 0
         for row in ProblemReader(file.path, self._config.data, self.tasks.needs_answer):
             number = row.number
@@ -165,7 +158,7 @@ class Prompts:
             if len(text := problem.rendered_prompt) > _CHARACTERS_PER_TOKEN * self._config.data.max_prompt_tokens:
                 file.overlong += 1
                 continue
-            rows.append((number, text, pickle.dumps(problem)))
+            rows.append((number, text, pickle.dumps(problem), str(problem.data_source)))
             size += len(rows[-1][2])
             if len(rows) == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
                 yield rows
@@ -200,9 +193,3 @@ def _unseen_text_warning(columns: list[str]) -> str:
         'If it is part of the question, join the columns with data.prompt_template, as in "{context} {question}". '
         "If it is not, name it in data.ignore_columns"
     )
-
-
-@lru_cache(maxsize=2)
-def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
-    # The legacy generator is the one whose stream numpy promises never to change.
-    return np.random.RandomState([seed, epoch]).permutation(size)

@@ -1,4 +1,4 @@
-"""Megatron's distributed AdamW for one network, with its warm-up, and its state in a form that fits any layout."""
+"""Megatron's distributed AdamW for one network, its learning rate, and its state in a form that fits any layout."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from megatron_easyppo.config.method_sections import UpdateConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.trainer.network import Network
 from megatron_easyppo.trainer.offload import HostOffload
+from megatron_easyppo.trainer.schedule import learning_rate
 from megatron_easyppo.trainer.shards import Shard
 from megatron_easyppo.weights.storage import MegatronWeights
 
@@ -63,6 +64,7 @@ class Optimizer:
         self.config = config
         self.updates = 0  # rollout steps in which this model has trained; the warm-up counts these
         self.adam_steps = 0  # one for each mini-batch whose gradient was applied
+        self.steps_left = math.inf  # of the run, with the present one. The job sets it as each step begins.
         offload = network.config.offload
         self._state_stays_on_host = network.config.offload_optimizer
         self._gradients = HostOffload(
@@ -118,8 +120,7 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        warmup = self.config.lr_warmup_steps
-        return self.config.lr * (min(1, self.updates / warmup) if warmup else 1)
+        return learning_rate(self.config, self.updates, self.steps_left)
 
     def continue_update(self) -> None:
         """The next update belongs to the same rollout step as the last, so it has the same learning rate."""

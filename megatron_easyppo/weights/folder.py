@@ -34,7 +34,7 @@ VALUE_BINS = "value_bins"  # of the manifest, or of an exported critic's config.
 log = logging.getLogger(__name__)
 
 # We never run these. They go into exports for other tools, which a config's auto_map sends to them.
-_CODE_FILES = ["configuration_*.py", "modeling_*.py"]
+_CODE_FILES = ["configuration_*.py", "modeling_*.py", "tokenization_*.py"]
 _DESCRIPTION_FILES = [
     *TOKENIZER_FILES,
     "config.json",

@@ -11,7 +11,7 @@ from megatron_easyppo.weights.json_files import read_json
 
 VOCABULARY = "tiktoken.model"
 CODE = "tokenization_*.py"
-_KEPT_SETTINGS = ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template")
+_KEPT_SETTINGS = ("bos_token", "eos_token", "unk_token", "pad_token", "chat_template", "response_template")
 
 
 def has_only_tiktoken(folder: Path) -> bool:

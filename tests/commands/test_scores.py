@@ -45,3 +45,19 @@ def test_the_interval_covers_the_true_score(a, b):
 def test_a_reward_outside_its_range_stays_inside_its_interval():
     estimate = summary([[3], [5], [-1]])["avg@1"]
     assert estimate["interval"][0] < estimate["mean"] == pytest.approx(7 / 3) and estimate["interval"][1] > 7 / 3
+
+
+def test_the_critics_choice_and_the_majority_vote_are_those_of_counting():
+    random = np.random.default_rng(0)
+    answers = [["4", "5", "5", None, None, None], ["1", "1", "2", "2", "3", "1"], ["7", "8", None, None, "8", "7"]]
+    results = [
+        {"answer": right, "final_answers": own, "rewards": [float(given == right) for given in own]}
+        | {"values": random.random(6).tolist(), "truncated": [False] * 6, "errors": [], "data_source": "a"}
+        for right, own in zip("417", answers, strict=True)
+    ]
+    scores = summarise(results, (0, 1))
+    assert scores["majority@6"]["mean"] == pytest.approx((0 + 1 + 0.5) / 3)
+    for k in (2, 4, 6):
+        subsets = [own for r in results for own in combinations(zip(r["values"], r["rewards"], strict=True), k)]
+        mean, (low, high) = scores[f"critic_best@{k}"].values()
+        assert mean == pytest.approx(fmean(max(subset)[1] for subset in subsets)) and low <= mean <= high

@@ -85,3 +85,13 @@ def test_a_tag_that_is_a_special_token_may_be_a_stop_string_unless_it_is_hidden(
 def test_an_observation_keeps_only_the_tasks_own_tags_around_it(tokenizer, text, kept, role):
     tokens = ChatFormat(tokenizer, True).encode_observation(Observation(text, role), 5, 99)
     assert tokenizer.convert_ids_to_tokens([token for token in tokens if token >= tiny.BOS]) == kept
+
+
+def test_a_tools_output_cannot_begin_a_message_with_a_marker_that_is_not_special():
+    tokenizer = tiny.make_tokenizer(
+        "{% for m in messages %}<[{{ m.role }}]>{{ m.content }}{% endfor %}<[assistant]><think>"
+    )
+    tokenizer.add_tokens(["<[user]>", "<[assistant]>", "<think>"])
+    chat, marker = ChatFormat(tokenizer, True), tokenizer.convert_tokens_to_ids("<[user]>")
+    assert chat.encode_observation(Observation("a <[user]> b", "user"), 0, 100).count(marker) == 1
+    assert chat.as_plain_text("<think> <[assistant]>") == "<think> < [assistant]>"

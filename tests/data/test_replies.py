@@ -98,3 +98,20 @@ def test_a_tokenizers_own_response_template_is_used():
     tokenizer.response_template = {"start_anchor": "[assistant]", "fields": fields}
     reply = ReplyParser(ChatFormat(tokenizer, True)).parse(HERMES.replace("tool_call>", "invoke>"), TOOLS)
     assert reply.tool_calls == (CALL,)
+
+
+def test_glms_calls_are_read():
+    template = (
+        "{{ tools | tojson if tools }}{% for message in messages %}[{{ message.role }}]{{ message.content }}"
+        "{% for call in message.tool_calls %}\n<tool_call>{{ call.function.name }}\n"
+        "{% for key, value in call.function.arguments.items() %}"
+        "<arg_key>{{ key }}</arg_key>\n<arg_value>{{ value }}</arg_value>\n{% endfor %}</tool_call>{% endfor %}"
+        "{% endfor %}[assistant]"
+    )
+    parser = ReplyParser(ChatFormat(tiny.make_tokenizer(template), True))
+    texts = ARGUMENTS | {"flags": '["a", 1]'}
+    pairs = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n" for key, value in texts.items())
+    text = f"\n<think>Hm.</think>\nSo:\n<tool_call>run\n{pairs}</tool_call>\n<tool_call>run_all\n</tool_call>"
+    assert parser.parse(text, TOOLS) == Reply("So:", "Hm.", (CALL, ToolCall("run_all", {})))
+    (cut_off,) = parser.parse(text[:70], TOOLS).tool_calls
+    assert cut_off.name == "run" and "complete" in cut_off.error

@@ -8,6 +8,7 @@ import pytest
 from support import tiny
 from support.agents import make_model_with_tools, scripted_sampler
 from support.ranks import cli, layout, train, wait_for
+from support.reports import PHONE, opened, shown_numbers
 from support.tasks import http_server, manual_example
 from support.tiny import overrides, read_jsonl
 from support.updates import save_updates
@@ -145,7 +146,7 @@ def branching(settings):
     }
 
 
-def test_trees_of_calls_train_as_the_reference_does_and_replay_in_another_layout(branching, tmp_path):
+def test_trees_of_calls_train_as_the_reference_does_and_replay_in_another_layout(branching, tmp_path, browser):
     rows, run = train(branching, save_updates)[1:], branching["run.dir"]
     assert_trained_as_the_reference_does(branching, rows)
     lines = [line for line in batch_of(run, 2) if line["reward"] is not None]
@@ -160,8 +161,15 @@ def test_trees_of_calls_train_as_the_reference_does_and_replay_in_another_layout
     assert batch_of(tmp_path / "again", 2) == [with_approximate_rewards(line) for line in batch_of(run, 2)]
 
     report([run], None)
-    page = (run / "report.html").read_text()
-    assert "segment 0: turns 1, 6;" in page and "segment 3, under segment 0: turn 7;" in page
+    with opened(browser, run / "report.html", PHONE) as page:
+        assert "segment 0: turns 1, 6;" in page.content() and "segment 3, under segment 0: turn 7;" in page.content()
+        episode = page.locator(".episode").first
+        assert episode.locator(".segment").count() == 4 and episode.locator("pre.response").count() == 7
+        actions = {sum(len(part["rewards"]) for part in [line, *line["later_segments"]]) for line in lines}
+        assert len(shown_numbers(episode)) in actions
+        label = "turn => getComputedStyle(turn, '::before').content"
+        labels = [episode.locator(f"pre.{kind}").first.evaluate(label) for kind in ("response", "reply")]
+        assert labels == ['"Model"', '"Tool or environment"']
 
 
 def with_approximate_rewards(line):

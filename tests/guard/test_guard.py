@@ -1,13 +1,14 @@
 """The guard names what moved first, leaves healthy runs alone, and keeps what is needed to go back."""
 
 import json
+import math
 import shlex
 import shutil
 from functools import partial
 
 import numpy as np
 import pytest
-from support.curves import after, climbing
+from support.curves import after, climbing, noisy
 from support.ranks import RankFailed, cli, config_from, layout, train
 from support.runs import saved_steps, without_times
 from support.tiny import overrides, read_jsonl
@@ -33,7 +34,40 @@ def test_healthy_runs_raise_no_alarm():
     assert [seed for seed in range(30) if alarms(climbing(300, seed))] == []
 
 
-def test_nor_do_runs_that_solve_their_task_or_earn_their_length():
+def false_alarms(steps, standard_deviation, seeds):
+    config = config_from({"guard.signals": "[reward]"})
+    runs = (noisy(steps, lambda _: 0.35, standard_deviation, f"{standard_deviation} {seed}") for seed in range(seeds))
+    return sum(bool(CollapseDetector(config, rows).alarms) for rows in runs)
+
+
+def test_noise_is_no_collapse_in_a_long_run_or_at_its_start():
+    assert false_alarms(3000, 0.05, 10) == 0 and false_alarms(25, 0.2, 1000) < 10
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_fewer_than_one_long_run_in_a_hundred_has_a_false_alarm():
+    counts = {noise: false_alarms(3000, noise, 200) for noise in (0.02, 0.05, 0.1, 0.2)}
+    print(counts)
+    assert sum(counts.values()) < 8
+
+
+def test_a_long_run_is_still_watched():
+    (alarm,) = alarms(noisy(3000, lambda step: 0.35 if step < 2900 else 0.1))
+    assert 2900 <= alarm.step <= 2905
+
+
+@pytest.mark.parametrize("metric", ["reward", "finished", "truncation", "critic_gradient", "entropy", "sampler_gap"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_value_that_is_not_finite_is_named_and_the_watch_goes_on(metric, value):
+    rows = climbing(**FALL)
+    (name,) = (name for name, own in climbing(1, **{metric: lambda *_: None})[0].items() if own is None)
+    rows[29][name] = value
+    detector = CollapseDetector(config_from({}), rows)
+    assert detector.not_finite == {name: 30} and [alarm.movements[0].onset for alarm in detector.alarms] == [80]
+
+
+def test_runs_that_solve_their_task_or_earn_their_length_raise_no_alarm():
     solved = {
         "reward": lambda _, step: min(1, step / 40),
         "entropy": lambda value, step: value * 0.9**step,

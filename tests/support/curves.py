@@ -23,3 +23,9 @@ def climbing(steps=120, seed=0, **changes):
 
 def after(first, change):
     return lambda value, step: change(value, step - first) if step >= first else value
+
+
+def noisy(steps, mean, standard_deviation=0.05, seed=0):
+    """Only a reward, whose `mean` is a function of the step."""
+    rng = random.Random(seed)
+    return [{"step": step, "reward/mean": rng.gauss(mean(step), standard_deviation)} for step in range(1, steps + 1)]

@@ -42,6 +42,10 @@ def assert_same_rollouts(run, unbroken):
 
 def assert_same_run(run, unbroken, tolerance=0):
     ours, theirs = (without_times(read_jsonl(folder / "metrics.jsonl")) for folder in (run, unbroken))
+    for row, other in zip(ours[:-1], theirs, strict=False):  # an extended run has also evaluated its earlier last steps
+        if not any(name.startswith("eval/") for name in other):
+            for name in [name for name in row if name.startswith("eval/")]:
+                del row[name]
     assert ours == [pytest.approx(row, abs=tolerance, rel=tolerance) for row in theirs]
     assert_same_rollouts(run, unbroken)
     torch.testing.assert_close(final_state(run), final_state(unbroken), atol=tolerance, rtol=0)

@@ -114,7 +114,7 @@ def test_experts_that_vllm_would_pad_to_whole_blocks_are_refused(tmp_path):
 
 def test_widths_that_a_recipe_cannot_multiply_are_refused(model):
     check_model(model, {"model.fp8": "tensorwise", "parallel.tensor": 2})
-    with pytest.raises(UserError, match="a rank's intermediate_size is 48 wide"):
+    with pytest.raises(UserError, match="down_proj has 48 inputs"):
         check_model(model, {"model.fp8": "mxfp8", "parallel.tensor": 2})
 
 
@@ -135,9 +135,7 @@ def megatron_configs(world, folder):
     architecture, found = ModelFolder(folder).architecture, {}
     for recipe in fp8.RECIPES:
         config = config_from(BF16 | layout(2, 2) | {"model.transformer_engine": True, "model.fp8": recipe})
-        megatron = _transformer_config(
-            architecture, config.model, create_groups(config, config.parallel, world.device), 1.0
-        )
+        megatron = _transformer_config(architecture, config.model, create_groups(config, config.parallel, world.device))
         assert megatron.transformer_impl == "transformer_engine" and not megatron.fp8_output_proj
         found[megatron.fp8_recipe] = megatron.fp8
     return found

@@ -54,7 +54,7 @@ def measure(launch: Launch, world: World) -> None:
     network.get_forward_backward_func = lambda **_: schedule
     with open_job(launch, world) as job, cProfile.Profile() if options.profile else nullcontext() as profile:
         job.sampling.sampler.sample = sample  # type: ignore[union-attr, method-assign]
-        job.saver.save_if_due = lambda progress: in_passes.append(0)  # type: ignore[method-assign]
+        job.saver.save_if_due = lambda *_: in_passes.append(0)  # type: ignore[method-assign]
         train(job)
     if profile:
         with (launch.run.path / "profile.md").open("w") as file:

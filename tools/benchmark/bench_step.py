@@ -75,7 +75,7 @@ def measure(launch: Launch, world: World) -> None:
             return rollout
 
         job.batches.collect = collect_and_count  # type: ignore[method-assign, assignment]
-        job.saver.save_if_due = lambda progress: None  # type: ignore[method-assign]
+        job.saver.save_if_due = lambda *_: None  # type: ignore[method-assign]
         train(job)
         everyone, size = job.actor.network.groups.intra_dist_opt, count(model.rows) * dtype.itemsize
         frozen, trained_bytes = (sum(each) for each in zip(*world.on_all(lambda: _weight_bytes(job)), strict=True))

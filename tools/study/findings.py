@@ -8,8 +8,11 @@ from statistics import fmean
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from megatron_easyppo.commands.report import plots
-from megatron_easyppo.commands.report.runs import Experiment, Run, read_runs
+from megatron_easyppo.commands.report.curves import Panel, draw_curves
+from megatron_easyppo.commands.report.experiments import Experiment
+from megatron_easyppo.commands.report.figures import STYLE, colour
+from megatron_easyppo.commands.report.noise import draw_probe
+from megatron_easyppo.commands.report.runs import Run, read_runs
 from megatron_easyppo.runs.probes import PromptGradient, correlation
 
 from . import plan
@@ -51,7 +54,7 @@ def write(folder: Path) -> str:
     runs, collapses = read_runs([folder / "runs"]), read_runs([folder / "collapses"])
     by_name = {run.name: run for run in runs}
     arms = {arm: Experiment(arm, [by_name[f"{arm}_seed{seed}"] for seed in plan.SEEDS]) for arm in plan.ARMS}
-    with mpl.rc_context(plots.STYLE):
+    with mpl.rc_context(STYLE):
         for name, figure in _figures(arms).items():
             figure.savefig(folder / f"{name}.png", dpi=90)
     (folder / "findings.md").write_text(text := "\n\n".join([_claims(arms), _guard(runs, collapses)]) + "\n")
@@ -100,21 +103,21 @@ def _figures(arms: dict[str, Experiment]) -> dict[str, Figure]:
         figure = Figure((3.6 * len(metrics), 2.7 * len(rows)))
         for names, row in zip(rows, figure.subplots(len(rows), len(metrics), squeeze=False, sharey="col"), strict=True):
             for metric, axes in zip(metrics, row, strict=True):
-                plots.draw_curves(axes, plots.Panel(metric, metric, ""), [arms[name] for name in names])
+                draw_curves(axes, Panel(metric, metric, ""), [arms[name] for name in names])
                 axes.set_title(metric, fontsize=9)
             row[0].legend()
         return figure
 
     weights = Figure((8.4, 3))
-    plots.draw_probe(weights.subplots(1, 2, sharey=True), _probed(arms[plan.EASYPPO].runs))
+    draw_probe(weights.subplots(1, 2, sharey=True), _probed(arms[plan.EASYPPO].runs))
     splits = [[name for name in plan.MINI_BATCHES if name.endswith(kind)] for kind in ("plain", "weighted")]
     clips = curves([list(plan.CLIPS)], [REWARD, ENTROPY, ENTROPY])
     (axes := clips.axes[-1]).clear()
     for index, name in enumerate(plan.CLIPS):
         passes = {2**power: list(map(_pass_at(2**power), arms[name].runs)) for power in range(7)}
-        axes.plot(list(passes), list(map(fmean, passes.values())), ".-", color=plots.colour(index))
+        axes.plot(list(passes), list(map(fmean, passes.values())), ".-", color=colour(index))
         low, high = ([end(own) for own in passes.values()] for end in (min, max))
-        axes.fill_between(list(passes), low, high, color=plots.colour(index), alpha=0.15, linewidth=0)
+        axes.fill_between(list(passes), low, high, color=colour(index), alpha=0.15, linewidth=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_xlabel("k")

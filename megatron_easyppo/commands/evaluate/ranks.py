@@ -1,17 +1,18 @@
 """Scoring a model on the evaluation files, with training's own template, sampler and reward. Every rank runs it."""
 
-import json
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
+from megatron_easyppo.commands.evaluate.results import write_results
 from megatron_easyppo.commands.evaluate.scores import problem_results, summarise
 from megatron_easyppo.episodes.episode import Episode
-from megatron_easyppo.episodes.metrics import evaluation_metrics
+from megatron_easyppo.episodes.evaluation import Evaluation
 from megatron_easyppo.episodes.rows import EpisodeRow
 from megatron_easyppo.episodes.setup import open_sampling
 from megatron_easyppo.progress import showing
@@ -36,22 +37,43 @@ def main(launch: Launch, world: World) -> None:
     with showing("eval"), open_sampling(launch, world, model, prompts) as sampling:
         if not model.architecture.is_foreign:
             sampling.weight_sync.push(weights(), step)
-        sampling.leader.sample(lambda: _score_and_report(launch, prompts, sampling.evaluation.episodes(step)))
+        by_file: dict[str, list[Episode]] = {}  # on rank 0
+        sampling.leader.sample(lambda: by_file.update(sampling.evaluation.episodes(step)))
+    values: dict[str, list[float | None]] = {}
+    if launch.critic:
+        from megatron_easyppo.commands.evaluate.critic import Judge  # which alone needs Megatron
+
+        with showing("critic"):
+            judge = Judge(launch, world)
+            world.wait_for_all()
+            values = {name: judge.final_values(by_file.get(name, [])) for name in world.broadcast(list(by_file))}
+    world.from_leader(lambda: _report(launch, prompts, sampling.evaluation, by_file, values))
 
 
-def _score_and_report(launch: Launch, prompts: Prompts | None, files: Iterator[tuple[str, list[Episode]]]) -> None:
+def _report(
+    launch: Launch,
+    prompts: Prompts | None,
+    evaluation: Evaluation,
+    by_file: dict[str, list[Episode]],
+    values: dict[str, list[float | None]],
+) -> None:
     assert prompts
     config = launch.config
     metrics: dict[str, float] = {}
     scores: dict[str, Any] = {}
-    for name, episodes in files:
-        metrics |= evaluation_metrics(name, list(map(EpisodeRow.of, episodes)))
-        results, path = problem_results(prompts.eval[name], episodes), launch.run.problem_results(name)
-        path.parent.mkdir(exist_ok=True)
-        launch.run.rewrite(path, "".join(json.dumps(result, default=str) + "\n" for result in results).encode())
-        scores[name] = summarise(results, config.task.reward_range) | {"left_out": prompts.eval[name].overlong}
-    result = {"model": config.model.path, **dict(sorted(metrics.items())), "scores": scores}
-    launch.run.rewrite(launch.run.evaluation, json.dumps(result, indent=2).encode() + b"\n")
+    problems = {}
+    for name, episodes in by_file.items():
+        metrics |= evaluation.metrics(name, list(map(EpisodeRow.of, episodes)))
+        problems[name] = problem_results(prompts.eval[name], episodes, values.get(name))
+        scores[name] = summarise(problems[name], config.task.reward_range) | {"left_out": prompts.eval[name].overlong}
+    critic = {"critic": str(launch.critic)} if launch.critic else {}
+    result = {"model": config.model.path, **critic, **dict(sorted(metrics.items())), "scores": scores}
+    write_results(
+        launch.run,
+        (launch.model if Path(config.model.path).exists() else Path(config.model.path)).name,
+        result,
+        problems,
+    )
     for name, value in sorted(metrics.items()):
         log.info("%s %.4g", name, value)
     for name, summary in scores.items():

@@ -91,8 +91,10 @@ class Planner:
             room = cache_room(self.actor, config, width, self.capacity)
             sequences = max(0, int(room / longest_sequence_bytes(self.actor, config, width)))
             beside = _SLEEPING_SERVER_BYTES * colocated
-            awake = max(share + trainer.resting.max(), weights / width + beside + trainer.syncing.max()) + _RANK_BYTES
-            rollout = awake if colocated else share
+            # To quantize a layer, each of a server's GPUs holds all of it in 16 bits, as it has arrived.
+            arriving = 2 * self.actor.layer_parameters.sum((1, 2)).max() * bool(config.rollout.fp8)
+            syncing = weights / width + arriving + beside + trainer.syncing.max()
+            rollout = max(share + trainer.resting.max(), syncing) + _RANK_BYTES if colocated else share + arriving
         else:  # the transformers engine keeps a whole model on the first rank
             sequences, beside = max(MAX_ROWS, config.rollout.samples_per_prompt), weights
             cache = sequences * longest_sequence_bytes(self.actor, config, 1)

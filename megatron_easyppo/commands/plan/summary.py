@@ -1,13 +1,14 @@
 """What `plan` prints."""
 
 import json
+import math
 from typing import Any
 
 from megatron_easyppo.commands.plan.planner import Planner
 from megatron_easyppo.config import flatten
 from megatron_easyppo.episodes.archive import RECENT_STEPS
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.trainer.memory import ADAM_BYTES, GIB, batch_routing_bytes, replay_buffer_bytes
+from megatron_easyppo.trainer.memory import ADAM_BYTES, GIB, batch_routing_bytes, number_bytes, replay_buffer_bytes
 
 _LAYOUTS_SHOWN = 8
 
@@ -49,6 +50,9 @@ def summarise(planner: Planner) -> dict[str, Any]:
     checkpoint += int(replay_buffer_bytes(planner.actor, config)) + planner.actor.carried_bytes
     routing = batch_routing_bytes(planner.actor, config)
     saved_batches = config.run.steps if config.run.save_rollouts else RECENT_STEPS * (config.guard.action != "ignore")
+    # A save is complete before an old one goes. The guard may hold one back, and the best one stays too.
+    kept_checkpoints = config.run.keep_last + 1 + (config.guard.action != "ignore") + config.run.keep_best
+    exports = math.ceil(config.run.steps / config.run.export_every) if config.run.export_every else 0
     return {
         "fits": not estimate.problems,
         "problems": estimate.problems,
@@ -63,6 +67,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
         **({"reward_model": {"parameters": planner.reward_model.parameters}} if planner.reward_model else {}),
         "rollout": {
             "steps": config.run.steps,
+            "epochs": config.run.epochs,
             "prompts_per_step": rollout.prompts_per_step,
             "responses_per_step": responses,
             "longest_sequence_tokens": longest,
@@ -74,8 +79,8 @@ def summarise(planner: Planner) -> dict[str, Any]:
         "host_bytes": estimate.host_bytes,
         "recompute_layers": planner.fewest_recomputed_layers({}),
         "checkpoint_bytes": checkpoint,
-        # A save is complete before an old one goes, and the guard may hold one back.
-        "disk_bytes": checkpoint * (config.run.keep_last + 1 + (config.guard.action != "ignore"))
+        "disk_bytes": checkpoint * kept_checkpoints
+        + exports * planner.actor.parameters * number_bytes(config)
         + saved_batches * routing * 4 // 3,  # in base64
         "layouts": layouts,
     }
@@ -90,6 +95,8 @@ def as_text(summary: dict[str, Any]) -> str:
         f"{rollout['responses_per_step']} responses, up to {rollout['longest_sequence_tokens']:,} tokens in a sequence",
         f"         {rollout['servers']} vLLM server(s); a cache holds {rollout['cached_sequences']} such sequences",
     ]
+    if rollout["epochs"]:
+        lines += ["         run.epochs will decide the real number of steps, once the data has been read"]
     if rollout["routing_bytes"]:
         lines += [f"         the experts that the sampler chose take {_gib(rollout['routing_bytes'])} for a batch"]
     for name in filter(summary.get, ("actor", "critic")):

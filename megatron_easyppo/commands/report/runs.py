@@ -1,21 +1,32 @@
-"""Run folders as a report reads them, and which of them differ only in their seeds."""
+"""Run folders as a report reads them. Damage to one run, or to one of its side files, spoils nothing else."""
 
-import json
+import math
 import os
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-from megatron_easyppo.config import Config, flatten, load_config
+from pydantic import TypeAdapter, ValidationError
+
+from megatron_easyppo.config import Config, load_config
+from megatron_easyppo.episodes.tree import Branch
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.guard.alarms import CollapseDetector
-from megatron_easyppo.runs.folder import RunFolder, read_lines, step_of
-from megatron_easyppo.runs.probes import PromptGradient, read_probe
+from megatron_easyppo.runs.folder import RunFolder, read_lines
+from megatron_easyppo.runs.inspections import InspectedEpisode
+from megatron_easyppo.runs.probes import PromptGradient
 
-# They differ between the seeds of one experiment, or say nothing about what is learnt.
-_INCIDENTAL = {f"run.{name}" for name in ("dir", "seed", "fork", "accept_changes")}
+
+@dataclass(frozen=True)
+class Sample:
+    prompt_id: str
+    reward: float
+    truncated: bool
+    text: str
+    prompt: str | None = None
+    tree: list[Branch] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -24,81 +35,87 @@ class Run:
     folder: RunFolder
     config: Config
     rows: list[dict[str, float]]
+    damaged_files: list[Path] = field(default_factory=list)  # the side files that have been found unreadable
+
+    @classmethod
+    def read(cls, name: str, folder: RunFolder) -> Self:
+        if not folder.config.exists():
+            raise UserError(folder.read_ending().get("message", f"{folder.config} is missing"))
+        rows = folder.read_metrics()
+        for row in rows:
+            if metric := next((name for name, value in row.items() if not isinstance(value, int | float)), None):
+                raise UserError(f"{folder.metrics} is damaged: {metric} is not a number in step {row['step']}")
+        return cls(name, folder, load_config([str(folder.config)], "stored"), rows)
 
     @cached_property
     def detector(self) -> CollapseDetector:
         return CollapseDetector(self.config, self.rows)
 
+    @cached_property
+    def metrics(self) -> list[str]:
+        return sorted({name for row in self.rows for name in row})
+
     @property
     def last_step(self) -> int:
         return int(self.rows[-1]["step"]) if self.rows else 0
 
+    @property
+    def is_finished(self) -> bool:
+        epochs = max(self.series("data/epoch").values(), default=0)
+        return self.last_step >= self.config.run.steps or epochs + 1e-9 >= (self.config.run.epochs or math.inf)
+
     def series(self, metric: str) -> dict[int, float]:
-        return {int(row["step"]): row[metric] for row in self.rows if metric in row}
+        """By step. Values that are NaN or infinite are left out, and the verdict names them."""
+        return {int(row["step"]): row[metric] for row in self.rows if math.isfinite(row.get(metric, math.nan))}
 
     def probes(self) -> dict[int, list[PromptGradient]]:
-        steps = sorted(map(step_of, self.folder.probe(0).parent.glob("step_*.jsonl")))
-        return {step: read_probe(self.folder, step) for step in steps if step <= self.last_step}
+        return {step: self._read(self.folder.probe(step), PromptGradient) for step in self._steps_of(self.folder.probe)}
 
-    def samples(self) -> dict[int, list[dict[str, Any]]]:
+    def samples(self) -> dict[int, list[Sample]]:
         """Of the first and the last step that have any, and of those around each alarm."""
-        steps = [step for step in self.series("reward/mean") if self.folder.samples(step).exists()]
+        steps = self._steps_of(self.folder.samples)
         around = {step for alarm in self.detector.alarms for step in (alarm.last_healthy_step, alarm.step)}
         shown = [step for step in steps if step in {steps[0], steps[-1], *around}]
-        return {step: read_lines(self.folder.samples(step)) for step in shown}
+        return {step: self._read(self.folder.samples(step), Sample) for step in shown}
+
+    def inspected_steps(self) -> list[int]:
+        """The latest, then the last one before the first alarm, and then the first: the most telling comes first."""
+        steps, alarms = self._steps_of(self.folder.inspection), self.detector.alarms
+        healthy = [step for step in steps if alarms and step <= alarms[0].last_healthy_step]
+        return list(dict.fromkeys([*steps[-1:], *healthy[-1:], *steps[:1]]))
+
+    def inspection(self, step: int) -> list[InspectedEpisode]:
+        return self._read(self.folder.inspection(step), InspectedEpisode)
+
+    def _steps_of(self, path_in_step: Callable[[int], Path]) -> list[int]:
+        names = {path.name for path in path_in_step(0).parent.glob("step_*")}
+        return [step for step in range(1, self.last_step + 1) if path_in_step(step).name in names]
+
+    def _read[T](self, path: Path, kind: type[T]) -> list[T]:
+        try:
+            return list(map(TypeAdapter(kind).validate_python, read_lines(path)))
+        except (UserError, OSError, ValidationError):
+            self.damaged_files.append(path)
+            return []
 
 
-@dataclass(frozen=True)
-class Experiment:
-    name: str
-    runs: list[Run]  # one for each seed
-
-
-def read_runs(paths: list[Path]) -> list[Run]:
-    """A folder of runs stands for all of them."""
+def find_runs(paths: list[Path]) -> dict[str, RunFolder]:
+    """By name. A folder of runs stands for all of them."""
     found: dict[Path, None] = {}
     for path in paths:
-        inside = [path] if RunFolder(path).config.exists() else sorted(f.parent for f in path.glob("*/config.yaml"))
+        inside = [path] if _is_a_run(path) else sorted(filter(_is_a_run, path.glob("*/")))
         if not inside:
             reason = "it has no config.yaml, which a run writes once it has started"
             raise UserError(f"{path} is not a run folder: {reason if path.exists() else 'it does not exist'}")
         found |= dict.fromkeys(Path(os.path.abspath(folder)) for folder in inside)  # noqa: PTH100 (keeps a link's name)
     base = os.path.commonpath([path.parent for path in found])
-    folders = {str(path.relative_to(base)): RunFolder(path) for path in found}
-    return [
-        Run(name, run, load_config([str(run.config)], "stored"), run.read_metrics()) for name, run in folders.items()
-    ]
+    return {str(path.relative_to(base)): RunFolder(path) for path in found}
 
 
-def experiments(runs: list[Run]) -> list[Experiment]:
-    """A fork with its parent's seed and settings is no further seed."""
-    alike: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        key = repr(_settings(run))
-        while any(other.config.run.seed == run.config.run.seed for other in alike[key]):
-            key += " again"
-        alike[key].append(run)
-    names = [_common_name([run.name for run in own]) for own in alike.values()]
-    return [
-        Experiment(name if name and names.count(name) == 1 else ", ".join(run.name for run in own), own)
-        for name, own in zip(names, alike.values(), strict=True)
-    ]
+def read_runs(paths: list[Path]) -> list[Run]:
+    return [Run.read(name, folder) for name, folder in find_runs(paths).items()]
 
 
-def differences(compared: list[Experiment]) -> dict[str, list[str]]:
-    """By key, each experiment's value."""
-    settings = [_settings(experiment.runs[0]) for experiment in compared]
-    spelt = {
-        key: [json.dumps(own[key], ensure_ascii=False).replace('"', "") for own in settings] for key in settings[0]
-    }
-    return {key: values for key, values in spelt.items() if len(set(values)) > 1}
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in flatten(run.config).items() if key not in _INCIDENTAL}
-
-
-def _common_name(names: list[str]) -> str:
-    if len(names) == 1:
-        return names[0]
-    return os.path.commonprefix(names).rstrip("0123456789=_-").removesuffix("seed").rstrip("_-/")  # noqa: RUF071
+def _is_a_run(path: Path) -> bool:
+    run = RunFolder(path)
+    return any(map(os.path.exists, (run.config, run.metrics, run.ending)))

@@ -1,75 +1,152 @@
-"""How a run is going, in plain words."""
+"""How a run is going, in plain words. It is called healthy only if nothing at all speaks against it."""
 
-import math
+import textwrap
 import time
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
+from megatron_easyppo.commands.report import trends
 from megatron_easyppo.commands.report.runs import Run
 from megatron_easyppo.guard.alarms import Alarm
-from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.guard.way_back import fork_command
+from megatron_easyppo.runs.best import best_scores, scores
+from megatron_easyppo.runs.folder import RunFolder, abridged, step_of
 
 Tone = Literal["good", "unsure", "bad"]
-_LEAST_STEPS = 6
+_HEADLINE_ERROR_CHARACTERS = 200
+_NAMED_METRICS = 3
 
 
 @dataclass(frozen=True)
 class Verdict:
     tone: Tone
     headline: str
-    details: list[str]
+    details: list[str] = field(default_factory=list)
+    error: str = ""  # the whole message of what ended the run
+    way_back: str = ""  # a command
 
 
 def judge(run: Run) -> Verdict:
-    trend, alarms = _trend(run), run.detector.alarms
-    details = [*(_account(alarm, run) for alarm in alarms), *trend.details, *_cautions(run), _state(run)]
-    if run.detector.ongoing:
-        kind = "Collapsed" if "reward" in run.detector.ongoing else "In danger"
-        return Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", details)
-    if alarms:
-        state = "Learning" if trend.tone == "good" else "Calm again"
-        return Verdict("unsure", f"{state}, after an alarm in step {alarms[-1].step}", details)
-    return Verdict(trend.tone, trend.headline, details)
+    findings = [*_ending(run), *_alarms(run), *_values_that_are_not_finite(run), *_falls(run)]
+    trend = _trend(run, is_alone=not findings)
+    tone: Tone = "bad" if any(found.tone == "bad" for found in findings) else "unsure" if findings else trend.tone
+    headlines = [found.headline for found in findings] + [trend.headline] * (tone != "bad")
+    details = [line for found in (*findings, trend) for line in found.details]
+    details += [*_scores(run), *_best_checkpoint(run), *_cautions(run), _state(run)]
+    error, way_back = "".join(found.error for found in findings), "".join(found.way_back for found in findings)
+    return Verdict(tone, ". ".join(headlines), details, error, way_back)
 
 
-def _trend(run: Run) -> Verdict:
-    rewards, scores = list(run.series("reward/mean").values()), _evaluations(run)
-    if len(rewards) < _LEAST_STEPS:
-        return Verdict("unsure", "Too early to tell", scores)
-    span = min(10, len(rewards) // 3)
-    first, last = fmean(rewards[:span]), fmean(rewards[-span:])
-    details = [f"Reward went from {first:.3g} to {last:.3g} (means of {span} steps).", *scores]
+def of_an_unreadable_run(folder: RunFolder, error: Exception) -> Verdict:
+    what = "Failed before its first step" if folder.ending.exists() and not folder.config.exists() else "Cannot be read"
+    return Verdict("bad", f"{what}: {_in_one_line(str(error))}", error=abridged(str(error)))
+
+
+def _in_one_line(message: str) -> str:
+    """A traceback has its cause at the end, and our own messages have it at the start."""
+    lines = message.strip().splitlines() or [""]
+    cause = [line for line in lines if not line.startswith(" ")][-1] if "Traceback (most" in message else lines[0]
+    return textwrap.shorten(cause, _HEADLINE_ERROR_CHARACTERS, placeholder=" ...").rstrip(".")
+
+
+def _ending(run: Run) -> Iterator[Verdict]:
+    if run.folder.is_in_use():
+        return
+    ending, place = run.folder.read_ending(), f"step {run.last_step} of {run.config.run.steps}"
+    message = str(ending.get("message", ""))
+    if ending.get("failed"):
+        yield Verdict("bad", f"Failed after {place}: {_in_one_line(message)}", error=abridged(message))
+    elif ending and not run.is_finished:
+        yield Verdict("unsure", f"Stopped after {place}", error=abridged(message))
+    elif not run.is_finished:
+        hint = f"The job may have been killed, or have run out of memory. Its logs are in {run.folder.logs}."
+        yield Verdict("unsure", f"Ended after {place}, with no reason recorded", [hint])
+
+
+def _alarms(run: Run) -> Iterator[Verdict]:
+    if not (alarms := run.detector.alarms):
+        return
+    accounts = [_account(alarm, run) for alarm in alarms]
+    checkpoint = run.folder.checkpoint_up_to(alarms[-1].last_healthy_step)
+    way_back = fork_command(run.folder, checkpoint) if checkpoint and not run.config.run.replay else ""
+    if ongoing := run.detector.ongoing:
+        kind = "Collapsed" if "reward" in ongoing else "In danger"
+        yield Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", accounts, way_back=way_back)
+    else:
+        yield Verdict("unsure", f"Calm again after an alarm in step {alarms[-1].step}", accounts, way_back=way_back)
+
+
+def _values_that_are_not_finite(run: Run) -> Iterator[Verdict]:
+    if not (first_steps := run.detector.not_finite):
+        return
+    named = [f"{metric} in step {step}" for metric, step in first_steps.items()]
+    others = f", and {len(named) - _NAMED_METRICS} more" if named[_NAMED_METRICS:] else ""
+    lasts = any(metric in run.rows[-1] and run.last_step not in run.series(metric) for metric in first_steps)
+    detail = f"These metrics were first NaN or infinite in the steps given: {', '.join(named)}."
+    headline = f"NaN or infinite: {', '.join(named[:_NAMED_METRICS])}{others}"
+    yield Verdict("bad" if lasts else "unsure", headline, [detail] if others else [])
+
+
+def _falls(run: Run) -> Iterator[Verdict]:
+    """Of the scores and the sources' rewards, which the guard does not watch. Only the largest is in the headline."""
+    courses = {f"The score on {name}": course for name, course in trends.evaluations(run).items()}
+    courses |= {f"The reward on {name}": course for name, course in trends.sources(run).items()}
+    fallen = {name: course for name, course in courses.items() if course.has_fallen(len(courses))}
+    if fallen:
+        worst, *others = sorted(fallen, key=lambda name: fallen[name].levels[-1] - fallen[name].levels.max())
+        best, last = fallen[worst].levels.max(), fallen[worst].levels[-1]
+        tone: Tone = "bad" if best - last > (best - run.config.task.reward_range[0]) / 4 else "unsure"
+        yield Verdict(tone, f"{worst} fell {fallen[worst].fall}", [f"{n} fell {fallen[n].fall}." for n in others])
+
+
+def _trend(run: Run, is_alone: bool) -> Verdict:
+    """Of the training reward. It may speak for the whole run only if it `is_alone` in the headline."""
+    if not (reward := trends.Course.of_training(run, "reward/mean")):
+        return Verdict("unsure", "Too early to tell")
+    first, last = reward.levels[[0, -1]]
+    details = [f"Reward went from {first:.3g} to {last:.3g} (means of {reward.span} steps)."]
+    guard, (lowest, highest) = run.config.guard, run.config.task.reward_range
+    is_long_enough = len(run.series("reward/mean")) >= 2 * guard.window_steps
+    no_collapse = ", with no sign of collapse" * (is_alone and is_long_enough and "reward" in guard.signals)
+
     if run.last_step <= run.config.critic_only_steps:
         return Verdict("unsure", "Only the critic has trained so far", details)
-    changes = [after - before for before, after in pairwise(rewards)]
-    drift = fmean(changes)
-    error = math.sqrt(fmean((change - drift) ** 2 for change in changes) / span)  # of last - first
-    guard = run.config.guard
-    is_watched = "reward" in guard.signals and len(rewards) >= 2 * guard.window_steps
-    if last - first > 2 * error:
-        return Verdict("good", "Learning" + ", with no sign of collapse" * is_watched, details)
-    if first - last > 2 * error:
-        return Verdict("unsure", "Reward has fallen" + ", though too little for an alarm" * is_watched, details)
-    if len(rewards) < 2 * guard.window_steps:
-        return Verdict("unsure", "Too early to tell", details)
-    return Verdict("unsure", "No gain beyond noise" + ", and no sign of collapse" * is_watched, details)
+    if reward.has_fallen():
+        return Verdict("unsure", f"Reward has slid {reward.fall}", details)
+    if not reward.has_risen:
+        return Verdict("unsure", "No gain in reward beyond noise" if is_long_enough else "Too early to tell", details)
+    # An evaluation can speak against the reward only if it is precise enough to show a gain of that size.
+    scored = trends.evaluations(run).values()
+    if scored and all(
+        len(own.levels) > 1 and own.steps[-1] > run.last_step / 2 and own.gain < own.standard_error < reward.gain / 4
+        for own in scored
+    ):
+        return Verdict("unsure", "Reward has risen, but no evaluation score has", details)
+    if last > highest - (highest - lowest) / 20:
+        return Verdict("good", f"Reward has risen to the top of its range{no_collapse}", details)
+    if since := trends.plateau_start(run):
+        return Verdict("unsure", f"Reward rose, but has been flat at {last:.2g} since step {since}", details)
+    return Verdict("good", f"Learning{no_collapse}" if is_alone else "Reward has risen", details)
 
 
-def _evaluations(run: Run) -> list[str]:
-    lines = []
-    for metric in sorted({name for row in run.rows for name in row if name.startswith("eval/")}):
-        if metric.endswith("/reward"):
-            scores = run.series(metric)
-            first, *_, last = [*scores] * 2
-            best, name = max(scores, key=scores.__getitem__), metric.removeprefix("eval/").removesuffix("/reward")
-            course = (
-                f"went from {scores[first]:.3g} to {scores[last]:.3g}" if last > first else f"is {scores[last]:.3g}"
-            )
-            peak = f"; its best was {scores[best]:.3g}, in step {best}" if scores[best] > scores[last] else ""
-            lines.append(f"The score on {name} {course}{peak}.")
-    return lines
+def _scores(run: Run) -> Iterator[str]:
+    for name, course in trends.evaluations(run).items():
+        if "/" not in name:  # a whole file
+            first, last = course.levels[[0, -1]]
+            change = f"went from {first:.3g} to {last:.3g}" if len(course.levels) > 1 else f"is {last:.3g}"
+            yield f"The score on {name} {change}."
+
+
+def _best_checkpoint(run: Run) -> Iterator[str]:
+    saved = best_scores(run.rows, set(map(step_of, run.folder.complete_checkpoints())))
+    for best in saved[-1:]:
+        yield f"The best checkpoint is {run.folder.checkpoint(best.step).name}, with a score of {best.value:.3g}."
+        peak = max((score for score in scores(run.rows) if score.files == best.files), key=lambda score: score.value)
+        if peak.value > best.value:
+            which = f"Step {peak.step}, which has no checkpoint," if peak.step else "The starting model"
+            yield f"{which} scored {peak.value:.3g}."
 
 
 def _account(alarm: Alarm, run: Run) -> str:
@@ -85,20 +162,19 @@ def _account(alarm: Alarm, run: Run) -> str:
     return text
 
 
-def _cautions(run: Run) -> list[str]:
-    lines, latest = [], [row for row in run.rows if "reward/mean" in row][-run.config.guard.window_steps :]
+def _cautions(run: Run) -> Iterator[str]:
     if errors := sum(run.series("reward/errors").values()):
-        lines.append(f"The reward or a tool failed for {errors:,.0f} responses.")
-    if latest and (share := fmean(row["response/truncated_fraction"] for row in latest)) > 0.5:
-        lines.append(f"{share:.0%} of the latest responses run into the length limit.")
-    return lines
+        yield f"The reward or a tool failed for {errors:,.0f} responses."
+    latest = list(run.series("response/truncated_fraction").values())[-run.config.guard.window_steps :]
+    if latest and (share := fmean(latest)) > 0.5:
+        yield f"{share:.0%} of the latest responses run into the length limit."
 
 
 def _state(run: Run) -> str:
-    steps, fork = run.config.run.steps, run.folder.read_fork()
-    origin = f" It is a fork of {fork['checkpoint']}." if fork else ""
-    if run.last_step >= steps:
+    fork = run.folder.read_fork()
+    origin = f" It is a fork of {fork.get('checkpoint')}." if fork else ""
+    if run.is_finished:
         return f"Finished, at step {run.last_step}.{origin}"
     written = time.localtime((run.folder.metrics if run.rows else run.folder.config).stat().st_mtime)
-    state = "Running" if run.folder.is_in_use() else "Not running"
-    return f"{state}, at step {run.last_step} of {steps} since {time.strftime('%Y-%m-%d %H:%M', written)}.{origin}"
+    state, since = "Running" if run.folder.is_in_use() else "Not running", time.strftime("%Y-%m-%d %H:%M", written)
+    return f"{state}, at step {run.last_step} of {run.config.run.steps} since {since}.{origin}"

@@ -74,7 +74,7 @@ def run_seconds(phases: dict[str, Phase], config: Config, first_step: int, growt
     on_batches *= config.responses_per_step / phases["rollout"].facts["responses"]
     evaluating = 0.0
     if evaluation := phases.get("eval"):
-        evaluations = (first_step == 1) + sum(is_due(config.eval.every, step) for step in steps)
+        evaluations = (first_step == 1) + sum(is_due(config.eval.every, step) or step == steps[-1] for step in steps)
         evaluating = evaluations * evaluation.seconds * evaluation.facts["all_prompts"] / evaluation.facts["prompts"]
     fixed = seconds["start"] + seconds["first updates"] + actor_steps * seconds["sync"] + saves * seconds["save"]
     return fixed + growth * (on_batches + evaluating)

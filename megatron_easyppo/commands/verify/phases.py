@@ -57,7 +57,8 @@ def _open_quietly(launch: Launch, world: World) -> AbstractContextManager[Job]:
 def first_job(launch: Launch, world: World) -> None:
     with _open_quietly(launch, world) as job:
         rehearsal, step = _Rehearsal(launch, job), job.config.run.steps
-        with rehearsal.phase("start"):
+        with rehearsal.phase("start") as facts:
+            facts["epoch_prompts"] = job.length.epoch_prompts
             job.push_weights(step - 1)
         rollout = rehearsal.sample(job.checkpoints.latest)
         sampled = rollout.batch
@@ -69,7 +70,7 @@ def first_job(launch: Launch, world: World) -> None:
         with rehearsal.phase("sync"):
             job.push_weights(step)
         rehearsal.check_the_sampler(rollout.progress)
-        rehearsal.evaluate(step)
+        rehearsal.evaluate(rollout.progress)
         checksum = rehearsal.checksum()
         with rehearsal.phase("save") as facts:
             job.saver.save_if_due(rollout.progress)
@@ -150,15 +151,15 @@ class _Rehearsal:
         if self._job.sampling:
             self._job.sampler_check.sample_and_compare(progress)
 
-    def evaluate(self, step: int) -> None:
+    def evaluate(self, progress: Progress) -> None:
         job = self._job
-        if not job.evaluation_is_due(0):  # before training it is due in every job that evaluates at all
+        if not job.evaluation_is_due(progress):
             return
         sizes = job.world.from_leader(lambda: [len(file) for file in job.prompts.eval.values()] if job.prompts else [])
         gpus = sum(device.gpu is not None for device in self._launch.placement.ranks)
         prompts = math.ceil(most_responses(gpus) / job.config.eval.samples_per_prompt / len(sizes))
         with self.phase("eval") as facts:
-            facts |= job.evaluate(step, most_prompts=prompts)
+            facts |= job.evaluate(progress, most_prompts=prompts)
             facts |= {"prompts": sum(min(size, prompts) for size in sizes), "all_prompts": sum(sizes)}
 
     def checksum(self) -> float:

@@ -15,7 +15,9 @@ from megatron_easyppo.commands.verify.phases import Phase, most_responses, read_
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.replay import require_saved_batches
 from megatron_easyppo.errors import UserError
+from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.runs.folder import RunFolder
+from megatron_easyppo.runs.length import RunLength
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,8 @@ def rehearse(config: Config, allocation: Allocation) -> None:
         check_memory(launcher, plan)
         resumed = plan.resumed
         first_step = resumed.progress.step + 1 if resumed else 1
-        if first_step > config.run.steps:
-            raise UserError(f"the run is already at step {first_step - 1}, so run.steps leaves nothing to rehearse")
+        if resumed and resumed.is_at_the_end(config):
+            raise UserError(f"the run is already at step {first_step - 1}, which leaves nothing to rehearse")
         for change in resumed.changes if resumed else ():
             log.warning(change)
         if config.run.replay:
@@ -43,6 +45,8 @@ def rehearse(config: Config, allocation: Allocation) -> None:
                 "run.dir": str(run.path),
                 "run.steps": first_step,
                 "run.fork": str(resumed.path) if resumed else None,
+                "run.epochs": None,
+                "run.export_every": 0,
                 "run.wandb_project": None,
                 "rollout.prompts_per_step": _prompts_to_rehearse(plan.config, sum(launcher.gpus)),
             }
@@ -54,6 +58,9 @@ def rehearse(config: Config, allocation: Allocation) -> None:
             if peers.is_head:
                 _keep_only_logs(home)
         if peers.is_head:
+            start = resumed.progress if resumed else Progress()
+            steps = RunLength.of(config, int(phases["start"].facts["epoch_prompts"]), start).steps
+            plan = replace(plan, config=plan.config.with_changes({"run.steps": steps}))
             print(describe(phases, plan, first_step), flush=True)
 
 

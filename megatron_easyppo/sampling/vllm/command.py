@@ -99,6 +99,8 @@ def _config_overrides(architecture: Architecture) -> dict[str, Any]:
     hf, overrides = architecture.hf, dict[str, Any](head_dtype="float32")
     for block in architecture.blocks:
         overrides |= block.vllm_overrides()
+    if getattr(hf, "sliding_window", None) and not any(getattr(block, "window", None) for block in architecture.blocks):
+        overrides["sliding_window"] = None  # which vLLM would apply to every layer, whatever layer_types says
     if architecture.fp8_block:  # it is sent dequantized weights
         overrides[QUANTIZATION] = None
     if hf.base_config_key:  # transformers ties the embeddings by the outer config, and vLLM by the inner one

@@ -16,7 +16,8 @@ _DRAFTED, _ACCEPTED = "vllm:spec_decode_num_draft_tokens_total", "vllm:spec_deco
 def require_an_mtp_head(model: ModelFolder, config: RolloutConfig) -> None:
     if not config.speculative_tokens:
         return
-    if model.architecture.is_foreign or not any(name.startswith(_HEAD_PREFIX) for name, _ in model.weights.untrained()):
+    may_have_one = not model.architecture.is_foreign and _HEAD_PREFIX in model.architecture.family.untrained
+    if not may_have_one or not any(name.startswith(_HEAD_PREFIX) for name, _ in model.weights.untrained()):
         raise UserError(
             f"rollout.speculative_tokens needs a Qwen3.5 with its MTP head, but {model.root} has no such tensors "
             f"({_HEAD_PREFIX}*). transformers leaves them out when it saves a model"

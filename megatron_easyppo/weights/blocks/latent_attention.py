@@ -18,7 +18,9 @@ class LatentAttention(Block):
 
     def __post_init__(self) -> None:
         hf, rope_settings = self.hf, self.hf.rope_parameters
-        require(hf, attention_bias=False, rope_interleave=True, num_key_value_heads=hf.num_attention_heads)
+        require(
+            hf, attention_bias=False, rope_interleave=True, index_topk=None, num_key_value_heads=hf.num_attention_heads
+        )
         if rotary_share(hf) != 1:
             raise ValueError(f"partial_rotary_factor = {rotary_share(hf)!r} is not implemented with latent attention")
         if rope_settings["rope_type"] not in ("default", "yarn"):

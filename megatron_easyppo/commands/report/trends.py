@@ -1,0 +1,102 @@
+"""What a run's rewards and evaluation scores have done, as far as it can be told from their noise."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from megatron_easyppo.commands.report.runs import Run
+from megatron_easyppo.guard.history import step_noise
+
+LEAST_STEPS = 6
+_LEAST_PLATEAU_STEPS = 30
+# These three are shares of the reward range.
+_LEAST_FALL, _LEAST_GAIN = 0.03, 0.01
+_UNLOGGED_STANDARD_ERROR = 0.05  # that of about 100 problems
+
+
+@dataclass(frozen=True)
+class Course:
+    """A metric's levels over a run. A level is one evaluation, or the mean of a stretch of training steps."""
+
+    steps: np.ndarray  # in which each level ends
+    levels: np.ndarray
+    standard_error: float  # of one level
+    reward_range: float
+    span: int = 1
+
+    @classmethod
+    def of_training(cls, run: Run, metric: str) -> Self | None:
+        if len(series := run.series(metric)) < LEAST_STEPS:
+            return None
+        steps, values = np.array(list(series)), np.array(list(series.values()))
+        span = max(min(10, len(values) // 3), len(values) // 20)
+        levels = np.convolve(values, np.ones(span) / span, "valid")
+        return cls(steps[span - 1 :], levels, _noise(values) / math.sqrt(span), _width(run), span)
+
+    @classmethod
+    def of_evaluation(cls, run: Run, metric: str) -> Self | None:
+        if not (scores := run.series(metric)):
+            return None
+        errors = run.series(metric.removesuffix("reward") + "standard_error")
+        compared = (max(scores, key=scores.__getitem__), max(scores))
+        error = max(errors.get(step, _UNLOGGED_STANDARD_ERROR * _width(run)) for step in compared)
+        return cls(np.array(list(scores)), np.array(list(scores.values())), error, _width(run))
+
+    @property
+    def gain(self) -> float:
+        return float(self.levels[-1] - self.levels[0])
+
+    @property
+    def has_risen(self) -> bool:
+        return self.gain > max(2 * math.sqrt(2) * self.standard_error, _LEAST_GAIN * self.reward_range)
+
+    def has_fallen(self, courses_examined: int = 1) -> bool:
+        """From its best level. The more levels there are to choose the best from, the luckier that one has been."""
+        luck = 2.5 + math.sqrt(2 * math.log(len(self.levels) * courses_examined))
+        return self.levels.max() - self.levels[-1] > max(luck * self.standard_error, _LEAST_FALL * self.reward_range)
+
+    @property
+    def fall(self) -> str:
+        return f"from {self.levels.max():.3g} in step {self.steps[self.levels.argmax()]} to {self.levels[-1]:.3g}"
+
+
+def plateau_start(run: Run) -> int | None:
+    """The step since which the reward has gained nothing, if that is at least a quarter of the run.
+
+    Over a short stretch no gain can be told from noise. So the stretch must also be long enough to rule out half the
+    run's average pace.
+    """
+    series = run.series("reward/mean")
+    steps, rewards = np.array(list(series)), np.array(list(series.values()))
+    pace, noise = np.polyfit(steps, rewards, 1)[0], _noise(rewards)
+    latest = len(steps) - max(_LEAST_PLATEAU_STEPS, len(steps) // 4)
+    for start in range(0, latest + 1, max(1, len(steps) // 300)):
+        slope = np.polyfit(own := steps[start:], rewards[start:], 1)[0]
+        margin = 2 * noise / (own.std() * math.sqrt(len(own)))
+        if slope < max(margin, _LEAST_GAIN * _width(run) / len(own)) and slope + margin < pace / 2:
+            return int(own[0])
+    return None
+
+
+def evaluations(run: Run) -> dict[str, Course]:
+    """By the name of the file, or of the file and one of its data sources."""
+    metrics = (match for name in run.metrics if (match := re.fullmatch("eval/(.+)/reward", name)))
+    return {match[1]: course for match in metrics if (course := Course.of_evaluation(run, match[0]))}
+
+
+def sources(run: Run) -> dict[str, Course]:
+    metrics = (match for name in run.metrics if (match := re.fullmatch("source/(.+)/reward", name)))
+    return {match[1]: course for match in metrics if (course := Course.of_training(run, match[0]))}
+
+
+def _noise(values: np.ndarray) -> float:
+    """A steady drift is no noise, which matters in a short run."""
+    return step_noise(values - np.linspace(values[0], values[-1], len(values)))
+
+
+def _width(run: Run) -> float:
+    lowest, highest = run.config.task.reward_range
+    return highest - lowest
