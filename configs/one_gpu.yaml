@@ -1,4 +1,4 @@
-# A small model on one GPU of 40 GB or more.
+# This config trains a small model, Qwen3-0.6B, on one GPU with 40 GB of memory or more. Add your own data.train.
 run: {dir: runs/one_gpu}
 model: {path: Qwen/Qwen3-0.6B}
 parallel: {data: 1}

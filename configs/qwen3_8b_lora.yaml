@@ -1,5 +1,6 @@
-# Qwen3-8B with a critic and vLLM on one H100. The actor and the critic are LoRA adapters over one frozen model, which is
-# also the reference. The learning rates are ten times those of full training, as is usual for LoRA, and are not tuned.
+# This config trains Qwen3-8B with LoRA on one H100, which also holds the critic and vLLM. Add your own data.train.
+# The actor and the critic are LoRA adapters over one frozen model, which is also the reference model. The learning
+# rates are ten times those of full training, as is usual for LoRA, and have not been tuned.
 run: {dir: runs/qwen3_8b_lora}
 model: {path: Qwen/Qwen3-8B, micro_batch_tokens: 9216, recompute_layers: 12}
 parallel: {data: 1}

@@ -1,8 +1,13 @@
 #!/bin/bash
-# sbatch --array=0-5 [--nodes=N ...] launch/sweep.sbatch easyppo,ppo 0,1,2 runs/sweep CONFIG... key=value...
+# This script trains each of several methods with each of several seeds, as a Slurm job array with one task for each
+# run.
 #
-# Trains each method with each seed, in FOLDER/METHOD_seedSEED. A method is a shipped overlay or a YAML file, and
-# {seed} in a setting stands for the seed. Each task of the array is a job of train.sbatch, which must lie beside this.
+#   sbatch --array=0-N [--nodes=...] launch/sweep.sbatch METHOD,METHOD... SEED,SEED... FOLDER CONFIG... key=value...
+#   sbatch --array=0-5 launch/sweep.sbatch easyppo,ppo 0,1,2 runs/sweep my.yaml
+#
+# Each run goes to FOLDER/METHOD_seedSEED. A method is the name of a config in configs/algorithm, or your own YAML file.
+# In a setting, {seed} is replaced by the run's seed. Each task runs train.sbatch, which must be in the same folder as
+# this script.
 #SBATCH --job-name=easyppo-sweep --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem=0
 #SBATCH --requeue --open-mode=append --signal=B:USR1@60
 set -euo pipefail
@@ -22,7 +27,7 @@ name=$(basename "$method" .yaml)
 [[ $method == */* || $method == *.yaml ]] || method=algorithm/$method
 [[ $(basename --suffix=.yaml "${methods[@]}" | sort | uniq -d) == "" ]] || fail "two methods have the same name"
 
-# Slurm runs a copy of this script, and alone knows where it came from.
+# Slurm runs a copy of this script, so ask Slurm for the original's path in order to find train.sbatch.
 script=$(squeue --noheader --jobs="${SLURM_ARRAY_JOB_ID}_$task" --format=%o)
 train=${script%%sweep.sbatch*}train.sbatch
 [[ -f $train ]] || fail "there is no train.sbatch beside $script"

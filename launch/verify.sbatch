@@ -1,27 +1,34 @@
 #!/bin/bash
-# sbatch [--partition=...] launch/verify.sbatch
-# sbatch --nodes=N [--partition=...] launch/verify.sbatch CONFIG... key=value...
+# This script finds problems before you queue a long job. It has two uses.
 #
-# With a config, it rehearses that job: give it the same flags and settings as you will give train.sbatch, and always
-# --nodes, since this script takes two nodes by default and that one takes one.
-# Without one, it tests a new cluster on tiny models, and ends with a table of passes and failures.
-# It finds its environment as train.sbatch does.
+# Without a config, it tests a new cluster on tiny models, and ends with a table of passes and failures:
+#
+#   sbatch [--partition=...] launch/verify.sbatch
+#
+# With a config, it rehearses that job by running each phase of training briefly:
+#
+#   sbatch --nodes=N [--partition=...] launch/verify.sbatch CONFIG... key=value...
+#
+# Give a rehearsal the same flags and settings as you will give train.sbatch. Always give --nodes, because this script
+# takes two nodes by default and train.sbatch takes one.
+# It finds its virtual environment or container in the same way as train.sbatch.
 #SBATCH --job-name=easyppo-verify --nodes=2 --ntasks-per-node=1 --gpus-per-node=8 --cpus-per-task=32 --mem=0
 #SBATCH --time=60
 set -euo pipefail
-unset SLURM_GPUS_PER_NODE # or srun would hold the default above against a --gres flag
+# If this variable stayed set, srun would apply the --gpus-per-node above even to a job submitted with --gres.
+unset SLURM_GPUS_PER_NODE
 
 mounts=$PWD${EASYPPO_MOUNTS:+,$EASYPPO_MOUNTS}
 if [[ -d ${HF_HOME:-} ]]; then mounts+=,$HF_HOME; fi
 case ${EASYPPO_IMAGE:-} in
   "") inside=(env "PATH=$PATH:$PWD/.venv/bin") ;;
   *.sif) inside=(apptainer exec --nv --bind "$mounts" "$EASYPPO_IMAGE") ;;
-  *) # By default Pyxis gives a container no home, which holds the model cache and the logins, and no writable /tmp.
+  *) # By default Pyxis neither mounts the home folder, with its model cache and logins, nor makes /tmp writable.
     inside=(--container-image="$EASYPPO_IMAGE" --container-mounts="$mounts" --container-workdir="$PWD")
     inside+=(--container-mount-home --container-writable)
     if [[ -d /dev/infiniband ]]; then export MELLANOX_VISIBLE_DEVICES=${MELLANOX_VISIBLE_DEVICES:-all}; fi ;;
 esac
-# Slurm's name for a node need not be one that DNS knows, but its address is.
+# The first node is the head. Use its address, because DNS may not know Slurm's name for it.
 head=$(scontrol show hostnames | sed -n 1p)
 head=$(scontrol show node "$head" | grep -oP 'NodeAddr=\K\S+' || echo "$head")
 

@@ -23,7 +23,7 @@ def default_of(field: FieldInfo) -> str:
 def table(section: str, model: Any) -> str:
     lines = [
         f"\n## {section.replace('_', ' ').capitalize()}\n",
-        model.__doc__,
+        " ".join(model.__doc__.split()),
         "",
         "| Key | Default | Meaning |",
         "|---|---|---|",

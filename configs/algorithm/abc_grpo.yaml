@@ -1,4 +1,6 @@
-# ABC-GRPO: the ratio is clipped on both sides, whatever the advantage's sign.
+# This config selects ABC-GRPO, a variant of GRPO that clips the probability ratio from above and from below, whatever
+# the sign of the advantage.
+# Give it after the config with your model and data: megatron-easyppo train my.yaml algorithm/abc_grpo
 rollout: {dynamic_sampling: false}
 advantage: {estimator: grpo, gamma: 1.0, lambda: 1.0, whiten: false, overlong_buffer_fraction: 0.0}
 actor: {loss: abc, averaging: sequence_mean, clip_low: 0.2, clip_high: 0.2, dual_clip: null, mini_batches: 4,

@@ -1,4 +1,6 @@
-# DAPO: GRPO with clip-higher, a token mean, dynamic sampling and the soft overlong penalty.
+# This config selects DAPO: GRPO with a wider upper clip range (clip-higher), a loss that is averaged over tokens,
+# dynamic sampling and the soft overlong penalty.
+# Give it after the config with your model and data: megatron-easyppo train my.yaml algorithm/dapo
 rollout: {dynamic_sampling: true, max_refills: 9}
 advantage: {estimator: grpo, gamma: 1.0, lambda: 1.0, whiten: false, overlong_buffer_fraction: 0.2,
             overlong_penalty: 1.0}

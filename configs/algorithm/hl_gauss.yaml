@@ -1,4 +1,6 @@
-# PPO with a categorical critic that is trained towards a Gaussian around each return.
+# This config selects PPO with the HL-Gauss value loss. The critic predicts a distribution over bins, and is trained
+# towards a Gaussian around each return.
+# Give it after the config with your model and data: megatron-easyppo train my.yaml algorithm/hl_gauss
 rollout: {dynamic_sampling: false}
 advantage: {estimator: gae, gamma: 1.0, lambda: 1.0, whiten: true, overlong_buffer_fraction: 0.0}
 actor: {loss: ppo, averaging: token_mean, clip_low: 0.2, clip_high: 0.28, dual_clip: 10.0, mini_batches: 1, epochs: 1,

@@ -1,4 +1,6 @@
-# IMPALA: V-trace corrects the advantages and the critic's targets for a sampler whose weights lag behind.
+# This config selects IMPALA, which is meant for asynchronous rollouts. V-trace corrects the advantages and the critic's
+# targets for responses that were sampled from older weights.
+# Give it after the config with your model and data: megatron-easyppo train my.yaml algorithm/impala
 rollout: {dynamic_sampling: false}
 advantage: {estimator: vtrace, gamma: 1.0, lambda: 1.0, whiten: false, overlong_buffer_fraction: 0.0,
             vtrace_caps: [1.0, 1.0]}

@@ -1,4 +1,6 @@
-# PPO with truncated responses dropped for the actor only.
+# This config selects plain PPO with one change: truncated responses are left out of the actor's loss, while the critic
+# still trains on them.
+# Give it after the config with your model and data: megatron-easyppo train my.yaml algorithm/ppo_actor_filter
 rollout: {dynamic_sampling: false}
 advantage: {estimator: gae, overlong_buffer_fraction: 0.0}
 actor: {loss: ppo, averaging: token_mean, epochs: 1, filter_truncated: true, kl_in_reward: false,

@@ -1,4 +1,6 @@
-# SAPO: a smooth gate in place of the clip.
+# This config selects SAPO, a variant of GRPO that replaces the clipping of the probability ratio with a smooth sigmoid
+# gate.
+# Give it after the config with your model and data: megatron-easyppo train my.yaml algorithm/sapo
 rollout: {dynamic_sampling: false}
 advantage: {estimator: grpo, gamma: 1.0, lambda: 1.0, whiten: false, overlong_buffer_fraction: 0.0}
 actor: {loss: sapo, averaging: sequence_mean, clip_low: 0.2, clip_high: 0.2, dual_clip: null, mini_batches: 4,

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -19,6 +20,8 @@ from megatron_easyppo.errors import RunError, Stopped, UserError
 from megatron_easyppo.progress import printable, show_on
 from megatron_easyppo.runs.best import best_checkpoint
 from megatron_easyppo.runs.folder import RunFolder
+
+_HELP_WIDTH = 78  # the width of argparse's own text in a terminal of 80 columns
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -63,82 +66,226 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="megatron-easyppo", description="Train an LLM with PPO and a critic.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser = argparse.ArgumentParser(
+        prog="megatron-easyppo",
+        description="Train an LLM with PPO and a critic, on Megatron-Core and vLLM.",
+        epilog="`megatron-easyppo COMMAND --help` explains a command and gives an example. For a demonstration that "
+        "runs on a CPU, try `megatron-easyppo train quickstart`.",
+    )
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for add_command in (_add_check, _add_plan, _add_train, _add_report, _add_eval, _add_convert, _add_verify):
+        add_command(commands)
+    return parser
 
-    on_nodes = argparse.ArgumentParser(add_help=False)
-    on_nodes.add_argument("--nodes", type=int, default=1, help="how many nodes run this same command")
-    on_nodes.add_argument("--node-rank", type=int, help="this node's place among them, from 0; Slurm's by default")
-    on_nodes.add_argument("--head", help="the name or IPv4 address of the node of rank 0")
-    configured = argparse.ArgumentParser(add_help=False)
-    configured.add_argument(
+
+def _add_command(
+    commands: argparse._SubParsersAction, name: str, summary: str, description: str, examples: list[str]
+) -> argparse.ArgumentParser:
+    """`summary` is for the list of commands. Each example holds the arguments that follow the command's name."""
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=textwrap.fill(description, _HELP_WIDTH, break_on_hyphens=False),
+        epilog="\n".join(["examples:", *(f"  megatron-easyppo {name} {example}" for example in examples)]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def _add_settings(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
         "settings",
         nargs="+",
         metavar="CONFIG|key=value",
-        help="YAML files or shipped configs (quickstart, algorithm/ppo), merged from left to right; then overrides",
+        help="YAML files or names of shipped configs (such as quickstart or algorithm/ppo), which are merged from left "
+        "to right, and overrides (such as actor.lr=2e-6), which are applied last; docs/configuration.md lists the keys",
     )
 
-    train = commands.add_parser("train", parents=[on_nodes, configured], help="train, or resume the run in run.dir")
-    train.add_argument("--deadline", type=float, metavar="UNIX_TIME", help="save and stop in time for this moment")
-    train.add_argument("--stop-file", type=Path, help="save and stop when this file appears")
-    train.add_argument(
-        "--restart-file", type=Path, help="leave this file behind if the job ends by a fault and should start again"
+
+def _add_node_options(command: argparse.ArgumentParser) -> None:
+    nodes = command.add_argument_group("running on several nodes (the scripts in launch/ arrange this under Slurm)")
+    nodes.add_argument("--nodes", type=int, default=1, help="the number of nodes that run this command (default: 1)")
+    nodes.add_argument("--node-rank", type=int, help="this node's rank, counted from 0 (default: $SLURM_NODEID)")
+    nodes.add_argument("--head", help="the host name or IPv4 address of the node of rank 0")
+
+
+def _add_check(commands: argparse._SubParsersAction) -> None:
+    check = _add_command(
+        commands,
+        "check",
+        "test a job's data, rewards and tools, without a GPU",
+        "Find mistakes in a job's data, rewards and tools before you queue it. This shows a prompt as the model will "
+        "see it, counts overlong and duplicate prompts, and tries the reward on reference answers and on empty "
+        "responses. It needs no GPU.",
+        ["my.yaml", "my.yaml task.reward=reward.py --rows=20"],
+    )
+    _add_settings(check)
+    check.add_argument(
+        "--rows",
+        type=_positive,
+        default=200,
+        help="the number of rows of each data file to try the reward on (default: %(default)s)",
+    )
+    check.set_defaults(command=_check)
+
+
+def _add_plan(commands: argparse._SubParsersAction) -> None:
+    plan = _add_command(
+        commands,
+        "plan",
+        "estimate a job's memory, and list the parallel layouts that fit",
+        "Estimate the GPU memory, host memory and checkpoint size of a job, say whether it fits on your GPUs, and list "
+        "parallel layouts in which it would fit. It needs no GPU, model weights or data.",
+        ["my.yaml --gpu=a100-40 --gpus=1", "aime --gpu=h200 --gpus=16 --host-memory=1024"],
+    )
+    _add_settings(plan)
+    plan.add_argument(
+        "--gpu",
+        default="h100",
+        help="the type of GPU, such as h100, h200 or a100-40, or one GPU's memory in GiB (default: %(default)s)",
+    )
+    plan.add_argument(
+        "--gpus", type=_positive, help="the total number of GPUs (default: the fewest that the parallel layout needs)"
+    )
+    plan.add_argument(
+        "--gpus-per-node", type=_positive, default=8, help="the number of GPUs in each node (default: %(default)s)"
+    )
+    plan.add_argument(
+        "--host-memory",
+        type=_gibibytes,
+        metavar="GIB",
+        help="the host (CPU) memory of one node, in GiB; without it, host memory is estimated but not checked",
+    )
+    plan.add_argument("--json", action="store_true", help="print the estimates as JSON, with sizes in bytes")
+    plan.set_defaults(command=_plan)
+
+
+def _add_train(commands: argparse._SubParsersAction) -> None:
+    train = _add_command(
+        commands,
+        "train",
+        "train a model, or resume a run",
+        "Train the model in model.path on the prompts in data.train, and write metrics and checkpoints to the folder "
+        "run.dir. If that folder already holds a checkpoint, the run resumes from it. Press Ctrl-C once to save and "
+        "stop.",
+        ["quickstart", "my.yaml algorithm/grpo run.dir=runs/grpo actor.lr=2e-6"],
+    )
+    _add_settings(train)
+    _add_node_options(train)
+    scheduler = train.add_argument_group("running under a scheduler (launch/train.sbatch sets these under Slurm)")
+    scheduler.add_argument(
+        "--deadline", type=float, metavar="UNIX_TIME", help="save and stop before this time, such as a job's time limit"
+    )
+    scheduler.add_argument("--stop-file", type=Path, help="save and stop when this file appears")
+    scheduler.add_argument(
+        "--restart-file",
+        type=Path,
+        help="leave this file behind if a node or a process dies or hangs, as a sign that the job should be restarted",
     )
     train.set_defaults(command=_train)
 
-    evaluate = commands.add_parser(
-        "eval", parents=[on_nodes, configured], help="score model.path on data.eval, into eval.json"
+
+def _add_report(commands: argparse._SubParsersAction) -> None:
+    report = _add_command(
+        commands,
+        "report",
+        "write an HTML report on one run, or compare several",
+        "Write one HTML page that says whether a run is healthy, plots its metrics and shows sample responses. Given "
+        "several runs, it compares them. It needs no GPU, and works while a run is still training.",
+        ["runs/ppo", "runs/ppo runs/grpo --output=compared.html"],
     )
-    evaluate.add_argument(
-        "--best", action="store_true", help="take a run folder's best checkpoint instead of its latest"
-    )
-    evaluate.set_defaults(command=_evaluate)
-
-    check = commands.add_parser("check", parents=[configured], help="try the data, rewards and tools, with no GPU")
-    check.add_argument("--rows", type=_positive, default=200, help="how many rows of each file are scored")
-    check.set_defaults(command=_check)
-
-    plan = commands.add_parser("plan", parents=[configured], help="say whether a job fits, and in which layouts")
-    plan.add_argument("--gpu", default="h100", help="a type, such as h100, h200 or a100-40, or its memory in GiB")
-    plan.add_argument("--gpus", type=_positive, help="in all; by default the fewest nodes that the config needs")
-    plan.add_argument("--gpus-per-node", type=_positive, default=8)
-    plan.add_argument("--host-memory", type=_gibibytes, metavar="GIB", help="the host memory of one node, in GiB")
-    plan.add_argument("--json", action="store_true", help="print the same figures as JSON, in bytes")
-    plan.set_defaults(command=_plan)
-
-    report = commands.add_parser("report", help="write a page with a verdict, plots and responses")
-    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of them")
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run folder, or a folder of run folders")
     report.add_argument(
-        "--output", type=Path, metavar="FILE.html", help="by default report.html, in RUN if there is only one"
+        "--output",
+        type=Path,
+        metavar="FILE.html",
+        help="the file to write (default: RUN/report.html if you give one RUN, and otherwise ./report.html)",
     )
     report.set_defaults(command=_report)
 
-    verify = commands.add_parser(
-        "verify", parents=[on_nodes], help="rehearse a job in minutes, or test this machine or cluster on tiny models"
+
+def _add_eval(commands: argparse._SubParsersAction) -> None:
+    evaluate = _add_command(
+        commands,
+        "eval",
+        "evaluate a model or a checkpoint",
+        "Sample responses from the model in model.path to the prompts in data.eval, score them, and write avg@k, "
+        "pass@k and other results to eval.json in run.dir. To evaluate what a run has learnt, set model.path to its "
+        "run folder or to one of its checkpoints.",
+        ["my.yaml model.path=runs/ppo run.dir=runs/ppo_eval", "my.yaml model.path=runs/ppo --best"],
+    )
+    _add_settings(evaluate)
+    _add_node_options(evaluate)
+    evaluate.add_argument(
+        "--best",
+        action="store_true",
+        help="where model.path or eval.critic is a run folder, use its checkpoint with the best evaluation score "
+        "instead of its latest",
+    )
+    evaluate.set_defaults(command=_evaluate)
+
+
+def _add_convert(commands: argparse._SubParsersAction) -> None:
+    convert = _add_command(
+        commands,
+        "convert",
+        "export a checkpoint to Hugging Face's format, or convert a model to Megatron's",
+        "Export a checkpoint, a run's latest checkpoint or a converted model as a Hugging Face folder, which "
+        "transformers and vLLM can load. Given a Hugging Face model, convert it to Megatron's format instead; that is "
+        "optional, since train also takes Hugging Face models. It needs no GPU.",
+        ["runs/ppo exports/ppo", "runs/lora exports/adapter --adapter", "Qwen/Qwen3-0.6B models/qwen"],
+    )
+    convert.add_argument(
+        "source", help="a run folder, a checkpoint, a converted folder, or a Hugging Face model's hub name or folder"
+    )
+    convert.add_argument("destination", type=Path, help="the folder to write, which must be new or empty")
+    convert.add_argument("--critic", action="store_true", help="export the critic instead of the actor")
+    convert.add_argument(
+        "--best",
+        action="store_true",
+        help="export the run folder's checkpoint with the best evaluation score instead of its latest",
+    )
+    convert.add_argument(
+        "--to",
+        choices=["hf", "megatron"],
+        help="the format that you expect to get; the command fails if the source is already in this format",
+    )
+    convert.add_argument(
+        "--verify",
+        action="store_true",
+        help="compare the model's logits in Megatron and in transformers, and write nothing unless they match",
+    )
+    convert.add_argument(
+        "--adapter", action="store_true", help="export only the actor's LoRA adapter, for peft and vLLM"
+    )
+    convert.add_argument(
+        "--base",
+        metavar="MODEL",
+        help="the starting model, if it has moved; a checkpoint with LoRA adapters or frozen layers reads its frozen "
+        "weights from there",
+    )
+    convert.set_defaults(command=_convert)
+
+
+def _add_verify(commands: argparse._SubParsersAction) -> None:
+    verify = _add_command(
+        commands,
+        "verify",
+        "rehearse a job, or test a machine or a cluster on tiny models",
+        "Find problems before a long run. With a config, this rehearses that job: it briefly runs each phase of "
+        "training, from sampling to saving and resuming, and prints each phase's time and peak memory. The run folder "
+        "is not changed. Without a config, it tests this machine or cluster on tiny models, and prints a table of "
+        "passes and failures.",
+        ["my.yaml run.dir=runs/ppo", "runs/cluster_test"],
     )
     verify.add_argument(
         "settings",
         nargs="*",
         metavar="CONFIG|key=value|FOLDER",
-        help="the job to rehearse, as for train; or else a folder, shared by all nodes, for the tiny models' logs",
+        help="the configs and overrides of the job to rehearse, as for train; or, for the test on tiny models, a "
+        "folder for the logs that all nodes can reach (default: runs/verify)",
     )
+    _add_node_options(verify)
     verify.set_defaults(command=_verify)
-
-    convert = commands.add_parser("convert", help="HF to Megatron, or a checkpoint or run folder to HF")
-    convert.add_argument("source", help="a hub name, an HF folder, a converted folder, a checkpoint or a run folder")
-    convert.add_argument("destination", type=Path, help="a new or empty folder")
-    convert.add_argument("--critic", action="store_true", help="export the critic instead of the actor")
-    convert.add_argument(
-        "--best", action="store_true", help="take a run folder's best checkpoint instead of its latest"
-    )
-    convert.add_argument("--to", choices=["hf", "megatron"], help="refuse a source that is already in this format")
-    convert.add_argument("--verify", action="store_true", help="write nothing unless its logits match transformers'")
-    convert.add_argument("--adapter", action="store_true", help="export the actor's LoRA adapter, for peft and vLLM")
-    convert.add_argument(
-        "--base", metavar="MODEL", help="the model with a checkpoint's frozen weights, if it has moved"
-    )
-    convert.set_defaults(command=_convert)
-    return parser
 
 
 def _positive(text: str) -> int:

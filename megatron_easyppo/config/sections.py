@@ -28,15 +28,15 @@ def _resolved[T](value: T | None) -> T:
 
 
 class RunConfig(Section):
-    """See [The run folder](runs.md)."""
+    """These keys set where a run writes, how long it lasts, and when it saves. See [The run folder](runs.md)."""
 
     dir: Text = "runs/default"
     """The folder that the run writes to. If it already holds a checkpoint, the run resumes from there."""
     steps: Count = 300
     """The total number of training steps, critic-only steps included. Each step samples one batch and trains on it."""
     epochs: Annotated[float, Field(gt=0, le=10**6)] | None = None
-    """The run's length in [passes over the training data](runs.md#the-length-of-a-run), which then decides `run.steps`.
-    Of these two keys, the one that is set later holds."""
+    """The run's length in [epochs, or passes over the training data](runs.md#the-length-of-a-run), from which
+    `run.steps` is then computed. If both keys are set, the one in the later config or override is used."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The random seed for the order of the prompts, for sampling, for the draws from a replay buffer, and for the
     initial weights of the value head and of LoRA adapters."""
@@ -44,14 +44,14 @@ class RunConfig(Section):
     """The number of steps between checkpoints. With 0, no periodic checkpoint is saved. The last step is always
     saved."""
     save_every_minutes: PositiveFloat | None = None
-    """The time after which a checkpoint is saved at the end of a step, if none has been saved meanwhile, in minutes.
-    It limits the work that a lost node can take with it. With null, only `run.save_every` decides."""
+    """The number of minutes without a checkpoint after which one is saved at the end of the current step. It limits how
+    much work is lost when a node fails. With null, only `run.save_every` decides when to save."""
     max_restarts: CountOrZero = 3
-    """The most times in a row that a Slurm job [starts again after a fault](cluster.md#failures) without having saved
-    a new checkpoint. With 0, a fault ends the job."""
+    """The most times in a row that a Slurm job [restarts after a node or a process fails](cluster.md#failures) without
+    having saved a new checkpoint. With 0, such a failure ends the job."""
     keep_last: Count = 2
-    """The number of recent checkpoints to keep, in addition to any that [the guard](collapse.md#what-is-kept) has
-    pinned."""
+    """The number of recent checkpoints to keep. The best checkpoint, and any that [the collapse
+    guard](collapse.md#what-is-kept) has pinned, are kept in addition."""
     keep_best: bool = True
     """Whether to also save and keep [the checkpoint with the best evaluation score](runs.md#the-best-checkpoint)."""
     export_every: CountOrZero = 0
@@ -60,28 +60,29 @@ class RunConfig(Section):
     save_rollouts: bool = False
     """Whether to write every training episode to `rollouts/` in the run folder."""
     hang_timeout_seconds: Annotated[float, Field(ge=5, le=86_400)] = 1800.0
-    """The time for which a collective or a vLLM server may [make no progress](cluster.md#failures) before the job
-    fails, from 5 to 86400 seconds."""
+    """The time for which a collective operation (such as an all-reduce) or a vLLM server may [make no
+    progress](cluster.md#failures) before the job fails, from 5 to 86400 seconds."""
     accept_changes: list[Text] = []
-    """The keys that may differ from the checkpoint's although a [resume](runs.md#resuming) would normally refuse that,
-    as in `[task.reward]`."""
+    """The config keys that you allow to change on a [resume](runs.md#resuming), as in `[task.reward]`. A resume
+    normally refuses a change that would make the run a different experiment."""
     fork: Text | None = None
-    """Another run's checkpoint to [start from](collapse.md#fork), with its optimizer state and its position in the
-    data. A run folder stands for its latest checkpoint."""
+    """A checkpoint of another run that this run [starts from](collapse.md#fork), with its optimizer state and its
+    position in the data. If you give a run folder, its latest checkpoint is used."""
     replay: Text | None = None
-    """A run's or an alarm's folder whose saved batches are [trained on again](collapse.md#replay), instead of sampling
-    new ones."""
+    """A run folder, or the folder of one of the collapse guard's alarms, whose saved batches are [trained on
+    again](collapse.md#replay) instead of sampling new ones. This is unrelated to the replay buffer."""
     wandb_project: Text | None = None
     """The Weights & Biases project that [also receives the metrics](report.md#tensorboard-and-weights--biases). With
     null, Weights & Biases is not used."""
 
 
 class ModelConfig(Section):
-    """See [Models and conversion](models.md)."""
+    """These keys choose the starting model, its precision, and how training saves GPU memory. See [Models and
+    conversion](models.md)."""
 
     path: Text
-    """The model that the actor starts from: a hub name (`ORG/NAME`, or `ORG/NAME@REVISION` to pin it), a Hugging Face
-    folder, a converted folder, or a checkpoint, whose actor is used."""
+    """The model that the actor starts from. It can be a Hugging Face Hub name (`ORG/NAME`, or `ORG/NAME@REVISION` to
+    pin a revision), a Hugging Face folder, a folder that `convert` wrote, or a checkpoint, whose actor is used."""
     given_dtype: Dtype | None = Field(default=None, alias="dtype")
     """The precision in which the models compute, `bfloat16` or `float32`. Null means `bfloat16` on GPUs and `float32`
     on CPUs."""
@@ -98,16 +99,18 @@ class ModelConfig(Section):
     """The most tokens that are packed into one micro-batch. A longer sequence gets a micro-batch to itself. This
     changes memory use, not results."""
     recompute_activations: bool = False
-    """Whether to keep only each layer's input, and recompute its other activations in the backward pass."""
+    """Whether to use activation recomputation (gradient checkpointing) in every layer. Only each layer's input is then
+    kept, and its other activations are recomputed in the backward pass."""
     recompute_layers: CountOrZero | None = None
     """The number of layers in each pipeline stage whose [activations are
-    recomputed](scaling.md#recomputation-and-offloading). Null means all or none, as `model.recompute_activations` says.
-    `plan` suggests the fewest that fit."""
+    recomputed](scaling.md#recomputation-and-offloading) in the backward pass. Null means all layers if
+    `model.recompute_activations` is true, and otherwise none. The `plan` command suggests the smallest number with
+    which the job fits in GPU memory."""
     offload_activations: bool = False
-    """Whether to keep the layers' inputs in host memory until the backward pass. Every layer is then recomputed,
-    whatever `model.recompute_layers` says."""
+    """Whether to offload each layer's input to host (CPU) memory until the backward pass. Every layer is then
+    recomputed, whatever `model.recompute_layers` says."""
     offload_optimizer: bool = False
-    """Whether to keep Adam's state in host memory even during an update."""
+    """Whether to keep the optimizer's state in host (CPU) memory even during an update, which saves GPU memory."""
 
     @field_validator("given_dtype", mode="before")
     @classmethod
@@ -138,15 +141,16 @@ class ModelConfig(Section):
 
 
 class ParallelConfig(Section):
-    """[Large models and long contexts](scaling.md) gives the sizes that a model allows."""
+    """These keys set the trainer's parallel layout. [Large models and long contexts](scaling.md) gives the sizes that a
+    model allows."""
 
     tensor: SmallCount = 1
     """The tensor parallel size. Sequence parallelism is used with it."""
     pipeline: SmallCount = 1
     """The pipeline parallel size, which is the number of pipeline stages."""
     data: SmallCount | None = None
-    """The data parallel size. Null means as many replicas as the trainer's GPUs hold, or on CPUs the fewest that use
-    every node."""
+    """The data parallel size. Null means as many replicas as fit on the trainer's GPUs. On CPUs, null means the fewest
+    replicas that use every node."""
     virtual_pipeline: SmallCount = 1
     """The number of interleaved (virtual) pipeline stages on each pipeline rank."""
     context: SmallCount = 1
@@ -165,7 +169,7 @@ class ParallelConfig(Section):
 
 
 class DataConfig(Section):
-    """See [Data](data.md)."""
+    """These keys name the training and evaluation data, and say how its rows become prompts. See [Data](data.md)."""
 
     train: Texts = []
     """The training data: one or more files, folders, globs or hub data sets. The commands `train` and `verify` require
@@ -174,19 +178,21 @@ class DataConfig(Section):
     """The evaluation data: one or more files, folders, globs or hub data sets. Each file is scored separately. The
     command `eval` requires it."""
     weights: dict[Text, NonNegativeFloat] = {}
-    """The [shares in which training mixes its data](data.md#mixing-data), by file or by data source, as in `{math: 3,
-    code: 1}`. With none, all prompts are equally frequent."""
+    """The [proportions in which training mixes its data](data.md#mixing-data), by file or by data source, as in `{math:
+    3, code: 1}`. Without weights, every prompt is sampled equally often."""
     max_prompt_tokens: Count = 2048
     """The most tokens that a prompt may have. Longer prompts are left out, with a warning that counts them."""
     prompt_key: Text | None = None
-    """The column that holds the prompt, if it has none of the usual names. A dot reaches into a nested column."""
+    """The column that holds the prompt, if it has none of [the usual names](data.md). Use a dot to name a field inside
+    a nested column."""
     prompt_template: Text | None = None
-    """A template that builds the prompt from [several columns](data.md#joining-columns), as in `"{Body}
-    {Question}"`."""
+    """A template that builds the prompt from [several columns](data.md#joining-columns), as in
+    `"{Body} {Question}"`."""
     answer_key: Text | None = None
     """The column that holds the reference answer, if it has none of the usual names."""
     source_key: Text | None = None
-    """The column that holds the data source, if it has none of the usual names."""
+    """The column that holds each row's data source, if it has none of the usual names. The data source is a label by
+    which tasks are chosen, data is mixed and scores are reported."""
     ignore_columns: Texts = []
     """The columns to leave out of the prompt without a warning, such as a `system` column that holds no system
     message."""
@@ -194,13 +200,13 @@ class DataConfig(Section):
     """Whether to apply the model's chat template, if it has one."""
     template_args: dict[Text, JsonValue] = {}
     """The values of the chat template's variables, as in `{enable_thinking: false}`. They apply to prompts and to
-    observations."""
+    observations, such as a tool's output."""
     max_row_megabytes: PositiveFloat = 64.0
     """The largest size of one row of a data file, in megabytes. A larger row is refused."""
 
 
 class RolloutConfig(Section):
-    """See [Rollouts](rollouts.md)."""
+    """These keys set the batch size, how responses are sampled, and how vLLM runs. See [Rollouts](rollouts.md)."""
 
     given_engine: EngineName | None = Field(default=None, alias="engine")
     """The inference engine that samples the responses, `vllm` or `transformers`. Null means `vllm` on GPUs and
@@ -208,33 +214,39 @@ class RolloutConfig(Section):
     placement: Literal["colocated", "separate"] = "colocated"
     """Whether sampling shares the trainer's devices (`colocated`) or has devices of its own (`separate`)."""
     prompts_per_step: Count = 32
-    """The number of prompts in each step's batch."""
+    """The number of prompts in each training step. The batch size in responses is this number times
+    `rollout.samples_per_prompt`."""
     samples_per_prompt: SmallCount = 16
     """The number of responses that are sampled for each training prompt, which is the size of a group."""
     max_response_tokens: Count = 8192
-    """The most tokens that a response may have, observations included, in training and in evaluation. A response that
-    does not finish within them is truncated."""
+    """The most tokens that a response may have, in training and in evaluation. In a multi-turn episode, all turns and
+    observations (such as a tool's output) count together. A response that does not finish within this limit is
+    truncated."""
     temperature: Temperature = 1.0
     """The sampling temperature in training, from 0.01 to 2. The trainer computes its log-probs at the same
     temperature."""
     dynamic_sampling: bool = False
-    """Whether to [replace groups](methods.md#advantages) whose rewards are all equal with groups for new prompts, as
-    DAPO does."""
+    """Whether to use DAPO's [dynamic sampling](methods.md#advantages), which drops each prompt whose responses all earn
+    the same reward and samples new prompts in its place."""
     max_refills: CountOrZero = 9
-    """The most additional batches that dynamic sampling may sample in one step."""
+    """The most additional batches that dynamic sampling may sample in one step. If too few prompts remain after that,
+    dropped ones fill the batch, with a warning."""
     max_staleness_steps: Annotated[int, Field(ge=0, le=1024)] = 0
     """The most steps by which [asynchronous rollouts](episodes.md#asynchronous-rollouts) may run ahead of training.
-    With 0, each batch is sampled from the latest weights."""
+    With 0, training is on-policy: each batch is sampled from the latest weights. A value above 0 needs
+    `rollout.placement=separate` and an off-policy correction, such as `actor.importance_cap`."""
     max_logprob_gap: PositiveFloat | None = None
-    """The largest mean difference between the sampler's and the trainer's log-probs (`rollout/logprob_gap`). A larger
-    one stops the run. Null means 0.001 in `float32`, 0.1 in `bfloat16`, and 0.3 with FP8 or a quantized sampler."""
+    """The limit on the mean difference between the inference engine's and the trainer's log-probs of the sampled tokens
+    (the metric `rollout/logprob_gap`). A larger difference stops the run. Null means 0.001 in `float32`, 0.1 in
+    `bfloat16`, and 0.3 with FP8 or a quantized inference engine."""
     replicas: SmallCount | None = None
-    """The number of vLLM servers. With null, it [follows from the placement](rollouts.md#placement)."""
+    """The number of vLLM servers. With null, the number [follows from `rollout.placement`](rollouts.md#placement) and
+    the job's GPUs."""
     tensor_parallel: SmallCount | Annotated[list[SmallCount], Field(min_length=1)] = 1
     """The tensor parallel size of every vLLM server, or a list with one size for each server."""
     nodes_per_server: SmallCount | None = None
-    """The number of nodes that each vLLM server [spans](rollouts.md#servers-for-large-models), with an equal share of
-    its tensor parallel ranks on each. Null means the fewest that have enough GPUs."""
+    """The number of nodes that each vLLM server [spans](rollouts.md#servers-for-large-models). Its tensor parallel
+    ranks are divided equally among them. Null means the fewest nodes that have enough GPUs."""
     expert_parallel: bool = False
     """Whether each vLLM server gives its GPUs whole experts (expert parallelism), instead of a slice of every
     expert."""
@@ -242,8 +254,8 @@ class RolloutConfig(Section):
     """The number of tokens that the model's own multi-token prediction (MTP) head drafts at a time, for [speculative
     decoding](rollouts.md#speculative-decoding) in vLLM. With 0, nothing is drafted."""
     fp8: Literal["per_tensor", "per_channel", "per_block"] | None = None
-    """The scaling with which vLLM [samples in FP8](precision.md#fp8-rollouts): `per_tensor`, `per_channel` or
-    `per_block`. With null, it samples in `model.dtype`."""
+    """The granularity of the scales with which vLLM [samples in FP8](precision.md#fp8-rollouts): `per_tensor`,
+    `per_channel` or `per_block`. With null, vLLM samples in `model.dtype`."""
     sync_bucket_megabytes: PositiveFloat = 256.0
     """The size of the buckets in which weights are sent to vLLM, in megabytes. A larger tensor is sent on its own."""
     sync_via_files: bool = False
@@ -275,7 +287,8 @@ class RolloutConfig(Section):
 
 
 class EvalConfig(Section):
-    """See [Evaluation](evaluation.md)."""
+    """These keys control evaluation on `data.eval`, both during training and in the `eval` command. See
+    [Evaluation](evaluation.md)."""
 
     every: CountOrZero = 5
     """The number of steps between evaluations. The model is also evaluated before the first step and after the last.
@@ -287,8 +300,9 @@ class EvalConfig(Section):
     top_p: Share = 1.0
     """The top-p (nucleus) threshold for sampling in evaluation. The EasyPPO paper's AIME evaluation uses 0.7."""
     critic: Text | None = None
-    """A run folder, a checkpoint or an exported critic, with which the `eval` command [chooses the best of each
-    problem's responses](evaluation.md#choosing-among-responses). Training does not use it."""
+    """The critic that the `eval` command uses for [best-of-n sampling](evaluation.md#choosing-among-responses), in
+    which it picks one of each problem's responses. It can be a run folder, a checkpoint or an exported critic. Training
+    does not use this key."""
 
     @field_validator("temperature")
     @classmethod
@@ -299,14 +313,18 @@ class EvalConfig(Section):
 
 
 class GuardConfig(Section):
-    """See [When a run collapses](collapse.md)."""
+    """The guard watches a run's metrics for signs that training is collapsing, and keeps a checkpoint from before the
+    collapse. See [When a run collapses](collapse.md)."""
 
     action: Literal["warn", "stop", "ignore"] = "warn"
-    """The guard's response to signs of a collapse. `warn` raises an alarm and goes on, `stop` also stops the run, and
-    `ignore` turns the guard off."""
+    """What the guard does when it sees signs of a collapse. `warn` raises an alarm and lets training continue, `stop`
+    also saves and stops the run, and `ignore` turns the guard off."""
     signals: list[SignalName] = list(get_args(SignalName))
-    """The [signals](collapse.md#the-guard) that the guard watches for a collapse."""
+    """The [signals](collapse.md#the-guard) that the guard watches: a falling reward (`reward`), a rising share of
+    truncated responses (`truncation`), a spike in the critic's gradient norm (`critic_gradient`), a falling entropy
+    (`entropy`), and a growing difference between the inference engine's and the trainer's log-probs (`sampler_gap`)."""
     window_steps: Annotated[SmallCount, Field(ge=2)] = 5
     """The number of steps over which the guard averages each signal."""
     tolerance: PositiveFloat = 1.0
-    """The factor by which the guard multiplies every alarm threshold. A larger one gives fewer alarms."""
+    """The factor by which the guard scales how far a signal must move to raise an alarm. A larger factor gives fewer
+    alarms."""

@@ -27,7 +27,8 @@ TaskName = Annotated[str, one_of(*_ONE_TURN_TASKS, "math_python", "search", "too
 
 
 class TaskConfig(Section):
-    """See [Tasks](tasks.md)."""
+    """A task turns a row of data into a prompt, answers the model's turns, and computes the reward. An episode is one
+    attempt by the model at one prompt. See [Tasks](tasks.md)."""
 
     name: TaskName = "math"
     """The task that presents the problems and scores the episodes: `math`, `math_python`, `frontiercs`, `humaneval`,
@@ -41,44 +42,48 @@ class TaskConfig(Section):
     """The [tools](tools.md) that the `tools` task offers the model: `python`, `search`, your own functions as
     `FILE.py:FUNCTION`, and MCP servers as a URL, as `mcp:COMMAND` or in a JSON file."""
     reward: Text | None = None
-    """Your own reward function, as `FILE.py:FUNCTION`. It replaces the tasks' own rewards."""
+    """Your own reward function, as `FILE.py:FUNCTION`. `FILE.py` alone means its function `compute_score`. It replaces
+    the reward of every task."""
     reward_model: Text | None = None
-    """The reward model: a Hugging Face sequence classifier with one output, or the URL of a server that runs one. Its
-    score replaces the tasks' own rewards. It cannot be combined with `task.reward`."""
+    """The reward model, which is a Hugging Face sequence classifier with one output, or the URL of a server that runs
+    one. Its score replaces the reward of every task. It cannot be combined with `task.reward`."""
     math_rule: Literal["equivalent", "dapo"] = "equivalent"
     """The rule by which [the math tasks](math.md) judge an answer. `equivalent` compares it with the reference by
     value. `dapo` compares the text after the last "Answer:", as the EasyPPO paper's runs do."""
     reward_range: Range = [0.0, 1.0]
-    """The lowest and the highest reward of an episode. They set the scale of the built-in tasks' rewards, the default
-    `critic.std_floor`, a categorical critic's bins and what counts as a success, so a reward outside the range stops
-    the run. With `task.reward_model`, whose scores are unbounded, any finite reward is accepted."""
+    """The lowest and the highest reward that an episode can earn. The range sets the scale of the built-in tasks'
+    rewards, the defaults of `critic.std_floor` and `critic.value_clip`, and a categorical critic's bins. A reward in
+    its upper half counts as a success. A reward outside the range stops the run, except with `task.reward_model`, whose
+    scores are unbounded: any finite reward is then accepted."""
     max_identical_rewards: Count | None = 1000
-    """The number of responses after which a run saves and stops if [all of them have had the same
-    reward](tasks.md#rewards-that-teach-nothing). Null turns this check off."""
+    """The number of responses after which a run saves and stops if [every response so far has earned the same
+    reward](tasks.md#rewards-that-teach-nothing), because the model can learn nothing from such rewards. Null turns this
+    check off."""
     truncated_reward: float | None = None
-    """The fixed reward of a truncated episode, which also replaces the rewards of its turns. With null, a truncated
-    episode is scored like any other."""
+    """A fixed reward for every truncated episode. It replaces both the final reward and any rewards for single turns.
+    With null, a truncated episode is scored like any other."""
     failure_reward: float | None = None
-    """The fixed reward of an episode whose reward or tool failed. It must be a reward that `task.reward_range` allows.
-    With null, failed episodes are left out of training."""
+    """A fixed reward for every episode in which the call to the reward function or to a tool failed. It must be a
+    reward that `task.reward_range` allows. With null, failed episodes are left out of training."""
     max_turns: Count = 5
-    """The most turns that the model may take in one episode. An agent's own calls are limited by `task.max_calls`
-    instead."""
+    """The most turns that the model may take in one episode. This limit does not apply to [an agent](agents.md#limits),
+    whose requests to the model are limited by `task.max_calls`."""
     max_calls: Count = 200
     """The most requests that [an agent](agents.md#limits) may make of the model in one episode, those of its sub-agents
     included. An episode that makes more is truncated."""
     max_episode_seconds: Seconds = 3600.0
-    """The time limit of [an agent's](agents.md#limits) episode, in seconds, without the time in which it waits for the
-    model. An episode that takes longer is truncated."""
+    """The time limit of [an agent's](agents.md#limits) episode, in seconds. Time spent waiting for the model does not
+    count. An episode that takes longer is truncated."""
     max_turn_tokens: Count | None = None
     """The most tokens that the model may generate in one turn of a multi-turn task. With null, only
     `rollout.max_response_tokens` limits a turn."""
     max_observation_tokens: Count = 500
     """The most tokens that one observation, such as a tool's output, may have. A longer one is shortened."""
     max_context_tokens: Count | None = None
-    """The most tokens that an episode's context may hold before it is [compacted](episodes.md#longer-than-the-context).
-    That needs `task.max_turn_tokens`. With null, the context is never compacted. An agent is told that its context is
-    full instead."""
+    """The most tokens, prompt included, that an episode's context may hold before it is shortened by
+    [compaction](episodes.md#longer-than-the-context). Compaction also needs `task.max_turn_tokens`. With null, the
+    context is never compacted. An agent manages its own context, so it gets the error `context_length_exceeded`
+    instead."""
     compaction: Literal["drop_turns", "summary"] = "drop_turns"
     """The way a full context is compacted. `drop_turns` drops the oldest turns, and `summary` replaces the turns with a
     summary that the model writes."""
@@ -86,34 +91,40 @@ class TaskConfig(Section):
     """The text that asks the model for a summary under `task.compaction=summary`. It follows the observation that fills
     the context."""
     workers: Annotated[int, Field(gt=0, le=1024)] | None = None
-    """The number of episode workers on each node, and also of the calls to a reward or a tool that may compute there at
-    once. Null means one for each core, up to 16."""
+    """The number of worker processes on each node that run episodes. Each reward function and tool also gets this many
+    processes on each node, so this many of its calls can use a CPU at once. Null means one for each core, up to 16."""
     concurrency: SmallCount | None = None
-    """The most calls to rewards and tools that may be under way at once in the whole job, however few the workers are.
-    It is also the most episodes of [agents](agents.md#processes) that are open at once. Null means 128 on each node."""
+    """The most calls to reward functions and tools that may be in progress at once in the whole job. It can exceed
+    `task.workers`, since calls that only wait, as for a judge's reply, can share a process. It also limits how many
+    episodes of [agents](agents.md#processes) run at once. Null means 128 on each node."""
     nodes: SmallCount | None = None
-    """The most nodes that [play episodes and run rewards and tools](tasks.md#on-several-nodes), counted from the head
-    node. Null means all of them, or only the head node for a task with a server that other nodes cannot share."""
+    """The most nodes that [run episodes, reward functions and tools](tasks.md#on-several-nodes), starting with the head
+    node. Null means all nodes. However, null means only the head node if the task uses `task.judge_url`,
+    `task.retriever_url` or a server on localhost, which several nodes cannot share."""
     timeout_seconds: Seconds = 30.0
     """The time limit for one call to a reward or a tool, in seconds."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
     """The number of times, up to 6, that a call to a reward or a tool is retried after a rate limit, an outage or a
     crashed process. The delay grows with each retry."""
     max_error_fraction: UnitInterval = 0.5
-    """The largest share of a batch's episodes whose reward or tool may fail. If more fail, the run stops."""
+    """The largest fraction of a batch's episodes in which the call to the reward function or to a tool may fail. If
+    more episodes fail, the run stops."""
     corpus: Texts = []
-    """The files of passages that the `search` task searches."""
+    """The files of passages that the `search` task and the `search` tool retrieve from."""
     retriever_url: Url | None = None
-    """The URL of a Search-R1 retrieval server, which the `search` task uses instead of `task.corpus`."""
+    """The URL of a Search-R1 retrieval server, which the `search` task and the `search` tool then use instead of
+    `task.corpus`."""
     top_k: SmallCount = 3
-    """The number of passages that the `search` task retrieves for each query."""
+    """The number of passages that the `search` task and the `search` tool retrieve for each query."""
     problems_dir: Text | None = None
-    """The folder that holds a folder for each Frontier-CS problem."""
+    """The folder of problems for the `frontiercs` task, with one subfolder for each Frontier-CS problem."""
     testlib: Text | None = None
-    """The path of `testlib.h`, which Frontier-CS checkers include. With null, it is looked for in the problem's folder,
-    beside `task.problems_dir`, and in `judge/include` there."""
+    """The path of `testlib.h`, the header that Frontier-CS checkers include. With null, it is looked for in the
+    problem's own folder, and as `testlib.h` or `judge/include/testlib.h` in the parent folder of
+    `task.problems_dir`."""
     judge_url: Url | None = None
-    """The URL of a Frontier-CS judge server, which is used instead of `task.problems_dir`."""
+    """The URL of a Frontier-CS judge server, which the `frontiercs` task then uses instead of judging locally from
+    `task.problems_dir`."""
     python: Text = "/usr/bin/python3"
     """The Python interpreter that runs the model's code in the sandbox."""
     python_cpu_seconds: Seconds = 10.0
