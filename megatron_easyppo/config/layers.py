@@ -49,7 +49,7 @@ class Layer:
 def merge(files: list[Layer], overrides: Layer) -> dict[str, tuple[Any, str]]:
     """The value and the origin of each key that is set."""
     merged: dict[str, tuple[Any, str]] = {}
-    for layer in [*map(_without_null_cap, _without_replaced_methods(files)), overrides]:
+    for layer in [*map(_with_adaptive_defaults, _without_replaced_methods(files)), overrides]:
         for key in _outdated_keys(layer.settings, {key: value for key, (value, _) in merged.items()}):
             merged.pop(key, None)
         for key, value in layer.settings.items():
@@ -80,11 +80,17 @@ def _before_overlay(earlier: Layer, overlay: Layer) -> Layer:
     return Layer(earlier.origin, {key: value for key, value in earlier.settings.items() if key not in retired})
 
 
-def _without_null_cap(layer: Layer) -> Layer:
-    """An overlay's null says that its method has no importance cap of its own, not that FP8 should go uncorrected."""
-    if layer.is_overlay and not layer.describes_a_job and layer.settings.get("actor.importance_cap", 0) is None:
-        return Layer(layer.origin, layer.settings | {"actor.importance_cap": _DEFAULT})
-    return layer
+def _with_adaptive_defaults(layer: Layer) -> Layer:
+    """Where an overlay gives a key its usual value, the default holds, since that adapts to the job.
+
+    A null cap says that the method has none of its own, not that FP8 should go uncorrected. A value clip of 0.2 is
+    meant for rewards of the usual size.
+    """
+    if not layer.is_overlay or layer.describes_a_job:
+        return layer
+    usual = {"actor.importance_cap": None, "critic.value_clip": 0.2}
+    reset = {key: _DEFAULT for key, value in usual.items() if layer.settings.get(key, _DEFAULT) == value}
+    return Layer(layer.origin, layer.settings | reset)
 
 
 def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:

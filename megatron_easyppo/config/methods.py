@@ -120,7 +120,7 @@ def _require_something_to_compare(config: "Config") -> None:
     ]:
         if is_on and config.rollout.samples_per_prompt == 1:
             raise ValueError(
-                f"{key} needs the standard deviation of each prompt's returns: "
+                f"{key} needs several responses to each prompt: "
                 f"raise rollout.samples_per_prompt above 1, or set {remedy}"
             )
 

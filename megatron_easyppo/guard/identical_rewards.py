@@ -21,7 +21,7 @@ class IdenticalRewards:
     def review(self, rows: list[dict[str, float]]) -> UserError | None:
         """Return the reason to stop, if there is one. `rows` are the metrics since the run's start, over all jobs."""
         steps = [row for row in rows if "reward/mean" in row]
-        reward = steps[0].get("reward/min")
+        reward = steps[0].get("reward/min") if steps else None  # a step in which every response failed has no reward
         if reward is None or not all(row.get("reward/min") == reward == row.get("reward/max") for row in steps):
             return None
         batches = sum(1 + int(row.get("rollout/refills", 0)) for row in steps)

@@ -30,4 +30,4 @@ class RunLength:
         left: float = self.steps - progress.step
         if config.rollout.dynamic_sampling and progress.step:
             left = min(left, (self.prompts - progress.data_position) * progress.step / progress.data_position)
-        return left
+        return max(1, left)

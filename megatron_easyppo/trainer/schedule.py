@@ -15,6 +15,6 @@ def learning_rate(config: UpdateConfig, steps_trained: int, steps_left: float) -
     if config.lr_schedule == "constant":
         return config.lr
     done = steps_trained - config.lr_warmup_steps
-    elapsed = done / (done + max(1, steps_left))
+    elapsed = done / (done + steps_left) if steps_left > 0 else 1
     remaining = 1 - elapsed if config.lr_schedule == "linear" else (1 + math.cos(math.pi * elapsed)) / 2
     return config.lr * (config.lr_floor + (1 - config.lr_floor) * remaining)

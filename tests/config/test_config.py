@@ -69,7 +69,7 @@ def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path,
         (["critic.loss=mine.py"], "FILE.py:FUNCTION"),
         (["critic.loss=null"], "gae needs a critic's values"),
         (["algorithm/grpo", "advantage.estimator=vapo"], "vapo needs a critic's values"),
-        (["algorithm/grpo", "rollout.samples_per_prompt=1"], "estimator=grpo needs the standard deviation"),
+        (["algorithm/grpo", "rollout.samples_per_prompt=1"], "estimator=grpo needs several responses"),
         (["algorithm/grpo", "critic.loss=hl_gauss"], "grpo uses no critic: set critic.loss=null"),
         (["algorithm/grpo", "critic.noise_normalize=true"], "this method has no critic"),
         (["algorithm/grpo", "critic.filter_truncated=true"], "this method has no critic"),
@@ -81,7 +81,7 @@ def test_paths_arrive_intact_and_the_saved_config_loads_anywhere(name, tmp_path,
         (["algorithm/flash_reinforce", "actor.importance_cap=2"], "already corrects for the sampler"),
         (
             ["algorithm/flash_reinforce", "rollout.dynamic_sampling=true"],
-            "dynamic_sampling needs the standard deviation",
+            "dynamic_sampling needs several responses",
         ),
         (["algorithm/flash_reinforce", "rollout.prompts_per_step=1"], "needs several responses"),
         (["run.hang_timeout_seconds=1:30"], "run.hang_timeout_seconds = '1:30'"),
@@ -243,6 +243,8 @@ def test_a_quantized_sampler_is_corrected_for_once(arguments, cap):
 def test_the_default_value_clip_follows_a_wide_reward_range():
     clips = [config_from({"task.reward_range": ends}).critic.value_clip for ends in ([0, 1], [-1, 1], [0, 100])]
     assert clips == [0.2, 0.2, 10]
+    for overlay in ("ppo", "vapo", "dual_clip"):
+        assert config_from({"overlay": overlay, "task.reward_range": [0, 100]}).critic.value_clip == clips[-1]
     assert config_from({"task.reward_range": [0, 100], "critic.value_clip": 0.2}).critic.value_clip == 0.2
 
 
@@ -324,7 +326,7 @@ def test_a_config_is_frozen_and_a_changed_copy_is_validated():
     for changes, message in [
         ({"run.steps": 0}, "run.steps = 0"),
         ({"run.stepz": 1}, "run.stepz"),
-        ({"rollout.samples_per_prompt": 1}, "needs the standard deviation"),
+        ({"rollout.samples_per_prompt": 1}, "needs several responses"),
     ]:
         with pytest.raises(UserError, match=message):
             config.with_changes(changes)

@@ -20,14 +20,14 @@ from megatron_easyppo.weights.folder import ModelFolder
 
 
 def stop_after_step_3(job):
-    begin_step = job.begin_step
+    push = job.sampling.weight_sync.push
 
-    def begin_or_stop(before):
-        if before.step == 3:
+    def push_or_stop(weights, step):
+        if step == 3:
             raise Stopped("stopped on request")
-        return begin_step(before)
+        push(weights, step)
 
-    job.begin_step = begin_or_stop
+    job.sampling.weight_sync.push = push_or_stop
 
 
 def mixed_rows(counts):
@@ -94,7 +94,7 @@ def test_with_dynamic_sampling_an_epoch_counts_every_prompt_that_is_drawn(settin
 
 
 def score_best_in_step_3(job):
-    job.evaluate = lambda progress: {"eval/heldout/reward": 1 - abs(progress.step - 3) / 10}
+    job.sampling.evaluation.run = lambda step, *_: {"eval/heldout/reward": 1 - abs(step - 3) / 10}
 
 
 def test_the_best_checkpoint_and_the_exports_outlast_the_latest(settings, tmp_path, cpu_environment):

@@ -11,7 +11,7 @@ from megatron_easyppo.commands.report.runs import Run
 from megatron_easyppo.guard.history import step_noise
 
 LEAST_STEPS = 6
-_LEAST_PLATEAU_STEPS = 30
+_LEAST_PLATEAU_STEPS = 50
 # These three are shares of the reward range.
 _LEAST_FALL, _LEAST_GAIN = 0.03, 0.01
 _UNLOGGED_STANDARD_ERROR = 0.05  # that of about 100 problems
@@ -66,8 +66,8 @@ class Course:
 def plateau_start(run: Run) -> int | None:
     """The step since which the reward has gained nothing, if that is at least a quarter of the run.
 
-    Over a short stretch no gain can be told from noise. So the stretch must also be long enough to rule out half the
-    run's average pace.
+    Over a short stretch no gain can be told from noise. So the stretch must also be long enough to rule out a third
+    of the run's average pace.
     """
     series = run.series("reward/mean")
     steps, rewards = np.array(list(series)), np.array(list(series.values()))
@@ -76,7 +76,7 @@ def plateau_start(run: Run) -> int | None:
     for start in range(0, latest + 1, max(1, len(steps) // 300)):
         slope = np.polyfit(own := steps[start:], rewards[start:], 1)[0]
         margin = 2 * noise / (own.std() * math.sqrt(len(own)))
-        if slope < max(margin, _LEAST_GAIN * _width(run) / len(own)) and slope + margin < pace / 2:
+        if slope < max(margin, _LEAST_GAIN * _width(run) / len(own)) and slope + margin < pace / 3:
             return int(own[0])
     return None
 

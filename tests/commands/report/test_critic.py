@@ -1,5 +1,7 @@
 """The page shows the numbers that the critic gave, on the tokens that it gave them to."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,11 @@ from megatron_easyppo.weights.convert import convert
 from megatron_easyppo.weights.folder import ModelFolder
 
 
+def letters(tokens):
+    """A random model also writes control characters and parts of characters, which the page spells otherwise."""
+    return [text[-1] if re.fullmatch("\ufffd*[a-zA-Z]", text) else "" for text in tokens]
+
+
 @pytest.mark.parametrize("ranks", [layout(), layout(pipeline=2, data=2)], ids=["one rank", "two replicas"])
 def test_the_values_on_the_page_are_those_of_the_exported_critic(browser, settings, tmp_path, ranks):
     settings |= ranks | {"run.steps": 2, "run.save_every": 1, "eval.every": 0, "advantage.whiten": False}
@@ -25,14 +32,14 @@ def test_the_values_on_the_page_are_those_of_the_exported_critic(browser, settin
     critic, lines = reference.load_exported_critic(tmp_path / "critic"), batch_of(run, 2)
     with torch.no_grad():
         values = [reference.values_of(critic, own).numpy() for own in reference.saved_responses(lines, 4)]
-    tokenizer = AutoTokenizer.from_pretrained(settings["model.path"])
+    decode = AutoTokenizer.from_pretrained(settings["model.path"]).convert_ids_to_tokens
 
     report([run], None)
     with opened(browser, run / "report.html") as page:
         shown = []
         for episode in page.locator("#run1-step2 .episode").all():
-            text = episode.locator("pre.response").text_content()
-            (index,) = (i for i, line in enumerate(lines) if tokenizer.decode(line["response_tokens"]) == text)
+            texts = episode.locator("pre.response i").all_text_contents()
+            (index,) = (i for i, line in enumerate(lines) if letters(texts) == letters(decode(line["response_tokens"])))
             expected = np.stack([values[index], lines[index]["reward"] - values[index]], 1)  # GAE with a lambda of 1
             np.testing.assert_allclose(shown_numbers(episode), expected, rtol=1e-3, atol=1e-4)
             shown.append(lines[index])

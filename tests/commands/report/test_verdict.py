@@ -116,15 +116,19 @@ def test_a_collapse_comes_with_the_command_that_goes_back(tmp_path):
 
 
 def test_a_crash_and_a_damaged_run_are_named_among_many(settings, unbroken, cpu_environment, tmp_path, capsys):
-    fork = [f"run.fork={unbroken}", "run.steps=12", "critic.lr=1e18", f"run.dir={tmp_path}/all/crashed"]
-    failure = cli("train", *overrides(settings), *fork, env=cpu_environment, status=1).stderr
+    fork = {"run.fork": unbroken, "run.steps": 12, "critic.lr": 1e18, "run.dir": tmp_path / "all/crashed"}
+    failure = cli("train", *overrides(settings | fork), env=cpu_environment, status=1).stderr
     made_up_run(tmp_path / "all/healthy", climbing())
     made_up_run(tmp_path / "all/with_text", [{"step": 1, "reward/mean": "high"}])
     (made_up_run(tmp_path / "all/torn", climbing(3)) / "metrics.jsonl").write_text('{"step": 1}\n[\n')
     (made_up_run(tmp_path / "all/unconfigured", climbing(3)) / "config.yaml").unlink()
     report([tmp_path / "all"], None)
     crashed, healthy, torn, unconfigured, with_text, _ = capsys.readouterr().out.splitlines()
-    assert crashed.startswith("crashed: Failed after step") and "not finite" in crashed and "not finite" in failure
+    assert (
+        crashed.startswith("crashed: Failed after step")
+        and crashed.partition(" of 12: ")[2] in failure
+        and "nan" in crashed
+    )
     assert healthy == "healthy: Learning, with no sign of collapse"
     assert "Cannot be read" in torn and "line 2, is damaged" in torn and "config.yaml is missing" in unconfigured
     assert "reward/mean is not a number in step 1" in with_text
