@@ -7,22 +7,13 @@ import pytest
 import torch
 from support import tiny
 from support.ranks import train
+from support.requirements import require_library, unavailable
 from support.runs import SCHEDULE, STEPS
 from vllm_cpu import build as vllm_cpu
 
 from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.python import Python
-
-
-def unavailable(reason):
-    """A user's machine may lack what a test needs. CI may not."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def require_library(name):
-    if find_spec(name) is None:
-        unavailable(f"needs {name}")
 
 
 def pytest_runtest_setup(item):
@@ -78,8 +69,8 @@ def compiler(sandbox):
 
 @pytest.fixture(scope="session")
 def public_data():
-    if not (folder := os.environ.get("EASYPPO_PUBLIC_DATA")):
-        pytest.skip("EASYPPO_PUBLIC_DATA is not set")
+    if not (folder := os.environ.get("EASYPPO_PUBLIC_DATA")) or not Path(folder).is_dir():
+        pytest.skip("EASYPPO_PUBLIC_DATA names no folder")
     return Path(folder).resolve()
 
 

@@ -29,7 +29,7 @@ class Score:
 
 def describe_reward_out_of_range(reward: float, prompt_id: str, config: "TaskConfig") -> str:
     return (
-        f"a reward of {reward:g}, for {prompt_id}, lies outside task.reward_range {config.reward_range}, so the "
-        "critic's floor and bins and what counts as a success would be wrong: set task.reward_range to the lowest and "
-        "highest total reward of an episode"
+        f"a reward of {reward:g}, for {prompt_id}, lies outside task.reward_range {config.reward_range}. That "
+        "range sets the critic's scale and what counts as a success: set task.reward_range to the lowest and highest "
+        "total reward of an episode"
     )

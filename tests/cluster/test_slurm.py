@@ -8,10 +8,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from conftest import unavailable
 from support import slurm as slurm_support
 from support import tiny
 from support.ranks import layout, processes_of
+from support.requirements import unavailable
 from support.runs import assert_same_run
 from support.tiny import overrides, read_jsonl
 

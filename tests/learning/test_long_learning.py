@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 LENGTHS, EPISODES, STEPS, POSITIONS = range(3, 51), 32, 40, 32
+LEARNT = 0.7  # the mean reward of the last five steps, where chance earns 0.5
 GROUPS = {"rollout.prompts_per_step": EPISODES // 8, "rollout.samples_per_prompt": 8}
 SINGLES = {"rollout.prompts_per_step": EPISODES, "rollout.samples_per_prompt": 1}
 METHODS = {
@@ -79,7 +80,13 @@ def test_a_delayed_reward_is_learnt_across_compactions(tmp_path, method, seed):
     assert (
         max(row["response/max_turns"] for row in rows) == max(LENGTHS) and mean_of("response/mean_segments", rows) > 1.5
     )
-    assert rewards[0] < 0.6 and rewards[-1] > 0.7
+    assert rewards[0] < 0.6 and rewards[-1] > LEARNT
+
+
+def test_a_control_whose_reward_reaches_only_the_last_turn_misses_that_threshold(tmp_path):
+    rows = train(echo_settings(tmp_path, 0) | GROUPS | {"advantage.gamma": 0.0}, timeout=800)
+    print(f"without credit for earlier turns: {mean_of('reward/mean', rows[-5:]):.3f}")
+    assert mean_of("reward/mean", rows[-5:]) < LEARNT
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import unavailable
 from support.ranks import RankFailed, cli, layout, train, wait_for
+from support.requirements import unavailable
 from support.runs import SCHEDULE, assert_same_run, saved_steps
 from support.tiny import overrides
 

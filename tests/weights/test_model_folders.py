@@ -1,6 +1,5 @@
 """Reading and converting models: nothing is dropped, invented or overwritten."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -13,11 +12,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
+from support.model_folders import convert_and_verify, edit_json, tensors_in
 from support.ranks import RankFailed, build_models, cli, config_from, layout, on_ranks, rank_count, train
 from support.runs import assert_same_run
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from megatron_easyppo.commands.convert import compare_logits
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.convert import convert
@@ -25,14 +24,6 @@ from megatron_easyppo.weights.folder import ModelFolder
 from megatron_easyppo.weights.table import Row
 
 TOOLS = Path(__file__).parents[2] / "tools"
-
-
-def tensors_in(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture
@@ -201,15 +192,6 @@ def test_a_run_with_experts_resumes_in_another_layout_and_exports_them_as_they_c
     on_ranks(1, convert_and_verify, settings["run.dir"] / "checkpoints/step_000003", tmp_path / "export")
     exported, original = tensors_in(tmp_path / "export"), tensors_in(source)
     assert {name: t.shape for name, t in exported.items()} == {name: t.shape for name, t in original.items()}
-
-
-def convert_and_verify(world, source, destination, critic=False, fault=None):
-    torch.distributed.destroy_process_group()  # the comparison makes its own
-    world.wait_for_all = lambda: None
-    with pytest.MonkeyPatch.context() as patch:
-        if fault:
-            fault(patch)
-        convert(ModelFolder(source, critic), destination, compare_logits)
 
 
 def reverse_the_mlps_rows(patch):

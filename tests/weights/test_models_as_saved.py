@@ -13,10 +13,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.batches import to_batch, uneven_responses
+from support.model_folders import convert_and_verify, edit_json, tensors_in
 from support.parity import assert_parity
 from support.ranks import config_from, on_ranks, train
 from support.whole_runs import assert_each_step_sampled_from_the_last_update
-from test_model_folders import convert_and_verify, edit_json, tensors_in
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from megatron_easyppo.commands.starting_models import open_critic

@@ -164,7 +164,7 @@ def _try_rewards(sample: list[Prompt], tasks: Tasks, runner: TaskRunner, config:
     faults += _review_references(scored["reference"], sum("reference" in own for own in responses), config)
     rewarded = [name for name, score in scored["idle"] if score.reward >= config.reward_range[1]]
     example = f", such as {rewarded[0]}" if rewarded else ""
-    _show(f"  {'warning: ' if rewarded else ''}empty responses that do: {len(rewarded)} of {len(sample)}{example}")
+    _show(f"  {'warning: ' if rewarded else ''}empty responses that earn the top reward: {len(rewarded)} of {len(sample)}{example}")
     return faults
 
 

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from conftest import require_library
 from support.curves import after, climbing
 from support.ranks import cli
 from support.reports import LAPTOP, PHONE, made_up_run, opened, table
+from support.requirements import require_library
 from support.tiny import overrides, read_jsonl, write_jsonl
 
 from megatron_easyppo.commands.report.page import report
