@@ -156,8 +156,9 @@ class CriticConfig(UpdateConfig):
     epochs: SmallCount = 1
     """The number of epochs, which are the passes that the critic makes over each batch."""
     own_layers: CountOrZero | None = None
-    """The number of top layers that the critic trains, over [frozen lower layers](cheaper_training.md#a-shared-trunk)
-    that it shares with the reference model. With null, the whole critic trains."""
+    """The number of top layers that the critic trains. Its embedding and [its lower
+    layers](cheaper_training.md#a-shared-trunk) are frozen, and it shares them with the reference model if there is one.
+    The key also works with `actor.kl_coef=0`, when there is no reference model. With null, this key freezes nothing."""
     freeze: Literal["attention"] | None = None
     """The part of the critic that is frozen. The only choice is `attention`, which includes linear attention. With
     null, this key freezes nothing."""

@@ -48,8 +48,12 @@ class TaskConfig(Section):
     """The reward model, which is a Hugging Face sequence classifier with one output, or the URL of a server that runs
     one. Its score replaces the reward of every task. It cannot be combined with `task.reward`."""
     math_rule: Literal["equivalent", "dapo"] = "equivalent"
-    """The rule by which [the math tasks](math.md) judge an answer. `equivalent` compares it with the reference by
-    value. `dapo` compares the text after the last "Answer:", as the EasyPPO paper's runs do."""
+    """The rule by which [the math tasks](math.md) judge an answer. `equivalent` takes [the final
+    answer](math.md#the-final-answer) from `<answer>` tags, from a LaTeX box, from after `####` or a label such as
+    "Answer:", or from the last number or formula, in that order of preference. It compares that answer with the
+    reference by value. `dapo` takes the rest of the line after the last "Answer:" in the response's last 300
+    characters, as the EasyPPO paper's runs do. That text must equal the reference once both are normalised, which
+    removes spaces, some units and some LaTeX formatting."""
     reward_range: Range = [0.0, 1.0]
     """The lowest and the highest reward that an episode can earn. The range sets the scale of the built-in tasks'
     rewards, the defaults of `critic.std_floor` and `critic.value_clip`, and a categorical critic's bins. A reward in
@@ -63,8 +67,9 @@ class TaskConfig(Section):
     """A fixed reward for every truncated episode. It replaces both the final reward and any rewards for single turns.
     With null, a truncated episode is scored like any other."""
     failure_reward: float | None = None
-    """A fixed reward for every episode in which the call to the reward function or to a tool failed. It must be a
-    reward that `task.reward_range` allows. With null, failed episodes are left out of training."""
+    """A fixed reward for every episode that fails, because a call to the reward function or to a tool failed or because
+    [an agent](agents.md#rewards) raised an error. It must be a reward that `task.reward_range` allows. With null,
+    failed episodes are left out of training. An episode that fails before the model's first turn is always left out."""
     max_turns: Count = 5
     """The most turns that the model may take in one episode. This limit does not apply to [an agent](agents.md#limits),
     whose requests to the model are limited by `task.max_calls`."""
@@ -99,8 +104,10 @@ class TaskConfig(Section):
     episodes of [agents](agents.md#processes) run at once. Null means 128 on each node."""
     nodes: SmallCount | None = None
     """The most nodes that [run episodes, reward functions and tools](tasks.md#on-several-nodes), starting with the head
-    node. Null means all nodes. However, null means only the head node if the task uses `task.judge_url`,
-    `task.retriever_url` or a server on localhost, which several nodes cannot share."""
+    node. Null means all nodes, except in two cases, in which it means the head node alone. The first is that
+    `task.judge_url` or `task.retriever_url` is set, because the Frontier-CS and Search-R1 servers take one request at a
+    time. The second is that `task.reward_model`, `task.tools` or `task.args` has a URL on localhost, which other nodes
+    cannot reach. A number that you set applies in these cases too."""
     timeout_seconds: Seconds = 30.0
     """The time limit for one call to a reward or a tool, in seconds."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
