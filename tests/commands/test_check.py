@@ -57,7 +57,10 @@ def test_it_finds_a_reward_that_fails_or_is_free(check, tmp_path):
     (tmp_path / "reward.py").write_text("def compute_score(ground_truth, **_): return 1 / ground_truth")
     out, error = check("data.eval=a.jsonl", "task.reward=reward.py")
     assert "the reward failed 2 times; for a:1: ZeroDivisionError" in error
-    assert "warning: a:3 earns 0.5" in out and "warning: empty responses that earn the top reward: 1 of 3, such as a:2" in out
+    assert (
+        "warning: a:3 earns 0.5" in out
+        and "warning: empty responses that earn the top reward: 1 of 3, such as a:2" in out
+    )
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,9 @@ def _check(config: Config, rows: int, runner: TaskRunner) -> None:
             trained = np.concatenate([trained, digests]) if role == "training" else trained
             sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
             sample = [each for each in sample if not is_agent(prompts.tasks.of(each.problem.data_source))]
-            if sample and not config.task.local_reward_model:  # which would need its weights
+            if config.task.local_reward_model:
+                _show("  the reward was not tried, because that would need the reward model's weights")
+            elif sample:
                 faults += _try_rewards(sample, prompts.tasks, runner, config.task)
     if is_for_eval:
         _show("\nno separate training files, so there is no overlap to look for")
@@ -164,7 +166,8 @@ def _try_rewards(sample: list[Prompt], tasks: Tasks, runner: TaskRunner, config:
     faults += _review_references(scored["reference"], sum("reference" in own for own in responses), config)
     rewarded = [name for name, score in scored["idle"] if score.reward >= config.reward_range[1]]
     example = f", such as {rewarded[0]}" if rewarded else ""
-    _show(f"  {'warning: ' if rewarded else ''}empty responses that earn the top reward: {len(rewarded)} of {len(sample)}{example}")
+    finding = f"empty responses that earn the top reward: {len(rewarded)} of {len(sample)}{example}"
+    _show(f"  {'warning: ' if rewarded else ''}{finding}")
     return faults
 
 
