@@ -241,8 +241,12 @@ def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], 
         )
 
 
-def _warn_of_stretched_schedules(resumed: ResumePoint, length: RunLength, optimizers: list[Optimizer]) -> None:
-    step, ends = resumed.progress.step, (resumed.manifest["config"]["run.steps"], length.steps)
+def _warn_of_stretched_schedules(resumed: ResumePoint, config: Config, optimizers: list[Optimizer]) -> None:
+    before = resumed.manifest["config"]
+    has_same_epochs = config.run.epochs and before.get("run.epochs") == config.run.epochs
+    if config.run.replay or (has_same_epochs and config.rollout.dynamic_sampling):  # run.steps is not the end then
+        return
+    step, ends = resumed.progress.step, (before["run.steps"], config.run.steps)
     for optimizer in optimizers:
         rates = [learning_rate(optimizer.config, optimizer.updates, end - step) for end in ends]
         if not math.isclose(*rates):
@@ -320,6 +324,7 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 for change in resumed.review_data(config, inputs["data"]) if resumed else ():
                     log.warning(change)
             latest = resumed.progress if resumed else Progress()
+            scoring_has_changed = resumed is not None and not resumed.has_same_evaluation(config)
             world.wait_for_all()
             length = RunLength.of(config, world.from_leader(lambda: prompts.mix.size if prompts else 0), latest)
             if config.run.epochs:
@@ -342,7 +347,7 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                     resumed = replace(resumed, has_same_rewards=False)
                 _restore(resumed, config, _optimizers(actor, critic), replay_buffer)
                 if report_settings:
-                    _warn_of_stretched_schedules(resumed, length, _optimizers(actor, critic))
+                    _warn_of_stretched_schedules(resumed, config, _optimizers(actor, critic))
             checkpoints = Checkpoints(run, config, models, world, latest, inputs)
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()
@@ -352,9 +357,10 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
         if world.is_leader:
             if resumed and resumed.path.parent != run.checkpoints:
                 inherit(resumed.path, latest.step, config)
-            metrics = stack.enter_context(closing(MetricsLog(run, config, latest.step)))
+            metrics = stack.enter_context(closing(MetricsLog(run, config, latest.step, scoring_has_changed)))
             record_last_save(run, latest.step)
             run.write_config(config)
+            run.begin_job()
             checkpoints.exports.begin(latest.step)
             launch.mailbox.announce_training()
         guard = Guard(config, metrics.rows if metrics else [], world, checkpoints, archive)

@@ -19,12 +19,9 @@ def save_inspection(world: World, run: RunFolder, model: ModelFolder, rollout: R
     """Every rank calls this."""
     batch, chosen = rollout.batch, contrasting_episodes(rollout.batch)
     speaks_for_its_team = batch.team.is_led_here if batch.team else world.is_leader
-
-    def own_segments() -> dict[int, list[tuple]]:
-        held = set(batch.held_episodes.tolist()) if speaks_for_its_team else set()
-        return {episode: list(_segments(batch, episode, targets)) for episode in chosen if episode in held}
-
-    by_episode = {episode: own for of_rank in world.on_all(own_segments) for episode, own in of_rank.items()}
+    held = set(batch.held_episodes.tolist()) if speaks_for_its_team else set()
+    own = [(episode, list(_segments(batch, episode, targets))) for episode in chosen if episode in held]
+    by_episode = dict(world.gather_from_few(own))
 
     def lines() -> Iterator[dict[str, Any]]:
         backend = model.tokenizer.backend_tokenizer  # which is ten times as fast for a few tokens

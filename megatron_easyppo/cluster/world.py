@@ -57,6 +57,18 @@ class World:
         dist.all_gather_object(outcomes, outcome, group=self._punctual)
         return [unwrap(outcome) for outcome in outcomes]
 
+    def gather_from_few[T](self, own: list[T]) -> list[T]:
+        """All ranks' items on rank 0, where most have none. A collective would pad each rank's to the largest."""
+        senders = [rank for rank, has_any in enumerate(self.on_all(lambda: bool(own))) if rank and has_any]
+        if self.rank in senders:
+            dist.send_object_list([own], 0, self._punctual)
+        gathered = list(own) if self.is_leader else []
+        for rank in senders if self.is_leader else ():
+            received: list[Any] = [None]
+            dist.recv_object_list(received, rank, self._punctual)
+            gathered += received[0]
+        return gathered
+
     def from_leader[T](self, compute: Callable[[], T]) -> T:
         """Rank 0 computes, however long it takes; every rank gets its result or its RunError."""
         self.barrier()

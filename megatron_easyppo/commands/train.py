@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from megatron_easyppo.cluster.launcher import Plan, open_launcher
@@ -12,6 +12,7 @@ from megatron_easyppo.commands.preflight import check_memory, check_training_job
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.replay import require_saved_batches
 from megatron_easyppo.errors import RunError, Stopped, UserError
+from megatron_easyppo.runs.exports import Exports
 from megatron_easyppo.runs.folder import RunFolder, step_of
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def train(config: Config, allocation: Allocation) -> None:
                 raise UserError(
                     f"run.fork is at step {first}, so {key} ({config.run.epochs or config.run.steps:g}) must be higher"
                 )
+            if config.run.export_every and launcher.peers.is_head:
+                _make_missing_exports(run, config.run.export_every, first)
             log.info("%s is already at step %d; raise %s to go on, or change run.dir", run.path, first, key)
             return
         if config.run.replay:
@@ -62,6 +65,16 @@ def train(config: Config, allocation: Allocation) -> None:
                 raise RunError("the time limit is too short to start, finish one step and save it") from None
             raise
     log.info("finished step %d; the run is in %s", saved_step(), run.path)
+
+
+def _make_missing_exports(run: RunFolder, every: int, last_step: int) -> None:
+    """A job may have been killed, or have filled the disk, between its last save and its last export."""
+    with closing(Exports(run, every)) as exports:
+        was_missing = not run.export(last_step).exists()
+        exports.begin(last_step)
+        exports.finish(last_step)
+    if was_missing:
+        run.ending.unlink(missing_ok=True)
 
 
 def _describe_trainer(plan: Plan) -> str:

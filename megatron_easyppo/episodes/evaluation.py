@@ -50,7 +50,7 @@ class Evaluation:
         if 1 < len(file.by_source) <= MOST_REPORTED_SOURCES:
             sources = {index: source for source, indices in file.by_source.items() for index in indices}
             rows = with_sources(rows, [sources[index] for index in range(len(file))])
-        return evaluation_metrics(name, rows)
+        return evaluation_metrics(name, rows, self._config.task.reward_range)
 
     def episodes(self, step: int) -> Iterator[tuple[str, list[Episode]]]:
         """File by file, on rank 0 and within `Leader.sample`."""

@@ -26,12 +26,12 @@ def training_metrics(episodes: list[EpisodeRow]) -> dict[str, float]:
     }
 
 
-def evaluation_metrics(name: str, episodes: list[EpisodeRow]) -> dict[str, float]:
+def evaluation_metrics(name: str, episodes: list[EpisodeRow], reward_range: list[float]) -> dict[str, float]:
     parts = {name: episodes} | {f"{name}/{source}": own for source, own in _by_source(episodes).items()}
     return {
         f"eval/{part}/{figure}": value
         for part, own in parts.items()
-        for figure, value in (_outcomes(own) | _standard_error(own)).items()
+        for figure, value in (_outcomes(own) | _standard_error(own, reward_range)).items()
     }
 
 
@@ -53,7 +53,7 @@ def _outcomes(episodes: list[EpisodeRow]) -> dict[str, float]:
     }
 
 
-def _standard_error(episodes: list[EpisodeRow]) -> dict[str, float]:
+def _standard_error(episodes: list[EpisodeRow], reward_range: list[float]) -> dict[str, float]:
     """Of the mean reward, if these same problems were sampled again. With one sample of each, an upper bound."""
     groups = defaultdict(list)
     for episode in episodes:
@@ -62,7 +62,9 @@ def _standard_error(episodes: list[EpisodeRow]) -> dict[str, float]:
     if not (rewards := [reward for own in groups.values() for reward in own]):
         return {}
     variances = [np.var(own, ddof=1) for own in groups.values() if len(own) > 1] or [np.var(rewards)]
-    return {"standard_error": math.sqrt(fmean(variances) / len(rewards))}
+    # A few equal rewards do not show that there is no noise, so one more of the greatest variance is imagined.
+    imagined = (reward_range[1] - reward_range[0]) ** 2 / 4 / len(rewards)
+    return {"standard_error": math.sqrt((fmean(variances) + imagined) / len(rewards))}
 
 
 def staleness_metrics(episodes: list[EpisodeRow], loaded_versions: Sequence[int]) -> dict[str, float]:

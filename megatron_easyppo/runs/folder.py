@@ -87,18 +87,24 @@ class RunFolder:
         """Empty unless the latest job has ended early, and could say why."""
         return _read_record(self.ending)
 
+    def begin_job(self) -> None:
+        """Once nothing can refuse the job. An empty ending stands for one that is still to come."""
+        self.rewrite(self.ending, b"{}\n")
+
     @contextmanager
     def recording_the_ending(self) -> Iterator[None]:
-        """Around a job, so that a report can tell what ended it."""
-        self.ending.unlink(missing_ok=True)
+        """Around a job, so that a report can tell what ended it. A resume that is refused leaves the run as it was."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             is_a_failure = not isinstance(error, Stopped | Collapsed | KeyboardInterrupt)
             record = {"failed": is_a_failure, "message": without_secrets(str(error)) or type(error).__name__}
-            with suppress(OSError):  # a full disk may be the very error
-                self.rewrite(self.ending, json_line(record).encode())
+            with suppress(OSError, UserError):  # a full disk may be the very error
+                has_begun = self.ending.exists() and not self.read_ending()
+                if has_begun or not (isinstance(error, UserError) and self.config.exists()):
+                    self.ending.write_text(json_line(record))
             raise
+        self.ending.unlink(missing_ok=True)
 
     def read_metrics(self) -> list[dict[str, float]]:
         rows = read_lines(self.metrics)

@@ -5,15 +5,18 @@ import os
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.errors import writing
+from megatron_easyppo.runs.best import COMPARABLE_SINCE, comparable_since
 from megatron_easyppo.runs.dashboards import Dashboards
 from megatron_easyppo.runs.folder import RunFolder
 
 
 class MetricsLog:
-    def __init__(self, run: RunFolder, config: Config, resumed_step: int) -> None:
+    def __init__(self, run: RunFolder, config: Config, resumed_step: int, scoring_has_changed: bool) -> None:
         """Steps after `resumed_step` are about to run again, so their rows go; with no checkpoint, step 0's too."""
         first_new_step = resumed_step + 1 if resumed_step else 0
         self._run, self.rows = run, [row for row in run.read_metrics() if row["step"] < first_new_step]
+        since = first_new_step if scoring_has_changed else comparable_since(self.rows[-1] if self.rows else {})
+        self._in_every_row = {COMPARABLE_SINCE: since} if since else {}
         self._dashboards = Dashboards(run, config, first_new_step)
         if run.metrics.exists():
             self._rewrite()
@@ -27,7 +30,7 @@ class MetricsLog:
         More metrics for the last step join its row.
         """
         earlier = self._row_so_far(step)
-        row = {"step": step} | dict(sorted((earlier | metrics).items()))
+        row = {"step": step} | dict(sorted((earlier | metrics | self._in_every_row).items()))
         with writing(f"the metrics in {self._run.path}"):
             if earlier:
                 self.rows[-1] = row

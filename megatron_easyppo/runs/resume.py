@@ -52,6 +52,11 @@ class ResumePoint:
     def progress(self) -> Progress:
         return Progress(self.manifest["step"], self.manifest["data_position"])
 
+    def has_same_evaluation(self, config: Config) -> bool:
+        """Whether its scores can be compared with this job's."""
+        before, now = self.manifest["config"], flatten(config)
+        return self.has_same_rewards and all(before[key] == now[key] for key in ("eval.temperature", "eval.top_p"))
+
     def is_at_the_end(self, config: Config) -> bool:
         epoch_prompts = self.manifest.get("epoch_prompts", self.manifest["data"]["count"])
         if config.run.epochs and {"data.train", "data.weights"} & set(config.run.accept_changes):

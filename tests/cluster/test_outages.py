@@ -116,7 +116,7 @@ def wandb(monkeypatch, tmp_path, refusing):
 
 def open_log(folder, resumed_step):
     RunFolder(folder).logs.mkdir(parents=True, exist_ok=True)
-    return MetricsLog(RunFolder(folder), config_from({"run.wandb_project": "trial"}), resumed_step)
+    return MetricsLog(RunFolder(folder), config_from({"run.wandb_project": "trial"}), resumed_step, False)
 
 
 @pytest.mark.parametrize("service", ["refuses", "is silent"])

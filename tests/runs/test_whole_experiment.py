@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -15,6 +16,8 @@ from support.whole_runs import batch_of
 
 from megatron_easyppo.episodes.episode import Episode, Segment
 from megatron_easyppo.errors import Stopped
+from megatron_easyppo.runs.best import best_checkpoint
+from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.weights.convert import convert
 from megatron_easyppo.weights.folder import ModelFolder
 
@@ -72,6 +75,10 @@ def test_a_mixed_run_with_schedules_follows_the_formulas_also_across_a_resume(se
     train(resumed)
     assert_same_run(tmp_path / "resumed", run)
 
+    del settings["run.epochs"]
+    replayed = train(settings | {"run.dir": tmp_path / "replay", "run.replay": run, "run.steps": 3})
+    assert [row["actor/lr"] for row in replayed[1:]] == pytest.approx(cosine[:2])
+
 
 def test_files_are_mixed_by_name_and_a_wrong_name_is_refused(settings, tmp_path):
     other = write_jsonl(tmp_path / "other.jsonl", mixed_rows({"a": 2, "b": 2}))
@@ -110,6 +117,15 @@ def test_the_best_checkpoint_and_the_exports_outlast_the_latest(settings, tmp_pa
         policy, (response, *_) = reference.load_policy(folder), reference.saved_responses(batch_of(run, step), 4)
         logprobs = reference.logprobs_and_entropy(policy, response, TOKENS)[0]
         torch.testing.assert_close(logprobs, torch.tensor(response.sampler_logprobs), atol=1e-4, rtol=0)
+
+    shutil.rmtree(run / "exports/step_000005")  # as if the job had been killed after its last save
+    cli("train", *overrides(settings), env=cpu_environment)
+    assert (run / "exports/step_000005/config.json").exists()
+
+    # Scores at another temperature are not compared with those before, however much higher those were.
+    fork = {"run.dir": tmp_path / "fork", "run.fork": run / "checkpoints/step_000003", "eval.temperature": 0.5}
+    train(settings | fork | {"run.export_every": 0}, score_best_in_step_3)
+    assert best_checkpoint(RunFolder(tmp_path / "fork")).endswith("step_000004")
 
     longer = settings | {"run.steps": 6, "run.export_every": 0, "run.keep_best": False, "actor.lr_schedule": "linear"}
     printed = cli("train", *overrides(longer), env=cpu_environment).stdout

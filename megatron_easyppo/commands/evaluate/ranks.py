@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
-from megatron_easyppo.commands.evaluate.results import write_results
+from megatron_easyppo.commands.evaluate.results import begin_results, write_results
 from megatron_easyppo.commands.evaluate.scores import problem_results, summarise
 from megatron_easyppo.episodes.episode import Episode
 from megatron_easyppo.episodes.evaluation import Evaluation
@@ -39,24 +39,32 @@ def main(launch: Launch, world: World) -> None:
             sampling.weight_sync.push(weights(), step)
         by_file: dict[str, list[Episode]] = {}  # on rank 0
         sampling.leader.sample(lambda: by_file.update(sampling.evaluation.episodes(step)))
-    values: dict[str, list[float | None]] = {}
+    label = (launch.model if Path(config.model.path).exists() else Path(config.model.path)).name
+    folder = world.from_leader(lambda: begin_results(launch.run, label))
+
+    def write(values: dict[str, list[float | None]]) -> dict[str, Any]:
+        return world.from_leader(lambda: _write(launch, folder, prompts, sampling.evaluation, by_file, values))
+
+    result = write({})  # at once, so that a critic that cannot be loaded does not cost the samples
     if launch.critic:
         from megatron_easyppo.commands.evaluate.critic import Judge  # which alone needs Megatron
 
         with showing("critic"):
             judge = Judge(launch, world)
             world.wait_for_all()
-            values = {name: judge.final_values(by_file.get(name, [])) for name in world.broadcast(list(by_file))}
-    world.from_leader(lambda: _report(launch, prompts, sampling.evaluation, by_file, values))
+            result = write({name: judge.final_values(by_file.get(name, [])) for name in result["scores"]})
+    if world.is_leader:
+        _show(result)
 
 
-def _report(
+def _write(
     launch: Launch,
+    folder: Path,
     prompts: Prompts | None,
     evaluation: Evaluation,
     by_file: dict[str, list[Episode]],
     values: dict[str, list[float | None]],
-) -> None:
+) -> dict[str, Any]:
     assert prompts
     config = launch.config
     metrics: dict[str, float] = {}
@@ -66,17 +74,16 @@ def _report(
         metrics |= evaluation.metrics(name, list(map(EpisodeRow.of, episodes)))
         problems[name] = problem_results(prompts.eval[name], episodes, values.get(name))
         scores[name] = summarise(problems[name], config.task.reward_range) | {"left_out": prompts.eval[name].overlong}
-    critic = {"critic": str(launch.critic)} if launch.critic else {}
+    critic = {"critic": str(launch.critic)} if values else {}
     result = {"model": config.model.path, **critic, **dict(sorted(metrics.items())), "scores": scores}
-    write_results(
-        launch.run,
-        (launch.model if Path(config.model.path).exists() else Path(config.model.path)).name,
-        result,
-        problems,
-    )
-    for name, value in sorted(metrics.items()):
-        log.info("%s %.4g", name, value)
-    for name, summary in scores.items():
+    write_results(launch.run, folder, result, problems)
+    return result
+
+
+def _show(result: dict[str, Any]) -> None:
+    for name in (name for name in result if name.startswith("eval/")):
+        log.info("%s %.4g", name, result[name])
+    for name, summary in result["scores"].items():
         for figure in (key for key in summary if "@" in key):
             mean, (low, high) = summary[figure]["mean"], summary[figure]["interval"]
             log.info("%s %s %.3f (95%% interval %.3f to %.3f)", name, figure, mean, low, high)

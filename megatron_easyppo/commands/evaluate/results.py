@@ -11,15 +11,20 @@ from megatron_easyppo.runs.folder import RunFolder
 _NAMES = ("eval", "eval.json")
 
 
-def write_results(run: RunFolder, label: str, summary: dict[str, Any], problems: dict[str, list[dict]]) -> None:
-    """`problems` has each file's lines."""
+def begin_results(run: RunFolder, label: str) -> Path:
+    """Returns the new evaluation's folder."""
     with writing(f"the evaluation in {run.path}"):
         if unmoved := [path for name in _NAMES if (path := run.path / name).exists() and not path.is_symlink()]:
             earlier = _new_folder(run, "earlier")  # as the first release wrote them, or as a copy has left them
             for path in unmoved:
                 path.rename(earlier / path.name)
-        folder = _new_folder(run, label)
-        (folder / "eval").mkdir()
+        return _new_folder(run, label)
+
+
+def write_results(run: RunFolder, folder: Path, summary: dict[str, Any], problems: dict[str, list[dict]]) -> None:
+    """`problems` has each file's lines."""
+    with writing(f"the evaluation in {run.path}"):
+        (folder / "eval").mkdir(exist_ok=True)
         for name, lines in problems.items():
             text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
             (folder / "eval" / f"{name}.jsonl").write_text(text)

@@ -9,6 +9,7 @@ import numpy as np
 
 from megatron_easyppo.commands.report.runs import Run
 from megatron_easyppo.guard.history import step_noise
+from megatron_easyppo.runs.best import comparable_since
 
 LEAST_STEPS = 6
 _LEAST_PLATEAU_STEPS = 50
@@ -38,7 +39,8 @@ class Course:
 
     @classmethod
     def of_evaluation(cls, run: Run, metric: str) -> Self | None:
-        if not (scores := run.series(metric)):
+        since = comparable_since(run.rows[-1])
+        if not (scores := {step: score for step, score in run.series(metric).items() if step >= since}):
             return None
         errors = run.series(metric.removesuffix("reward") + "standard_error")
         compared = (max(scores, key=scores.__getitem__), max(scores))
@@ -57,6 +59,11 @@ class Course:
         """From its best level. The more levels there are to choose the best from, the luckier that one has been."""
         luck = 2.5 + math.sqrt(2 * math.log(len(self.levels) * courses_examined))
         return self.levels.max() - self.levels[-1] > max(luck * self.standard_error, _LEAST_FALL * self.reward_range)
+
+    @property
+    def may_have_fallen(self) -> bool:
+        """Too likely for a run to be called healthy, though noise could still explain it."""
+        return self.levels.max() - self.levels[-1] > max(3.5 * self.standard_error, _LEAST_FALL * self.reward_range)
 
     @property
     def fall(self) -> str:

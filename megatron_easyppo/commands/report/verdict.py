@@ -11,7 +11,7 @@ from megatron_easyppo.commands.report import trends
 from megatron_easyppo.commands.report.runs import Run
 from megatron_easyppo.guard.alarms import Alarm
 from megatron_easyppo.guard.way_back import fork_command
-from megatron_easyppo.runs.best import best_scores, scores
+from megatron_easyppo.runs.best import best_scores, better_than
 from megatron_easyppo.runs.folder import RunFolder, abridged, step_of
 
 Tone = Literal["good", "unsure", "bad"]
@@ -117,6 +117,10 @@ def _trend(run: Run, is_alone: bool) -> Verdict:
         return Verdict("unsure", f"Reward has slid {reward.fall}", details)
     if not reward.has_risen:
         return Verdict("unsure", "No gain in reward beyond noise" if is_long_enough else "Too early to tell", details)
+    doubtful = {f"the score on {name}": own for name, own in trends.evaluations(run).items() if "/" not in name}
+    for name, course in (doubtful | {"it": reward}).items():
+        if course.may_have_fallen and is_alone:
+            return Verdict("unsure", f"Reward has risen, but {name} may be falling, {course.fall}", details)
     # An evaluation can speak against the reward only if it is precise enough to show a gain of that size.
     scored = trends.evaluations(run).values()
     if scored and all(
@@ -142,11 +146,9 @@ def _scores(run: Run) -> Iterator[str]:
 def _best_checkpoint(run: Run) -> Iterator[str]:
     saved = best_scores(run.rows, set(map(step_of, run.folder.complete_checkpoints())))
     for best in saved[-1:]:
-        yield f"The best checkpoint is {run.folder.checkpoint(best.step).name}, with a score of {best.value:.3g}."
-        peak = max((score for score in scores(run.rows) if score.files == best.files), key=lambda score: score.value)
-        if peak.value > best.value:
-            which = f"Step {peak.step}, which has no checkpoint," if peak.step else "The starting model"
-            yield f"{which} scored {peak.value:.3g}."
+        name, caveat = run.folder.checkpoint(best.step).name, better_than(best, run.rows)
+        which = "Of the checkpoints that have a score, the best" if caveat else "The best checkpoint"
+        yield f"{which} is {name}, with a score of {best.value:.3g}. {caveat}".strip()
 
 
 def _account(alarm: Alarm, run: Run) -> str:

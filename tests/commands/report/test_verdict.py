@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from types import SimpleNamespace
 
 import pytest
 from support.curves import after, climbing, noisy
@@ -12,6 +13,7 @@ from support.tiny import overrides
 from megatron_easyppo.commands.report.page import report
 from megatron_easyppo.commands.report.runs import read_runs
 from megatron_easyppo.commands.report.verdict import judge
+from megatron_easyppo.episodes.metrics import evaluation_metrics
 from megatron_easyppo.errors import Stopped, UserError
 from megatron_easyppo.runs.folder import RunFolder
 
@@ -44,6 +46,19 @@ CASES = {
         evaluated(climbing(), [0.3, 0.47, 0.2, 0.08]),
         "bad",
         "The score on aime fell from 0.47 in step 60",
+    ),
+    "so on few problems": (
+        evaluated(climbing(), [0.47 - 0.039 * index for index in range(11)], error=0.091),
+        "unsure",
+        "Reward has risen, but the score on aime may be falling, from 0.47",
+    ),
+    "a stricter reward": (
+        [
+            row | {"reward/comparable_since": 61} if row["step"] > 60 else row
+            for row in evaluated(climbing(), [0.5, 0.6, 0.1, 0.2])
+        ],
+        "good",
+        "Learning",
     ),
     "so in an old run": (evaluated(climbing(), [0.47, 0.08], error=None), "bad", "The score on aime fell from 0.47"),
     "one source's score": (
@@ -95,6 +110,24 @@ def test_runs_that_learn_steadily_are_called_healthy(tmp_path):
 def test_a_run_too_short_for_the_guard_is_not_called_sound(tmp_path):
     run = made_up_run(tmp_path, climbing(6, reward=lambda _, step: 0.9 * (step < 6)), overlay="grpo")
     assert verdict_on(run).headline == "Too early to tell"
+
+
+def test_a_source_of_one_problem_has_a_large_standard_error():
+    row = SimpleNamespace(
+        reward=1, group=0, source=None, is_left_out=False, error=None, truncated=False, action_count=1
+    )
+    assert evaluation_metrics("rare", [row], [0, 1])["eval/rare/standard_error"] == 0.5
+
+
+def test_a_refused_resume_leaves_the_verdict_and_an_error_in_training_does_not(tmp_path):
+    run = RunFolder(made_up_run(tmp_path, climbing()))
+    with pytest.raises(UserError), run.recording_the_ending():
+        raise UserError("cannot resume")
+    assert verdict_on(tmp_path).tone == "good"
+    run.begin_job()
+    with pytest.raises(UserError), run.recording_the_ending():
+        raise UserError("a reward is out of range")
+    assert verdict_on(tmp_path).headline.endswith("a reward is out of range")
 
 
 def test_an_unfinished_run_is_healthy_only_while_it_runs(tmp_path):
