@@ -32,7 +32,8 @@ def test_a_run_is_the_reference_algorithm_on_its_own_rollouts(settings, model, p
     """Each step must train on that step's batch alone, sampled from that step's weights."""
     settings |= {"run.steps": 4, "critic.only_steps": 2, "rollout.temperature": 0.8, "rollout.placement": placement}
     before, *rows = train(settings, save_updates)
-    assert before.keys() == {"step", "eval/heldout/reward", "eval/heldout/errors", "eval/heldout/truncated_fraction"}
+    figures = ("reward", "errors", "truncated_fraction", "mean_tokens", "standard_error")
+    assert before.keys() == {"step", *(f"eval/heldout/{figure}" for figure in figures)}
     assert [row["step"] for row in rows] == [1, 2, 3, 4] and rows[-1].keys() >= set(FIXED_METRICS)
     assert [("actor/loss" in row, "time/sync" in row) for row in rows] == [(False, False)] * 2 + [(True, True)] * 2
 

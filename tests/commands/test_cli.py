@@ -27,7 +27,7 @@ def test_train_resume_from_the_saved_config_and_export(settings, cpu_environment
     del settings["model.dtype"], settings["rollout.engine"]
     first = cli("train", *overrides(settings), env=cpu_environment)
     assert "in float32" in first.stdout and "rollouts from transformers" in first.stdout
-    assert "step 3/3 | reward" in first.stdout and "\x1b" not in first.stdout and "\r" not in first.stdout
+    assert "step 3/3 | epoch 1.20 | reward" in first.stdout and "\x1b" not in first.stdout and "\r" not in first.stdout
     assert re.search(r"critic memory: measured [\d.]+ GiB of growth, predicted [\d.]+ GiB", first.stdout)
     assert not first.stderr and not processes_of(run)
     assert load_config([str(run / "config.yaml")]).rollout.engine == "transformers"
@@ -94,7 +94,7 @@ def test_eval_scores_a_checkpoint_as_training_did(settings, unbroken, cpu_enviro
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([], "resume the run in run.dir"),
+        ([], "train a model, or resume a run"),
         (["train", "quickstart", "--run.steps=3"], "as in run.steps=10"),
         (["eval", "model.path=m"], "data.eval is required"),
         (["train", "quickstart", "--nodes=2", "--node-rank=1"], "need --head"),

@@ -48,6 +48,7 @@ def test_a_job_with_frozen_weights_is_rehearsed_on_two_replicas(settings, cpu_en
     assert "The rehearsal passed" in cli("verify", *overrides(settings), env=cpu_environment).stdout
 
 
+@pytest.mark.slow
 def test_a_run_with_a_checkpoint_is_rehearsed_from_there_and_left_as_it_was(settings, cpu_environment):
     settings |= {"overlay": "grpo", "eval.every": 0}
     train(settings | {"run.steps": 2})
@@ -72,9 +73,9 @@ def packs_and_a_damaged_resume(world, launch):
 
     seen, backward = set(), Network.forward_backward
 
-    def recording(network, batch, episodes, objective):
+    def recording(network, batch, episodes, *others):
         seen.add((type(network.head).__name__, int(batch.segment_lengths[episodes].min()), int(episodes.sum())))
-        return backward(network, batch, episodes, objective)
+        return backward(network, batch, episodes, *others)
 
     Network.forward_backward = recording
     first_job(launch, world)

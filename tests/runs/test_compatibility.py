@@ -74,7 +74,7 @@ def test_its_checkpoint_and_batches_give_its_metrics_again(stored, tmp_path):
 
 def test_it_resumes_and_keeps_its_pin(stored):
     before = read_jsonl(stored / "metrics.jsonl")
-    rows = train(settings_of(stored) | {"run.steps": 9, "run.keep_last": 1})
+    rows = train(settings_of(stored) | {"run.steps": 9, "run.keep_last": 1, "run.keep_best": False})
     assert rows[:7] == before and set(rows[9]) >= set(before[6]) and rows[7]["actor/lr"] == 0.01
     assert saved_steps(stored) == ["step_000004", "step_000009"]
 

@@ -106,6 +106,7 @@ def score_best_in_step_3(job):
 
 def test_the_best_checkpoint_and_the_exports_outlast_the_latest(settings, tmp_path, cpu_environment):
     settings |= {"run.steps": 5, "run.save_every": 0, "run.keep_last": 1, "run.export_every": 2, "eval.every": 1}
+    del settings["run.keep_best"]
     train(settings | layout(tensor=2), score_best_in_step_3)
     run = settings["run.dir"]
     assert saved_steps(run) == ["step_000003", "step_000005"]

@@ -42,7 +42,7 @@ def test_left_padding_and_finished_rows_leave_no_trace_in_a_recurrent_state(tmp_
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gpt2", {}), ("gemma2", {"final_logit_softcapping": 0.5}), ("mistral", {"sliding_window": 8})],
+    [("gpt2", {}), ("gemma2", {"final_logit_softcapping": 0.5}), ("gemma2", {"sliding_window": 8})],
 )
 def test_a_model_that_cannot_be_trained_is_sampled_as_its_library_runs_it(tmp_path, family, changes):
     folder = AnyModelFolder(tiny.make_model(tmp_path, family, **changes))

@@ -156,6 +156,7 @@ def run_settings(folder, model):
         "run.dir": folder / "run",
         "run.steps": 3,
         "run.save_rollouts": True,
+        "run.keep_best": False,  # or which checkpoints are left would depend on a random model's scores
         "model.path": model,
         "model.dtype": "float32",
         "parallel.data": 1,

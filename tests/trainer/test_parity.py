@@ -110,6 +110,8 @@ def test_virtual_pipeline_stages_change_nothing(tmp_path, family):
 
 @pytest.mark.parametrize("family", families_with_in_ci("qwen2", "qwen3_5"))
 def test_ranks_may_outnumber_the_key_value_heads(tmp_path, family):
+    if family == "deepseek_v3":
+        pytest.skip("latent attention has as many key-value heads as query heads")
     folder = tiny.make_model(tmp_path, num_key_value_heads=1, **MODELS[family])
     assert_parity(folder, layout(tensor=2), [uneven_responses()])
 

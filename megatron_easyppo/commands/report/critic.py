@@ -19,7 +19,7 @@ _SCALE = mpl.colors.LinearSegmentedColormap.from_list("", ["#f59a4a", "#ffffff",
 SHADES = [mpl.colors.to_hex(_SCALE(index)) for index in range(_SCALE.N)]
 
 _PAGE_TOKENS = 120_000  # about 7 MB, which a phone still opens
-_MARKED_MOVES = 3  # of each direction
+_MARKED_MOVES = 3  # of each direction, and fewer in a short episode
 _CONTEXT_TOKENS = 6
 _MOST_POINTS = 400
 
@@ -97,7 +97,7 @@ class ShownEpisode:
 
     def _mark(self, mark: str, sign: int) -> list[Token]:
         moving = (token for token in self.tokens if sign * token.change > 0)
-        largest = sorted(moving, key=lambda token: -abs(token.change))[:_MARKED_MOVES]
+        largest = sorted(moving, key=lambda token: -abs(token.change))[: min(_MARKED_MOVES, 1 + len(self.tokens) // 10)]
         for token in largest:
             token.mark = mark
         return largest
