@@ -53,7 +53,9 @@ class ResumePoint:
         return Progress(self.manifest["step"], self.manifest["data_position"])
 
     def has_same_evaluation(self, config: Config) -> bool:
-        """Whether its scores can be compared with this job's."""
+        """Whether its scores can be compared with this job's. A replay scores nothing."""
+        if config.run.replay:
+            return True
         before, now = self.manifest["config"], flatten(config)
         return self.has_same_rewards and all(before[key] == now[key] for key in ("eval.temperature", "eval.top_p"))
 
