@@ -45,6 +45,8 @@ def check_critic(critic: Architecture, actor: Architecture, config: Config) -> N
 
 def check_servers(architecture: Architecture, rollout: RolloutConfig) -> None:
     hf, rules = architecture.hf, [rule for block in architecture.blocks for rule in block.sampler_rules()]
+    if rollout.engine == "vllm" and hf.model_type in ("glm4_moe", "deepseek_v3") and hf.tie_word_embeddings:
+        raise UserError(f"vLLM ignores tie_word_embeddings for {hf.model_type}: use a model with untied weights")
     for width in rollout.widths:
         _require("rollout.tensor_parallel", width, rules)
         if architecture.experts and rollout.fp8 == "per_block" and (share := hf.moe_intermediate_size // width) % 128:

@@ -43,6 +43,7 @@ MODELS = {
 }
 # As Moonlight is: its queries have no latent, and its other norms have another epsilon than the latent's.
 MOONLIGHT = {"family": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-2, "n_shared_experts": 2, "n_group": 1}
+MOONLIGHT |= {"tied": False}
 SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 LAYOUTS = {
     "one": layout(),

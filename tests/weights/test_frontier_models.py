@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import reference, released, tiny
 from support.parity import MODELS
-from support.ranks import cli, train
+from support.ranks import check_model, cli, train
 
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.runs.checkpoints import find_model
@@ -153,3 +153,8 @@ def test_the_tables_cover_the_released_configs(tmp_path, name):
     expected = {key: tuple(tensor.shape) for key, tensor in reference.by_expert(built.state_dict()).items()}
     assert {key: shape for row in architecture.policy_rows() for key, shape in row.parts.items()} == expected
     assert sum(row.size for row in architecture.policy_rows()) == released.PARAMETERS[name]
+
+
+def test_tied_embeddings_which_vllm_would_ignore_are_refused(tmp_path):
+    with pytest.raises(UserError, match="vLLM ignores tie_word_embeddings"):
+        check_model(tiny.make_model(tmp_path, "deepseek_v3", tied=True), {"rollout.engine": "vllm"})

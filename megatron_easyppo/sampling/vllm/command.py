@@ -15,6 +15,7 @@ from megatron_easyppo.sampling.vllm.server import REQUESTS_IN_FLIGHT, Server
 from megatron_easyppo.weights.architecture import Architecture
 from megatron_easyppo.weights.block_fp8 import QUANTIZATION
 from megatron_easyppo.weights.blocks.experts import Experts
+from megatron_easyppo.weights.blocks.latent_attention import LatentAttention
 from megatron_easyppo.weights.folder import ModelFolder
 
 _CPU_CACHE_BYTES = 2**30
@@ -88,6 +89,9 @@ def server_command(
     else:
         options["kv-cache-memory-bytes"] = _CPU_CACHE_BYTES
         flags += ["--enforce-eager"]
+        if any(isinstance(block, LatentAttention) for block in architecture.blocks):
+            # vLLM's rotary kernel for CPUs needs contiguous heads, but latent attention rotates a slice of each.
+            options["compilation-config"] = json.dumps({"custom_ops": ["all", "-rotary_embedding"]})
     if beyond_tokenizer := range(model.vocab_size, hf.vocab_size):
         flags += ["--masked-token-ids", *map(str, beyond_tokenizer)]
     flags += [f"--{name}={value}" for name, value in options.items()]
