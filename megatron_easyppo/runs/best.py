@@ -38,7 +38,7 @@ def scores(rows: list[dict[str, float]]) -> list[Score]:
 
 
 def best_scores(rows: list[dict[str, float]], steps: Collection[int]) -> list[Score]:
-    """Among those steps. Each kind of score has one, and the latest kind comes last.
+    """Return the best score of each kind among the given steps. The latest kind comes last.
 
     Of equal scores, the earliest is the best.
     """
@@ -61,7 +61,7 @@ def best_saved(run: RunFolder) -> list[Score]:
 
 
 def best_checkpoint(run: RunFolder) -> str:
-    """For --best."""
+    """Return the path of the checkpoint that --best stands for."""
     if not run.complete_checkpoints():
         raise UserError(f"--best needs a run folder with checkpoints, which {run.path} is not")
     if not (best := best_saved(run)):

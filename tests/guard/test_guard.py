@@ -12,13 +12,14 @@ from support.curves import after, climbing, noisy
 from support.ranks import RankFailed, cli, config_from, layout, train
 from support.runs import saved_steps, without_times
 from support.tiny import overrides, read_jsonl
+from support.whole_runs import request_a_shutdown
 from transformers import AutoTokenizer
 
 from megatron_easyppo import event_loop
 from megatron_easyppo.episodes import archive
 from megatron_easyppo.episodes.episode import Episode, Segment
 from megatron_easyppo.episodes.nodes import EpisodeNodes
-from megatron_easyppo.errors import RunError, Stopped
+from megatron_easyppo.errors import RunError
 from megatron_easyppo.guard.alarms import CollapseDetector
 from megatron_easyppo.runs.folder import RunFolder
 
@@ -167,20 +168,9 @@ def test_a_collapse_stops_the_run_and_can_be_replayed_from_the_pinned_checkpoint
     assert saved_steps(run) == ["step_000016", "step_000017"]
 
 
-def request_a_shutdown_in_step_13(job):
-    push = job.sampling.weight_sync.push
-
-    def push_or_stop(weights, step):
-        if step == 13:
-            raise Stopped("stopped on request")
-        push(weights, step)
-
-    job.sampling.weight_sync.push = push_or_stop
-
-
 def test_a_stop_by_the_guard_overrules_one_that_would_requeue(doomed):
     with pytest.raises(RankFailed, match="Collapsed: stopped by the guard in step 13"):
-        train(doomed | {"guard.action": "stop", "actor.filter_truncated": False}, request_a_shutdown_in_step_13)
+        train(doomed | {"guard.action": "stop", "actor.filter_truncated": False}, partial(request_a_shutdown, 13))
 
 
 def crash_in(step, job):

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,25 +13,13 @@ from support import reference
 from support.ranks import RankFailed, cli, config_from, launch_of, layout, on_ranks, train
 from support.runs import assert_same_run, saved_steps
 from support.tiny import TOKENS, overrides, read_jsonl, write_jsonl
-from support.whole_runs import batch_of
+from support.whole_runs import batch_of, request_a_shutdown
 
 from megatron_easyppo.episodes.episode import Episode, Segment
-from megatron_easyppo.errors import Stopped
 from megatron_easyppo.runs.best import best_checkpoint
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.weights.convert import convert
 from megatron_easyppo.weights.folder import ModelFolder
-
-
-def stop_after_step_3(job):
-    push = job.sampling.weight_sync.push
-
-    def push_or_stop(weights, step):
-        if step == 3:
-            raise Stopped("stopped on request")
-        push(weights, step)
-
-    job.sampling.weight_sync.push = push_or_stop
 
 
 def mixed_rows(counts):
@@ -71,7 +60,7 @@ def test_a_mixed_run_with_schedules_follows_the_formulas_also_across_a_resume(se
 
     resumed = settings | {"run.dir": tmp_path / "resumed"}
     with pytest.raises(RankFailed, match="stopped on request"):
-        train(resumed, stop_after_step_3)
+        train(resumed, partial(request_a_shutdown, 3))
     train(resumed)
     assert_same_run(tmp_path / "resumed", run)
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron_easyppo.errors import Stopped
 from megatron_easyppo.weights.convert import convert
 from megatron_easyppo.weights.folder import ModelFolder
 from support import reference, tiny
@@ -14,6 +15,18 @@ from support.updates import load_updates
 def tamper_with_the_sync(change, job):
     weights = job.actor.network.weights
     job.actor.network.weights = lambda: change(weights())
+
+
+def request_a_shutdown(step, job):
+    """The request arrives during that step's weight sync."""
+    push = job.sampling.weight_sync.push
+
+    def push_or_stop(weights, current_step):
+        if current_step == step:
+            raise Stopped("stopped on request")
+        push(weights, current_step)
+
+    job.sampling.weight_sync.push = push_or_stop
 
 
 def swap_gate_and_up(weights):
