@@ -90,7 +90,7 @@ class EpisodeSampler:
             rows = await self._score_by_the_reward_model(rows)
             for row in rows:
                 limits.add(row)
-        limits.warn_of_failures()
+        limits.finish()
         return rows
 
     async def sample_rows(self, *arguments: Any) -> list[EpisodeRow]:
@@ -156,30 +156,46 @@ def _title_of(occasion: str) -> str:
 
 
 class _BatchLimits:
-    """It sees a batch's episodes as they finish, so that a broken reward ends the batch at once."""
+    """Checks a batch's episodes as they finish, so that too many failures or a reward out of range end it at once."""
 
     def __init__(self, config: TaskConfig, total: int) -> None:
         self._config = config
         self._total = total
         self._failed: list[EpisodeRow] = []
+        self._violation: str | None = None  # the message for the first limit that was exceeded
 
     def add(self, episode: EpisodeRow) -> None:
-        config = self._config
-        if episode.error is not None:
-            self._failed.append(episode)
-            if len(self._failed) > config.max_error_fraction * self._total:
-                limit = f"more than task.max_error_fraction ({config.max_error_fraction:g}) allows"
-                raise UserError(self._describe_failures(limit))
-        elif not config.is_in_range(episode.reward):
-            raise UserError(describe_reward_out_of_range(episode.reward, episode.prompt_id, config))
+        """Once a limit is exceeded, every later episode raises the same error.
 
-    def warn_of_failures(self) -> None:
+        Each error travels back through its episode's worker, so any of them may be the first to end the batch.
+        """
+        if not self._violation:
+            self._violation = self._record(episode)
+        if self._violation:
+            raise UserError(self._violation)
+
+    def finish(self) -> None:
+        """Warn of the failed episodes, or raise the error of `add` again if it was lost with a worker that died."""
+        if self._violation:
+            raise UserError(self._violation)
         if self._failed:
             is_left_out = self._config.failure_reward is None
             log.warning(
                 self._describe_failures("which are left out" if is_left_out else "which get task.failure_reward")
             )
 
+    def _record(self, episode: EpisodeRow) -> str | None:
+        """Returns a message if the episode exceeds a limit."""
+        config = self._config
+        if episode.error is not None:
+            self._failed.append(episode)
+            if len(self._failed) > config.max_error_fraction * self._total:
+                limit = f"more than task.max_error_fraction ({config.max_error_fraction:g}) allows"
+                return self._describe_failures(limit)
+        elif not config.is_in_range(episode.reward):
+            return describe_reward_out_of_range(episode.reward, episode.prompt_id, config)
+        return None
+
     def _describe_failures(self, consequence: str) -> str:
-        count, first = f"{len(self._failed)} of {self._total}", self._failed[0]
+        count, first = f"{len(self._failed)} of {self._total}", min(self._failed, key=lambda row: row.number)
         return f"the reward or a tool failed for {count} responses, {consequence}; for {first.prompt_id}: {first.error}"
