@@ -16,11 +16,15 @@ _UNDEALT = -1
 class Dealer:
     """An episode stays with one team for the whole step, so the teams must be balanced in every mini-batch at once."""
 
-    def __init__(self, config: Config, teams: int, pair_cost: float) -> None:
-        """`pair_cost` is that of attending from one token to another, in tokens."""
+    def __init__(self, config: Config, teams: int, pair_cost: float, shares_prompts: bool = True) -> None:
+        """`pair_cost` is the cost of attending from one token to another, as a multiple of one token's other costs.
+
+        `shares_prompts` says whether the actor or the critic computes a prompt once for several of its responses.
+        """
         self._config = config
         self._teams = teams
         self._pair_cost = pair_cost
+        self._shares_prompts = shares_prompts
         self._dealt_early: dict[int, int] = {}  # the team, by episode number
         self._early_loads = np.zeros((teams, 1 + sum(update.mini_batches for update in config.updates.values())))
 
@@ -66,9 +70,9 @@ class Dealer:
         return teams
 
     def _bundles(self, rows: list[EpisodeRow]) -> list[list[int]]:
-        """Neighbours whose common prompt is worth computing once, which only the plain layers can do."""
+        """Runs of neighbouring episodes that should go to one team, so that their prompt is computed only once."""
         lengths, shared = [sum(row.segment_lengths) for row in rows], [0] * len(rows)
-        if not self._config.model.transformer_engine:
+        if self._shares_prompts:
             shared[1:] = [row.prompt_tokens * (row.group == before.group) for before, row in pairwise(rows)]
         # Teams cannot be balanced with bundles that are a large part of a team's work.
         return bundle(lengths, shared, min(self._config.model.micro_batch_tokens, sum(lengths) / self._teams / 4))

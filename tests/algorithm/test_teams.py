@@ -101,5 +101,8 @@ def test_an_episode_that_was_dealt_early_keeps_its_team():
 
 def test_responses_to_a_long_prompt_go_together_where_the_prompt_is_computed_once():
     rows = [replace(row, prompt_tokens=4000) for row in random_rows(256, prompt_tokens=4000)]
-    teams = Dealer(config_from({"model.micro_batch_tokens": 2**15}), 4, pair_cost=0).deal(rows)
-    assert (teams[1:] == teams[:-1]).mean() > 0.7
+    config = config_from({"model.micro_batch_tokens": 2**15})
+    together = Dealer(config, 4, pair_cost=0, shares_prompts=True).deal(rows)
+    apart = Dealer(config, 4, pair_cost=0, shares_prompts=False).deal(rows)
+    assert (together[1:] == together[:-1]).mean() > 0.7
+    assert (apart[1:] == apart[:-1]).mean() < 0.4
