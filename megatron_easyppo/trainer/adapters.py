@@ -25,13 +25,14 @@ _PARALLEL_ATTRIBUTES = ("allreduce", "tensor_model_parallel", "partition_dim", "
 
 
 class LowRankUpdate(torch.nn.Module):
-    """One adapter on this rank.
+    """This rank's part of one LoRA adapter.
 
-    The factor on the side that tensor parallelism cuts is cut as the weight is. Every rank has all of the other one,
-    and applies it to its own share of the tokens. So the ranks exchange only the narrow tensor between the two.
+    Of A and B, the factor on the side that tensor parallelism shards is sharded like the weight. Every rank has the
+    whole of the other factor, and applies it to its own share of the tokens. The ranks therefore exchange only the
+    low-rank activations between the two factors.
     """
 
-    membership: Tensor  # [own outputs, blocks] as the adapter's
+    membership: Tensor  # [own outputs, blocks] this rank's rows of `Adapter.membership`
 
     def __init__(self, adapter: Adapter, weight: Shard, tensor_group: Any) -> None:
         super().__init__()
@@ -50,7 +51,7 @@ class LowRankUpdate(torch.nn.Module):
         self.register_buffer("membership", torch.cat(own).to(self.b.device), persistent=False)
 
     def forward(self, inputs: Tensor, gain: Tensor | None = None) -> Tensor:
-        """`gain` is a factor for each input, which is cheaper to apply to A than to every token."""
+        """The adapter's output. `gain` scales each input feature, and is cheaper to apply to A than to every token."""
         narrow = F.linear(inputs, self.a if gain is None else (self.a * gain).to(self.a.dtype))
         if self._group and self._cuts_inputs:
             narrow = reduce_scatter_to_sequence_parallel_region(narrow, group=self._group)
@@ -59,7 +60,7 @@ class LowRankUpdate(torch.nn.Module):
         return F.linear(narrow * self._scale, widened(self.b, self.membership))
 
     def _shard(self, factor: torch.nn.Parameter, key: str, weight: Shard, axis: int) -> Shard:
-        """`axis` is the one that the factor has in common with the weight."""
+        """Describe how a factor is sharded. `axis` is the axis that it has in common with the weight."""
         is_copied = self._group is not None and self._cuts_inputs != (axis == 1)
         for name in _PARALLEL_ATTRIBUTES[: 1 if is_copied else None]:
             if hasattr(weight.parameter, name):
@@ -82,7 +83,7 @@ class LowRankUpdate(torch.nn.Module):
 
 
 def _place_along(piece: ShardedTensor, axis: int, factor: Tensor) -> ShardedTensor:
-    """The place of a weight's piece along `axis`, and all of the factor's other axis."""
+    """A piece of the factor, which lies where the weight's `piece` does along `axis`, and spans the other axis."""
 
     def mixed(of_piece: tuple[int, ...], other: int) -> tuple[int, int]:
         return (of_piece[0], other) if axis == 0 else (other, of_piece[1])

@@ -20,7 +20,7 @@ def distribute(
 
     A sequence longer than the budget goes alone. Every rank has the same number of micro-batches, some perhaps empty.
     With `owners`, each sequence goes to that rank, whatever it costs. With a `seed`, ties are broken at random.
-    `largest` gives the largest of the numbers that it is called with here and by ranks that have other sequences.
+    `largest` takes a number's maximum over all teams of ranks, so that they agree on the number of micro-batches.
     """
     if owners is None:
         order = list(range(len(lengths)))
@@ -43,7 +43,7 @@ def distribute(
 
 
 def _balance(items: Sequence[int], weights: Sequence[float], count: int) -> list[list[int]]:
-    """Heaviest first, each into the lightest of `count` bins."""
+    """Divide the items among `count` bins: the heaviest goes first, and each goes into the lightest bin so far."""
     bins: list[list[int]] = [[] for _ in range(count)]
     loads = [(0.0, index) for index in range(count)]
     for item in sorted(items, key=lambda item: -weights[item]):
@@ -54,7 +54,10 @@ def _balance(items: Sequence[int], weights: Sequence[float], count: int) -> list
 
 
 def bundle(lengths: Sequence[int], shared: Sequence[int], limit: float) -> list[list[int]]:
-    """Runs of neighbours that are worth keeping together: each begins with `shared` tokens of the one before it."""
+    """Group neighbouring sequences that share a long prefix, up to `limit` tokens in a group, to pack them together.
+
+    `shared` has the length of the prefix that each sequence shares with the one before it.
+    """
     bundles: list[list[int]] = []
     room = 0.0
     for index, length in enumerate(lengths):

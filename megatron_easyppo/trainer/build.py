@@ -1,4 +1,4 @@
-"""From an architecture to this rank's chunks of a Megatron model, their weights still unset."""
+"""Builds this rank's chunks of a Megatron model from an architecture, and leaves their weights uninitialised."""
 
 import math
 from functools import partial
@@ -97,7 +97,7 @@ def _transformer_config(architecture: Architecture, config: ModelConfig, groups:
 
 
 def _recompute_options(layers: int) -> dict[str, Any]:
-    """Megatron recomputes that many layers at the start of each stage, one at a time. It counts each of ours as two."""
+    """Options to recompute each stage's first `layers`, one at a time. Megatron counts a decoder layer as two."""
     if not layers:
         return {}
     return {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2 * layers}

@@ -1,4 +1,4 @@
-"""The same model's logits from transformers and from Megatron, in fp32 on the CPU, a layer at a time."""
+"""Compares a model's logits in transformers and in Megatron. Both run in fp32 on the CPU, a layer at a time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -23,23 +23,25 @@ from megatron_easyppo.weights.folder import ModelFolder
 from megatron_easyppo.weights.json_files import read_json
 
 _TOKENS = 64
-_TOLERANCE = 1e-3  # of the largest logit
+_TOLERANCE = 1e-3  # as a fraction of the largest logit
 
 
 @torch.no_grad()
 def require_same_logits(hf: Path, megatron: ModelFolder) -> float:
-    """Returns the largest difference."""
+    """Return the largest difference between the two models' logits, or raise if it exceeds the tolerance."""
     length = min(_TOKENS, megatron.architecture.hf.max_position_embeddings)
     tokens = torch.randint(megatron.vocab_size, (1, length), generator=torch.Generator().manual_seed(0))
     expected = _from_transformers(hf, megatron, tokens)
     difference = float((_from_megatron(megatron, tokens)[:, : expected.shape[1]] - expected).abs().max())
     if not difference <= (limit := _TOLERANCE * float(expected.abs().max())):
-        raise RunError(f"Megatron's logits differ from transformers' by {difference:.3g}, more than {limit:.3g}")
+        raise RunError(
+            f"Megatron's logits differ from transformers' by {difference:.3g}, but the tolerance is {limit:.3g}"
+        )
     return difference
 
 
 def _from_transformers(folder: Path, like: ModelFolder, tokens: Tensor) -> Tensor:
-    """By transformers' own loader, which maps the files into memory as long as it has no dtype to change."""
+    """The logits from transformers. Its loader maps the files into memory, as long as it has no dtype to change."""
     transformers.logging.disable_progress_bar()
     loader: Any = transformers.AutoModelForCausalLM
     config = read_hf_config(folder, read_json(folder / "config.json"))
@@ -57,14 +59,14 @@ def _from_transformers(folder: Path, like: ModelFolder, tokens: Tensor) -> Tenso
     for row in (row for row in like.rows if row.always_fp32 and not row.is_fixed):
         (name,) = row.parts
         decoder.get_parameter(name.removeprefix(prefix)).data = stored.read(row.key)
-    _while_running(list(decoder.layers), Module.float)
+    _load_one_at_a_time(list(decoder.layers), Module.float)
     for module in (decoder.embed_tokens, decoder.norm, model.score if like.has_value_head else model.lm_head):
         module.float()
     return model(tokens, use_cache=False).logits[0]
 
 
 def _from_megatron(folder: ModelFolder, tokens: Tensor) -> Tensor:
-    """Unset weights take no memory until they are written."""
+    """The logits from Megatron. A layer's weights take no memory until they are filled, just before it runs."""
     assert folder.manifest
     config = resolve(Config.from_settings({"model.path": str(folder.path), "model.dtype": "float32"}), on_gpus=False)
     cpu = torch.device("cpu")
@@ -86,15 +88,15 @@ def _from_megatron(folder: ModelFolder, tokens: Tensor) -> Tensor:
         layer = model.embedding.word_embeddings if tied else model.output_layer
         return F.linear(hidden_states[:, 0], layer.weight, getattr(layer, "bias", None))
 
-    _while_running(list(model.decoder.layers), fill)
+    _load_one_at_a_time(list(model.decoder.layers), fill)
     for module in (model.embedding, model.decoder.final_norm, model.output_layer):
         fill(module)
     sequences = PackedSequences.of([tokens.shape[1]], cpu)
     return model.eval()(tokens, None, None, packed_seq_params=sequences, output_processor=head)
 
 
-def _while_running(layers: list[Module], prepare: Callable[[Any], Any]) -> None:
-    """Each layer is prepared just before its one pass, and gives up its weights after it."""
+def _load_one_at_a_time(layers: list[Module], prepare: Callable[[Any], Any]) -> None:
+    """Add hooks that prepare each layer just before its only forward pass, and free its weights afterwards."""
 
     def before(layer: Module, *_: Any) -> None:
         prepare(layer)

@@ -44,17 +44,17 @@ def activate() -> None:
         },
         # For a single rank these are in place and do nothing, but gloo would copy the whole model twice.
         param_and_grad_buffer: {
-            name: _unless_alone(getattr(param_and_grad_buffer, name))
+            name: _skipped_for_one_rank(getattr(param_and_grad_buffer, name))
             for name in ("dist_reduce_scatter_func", "dist_all_gather_func")
         },
-        # It converts only what was on a GPU.
+        # Megatron's function converts a tensor to numpy only if the tensor was on a GPU.
         token_dispatcher: {"maybe_move_tensor_to_cpu": _as_on_host},
     }
     for owner, attributes in replacements.items():
         for name, replacement in attributes.items():
             setattr(owner, name, replacement)
     torch.compiler.set_stance("force_eager")  # Megatron would compile small functions again for each new length
-    # It would report each use of the one generator that now stands for both devices.
+    # Megatron would warn of each use of the one generator that now stands for both devices.
     logging.getLogger(megatron_random.__name__).setLevel(logging.ERROR)
 
 
@@ -67,7 +67,7 @@ class _Stream:
         return _Stream
 
 
-def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+def _skipped_for_one_rank(collective: Callable[..., Any]) -> Callable[..., Any]:
     def call(*tensors: Tensor, group: Any, async_op: bool, **options: Any) -> Any:
         return collective(*tensors, group=group, async_op=async_op, **options) if group.size() > 1 or async_op else None
 

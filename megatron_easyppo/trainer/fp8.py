@@ -17,8 +17,9 @@ class Recipe:
     oldest_gpu: Version  # a compute capability
     first_gpu_without: Version = (99, 0)
     oldest_cuda: Version = (12, 1)
-    width_multiple: int = 16  # of both sides of each weight, on each rank
-    token_multiple: int = 16  # on each rank, which quantises its share of a sequence before the shares are gathered
+    width_multiple: int = 16  # must divide both dimensions of each weight on each rank
+    # This must divide each rank's tokens, as a rank quantises its share of a sequence before the shares are gathered.
+    token_multiple: int = 16
 
 
 RECIPES = {
@@ -55,7 +56,8 @@ def check_widths(recipe: str, blocks: list[Block], tensor_parallel: int, key: st
         for side, width in widths.items():
             if width % multiple:
                 raise UserError(
-                    f"model.fp8={recipe} needs widths that {multiple} divides, but with {key}={tensor_parallel} "
+                    f"model.fp8={recipe} needs weights whose sizes are multiples of {multiple}, "
+                    f"but with {key}={tensor_parallel} "
                     f"a rank's {' with '.join(name.removesuffix('.weight') for name in row.parts)} has {width} {side}: "
                     f"use {f'a smaller {key}, or ' if tensor_parallel > 1 else ''}model.fp8=null"
                 )
@@ -75,8 +77,11 @@ def megatron_options(recipe: str | None) -> dict[str, Any]:
 
 
 def share_scales_within(group: Any) -> None:
-    """Megatron looks for this group among its global ones only. Finding none, Transformer Engine would reduce over
-    all ranks, and pipeline stages would wait for each other for ever."""
+    """Make Transformer Engine reduce the amax values, from which it derives its FP8 scales, within `group`.
+
+    Megatron looks for this group among its global ones only. Finding none, Transformer Engine would reduce over all
+    ranks, and pipeline stages would deadlock.
+    """
     from megatron.core import fp8_utils
 
     fp8_utils.parallel_state = SimpleNamespace(
@@ -85,7 +90,7 @@ def share_scales_within(group: Any) -> None:
 
 
 def update_forward_scales() -> None:
-    """Transformer Engine does this itself only after passes that record gradients."""
+    """Update the forward pass's FP8 scales. Transformer Engine does so only after passes that record gradients."""
     from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
     FP8GlobalStateManager.reduce_and_update_fp8_tensors(forward=True)

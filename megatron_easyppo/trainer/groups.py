@@ -24,14 +24,14 @@ def create_groups(config: Config, parallel: ParallelConfig, device: torch.device
         cpu.activate()
     backend, timeout = "gloo" if device.type == "cpu" else "nccl", timedelta(seconds=config.run.hang_timeout_seconds)
     everyone = torch.arange(dist.get_world_size())
-    # A stage's ranks are divided in two ways: for the experts, which are never cut, and for everything else.
+    # A stage's ranks form two grids: one for the experts, which have no tensor parallelism, and one for the rest.
     ranks = everyone.view(parallel.pipeline, -1, parallel.context, parallel.tensor)
     expert_ranks = everyone.view(parallel.pipeline, -1, parallel.expert)
     pipeline, data, context, tensor, expert = 0, 1, 2, 3, 2
     made: dict[str, Any] = {}
 
     def along(grid: torch.Tensor, *axes: int) -> Any:
-        """This rank's group of those that differ only along `axes`. A communicator costs memory, so none is doubled."""
+        """The group of the ranks that differ from this one only along `axes`. Groups cost memory, so are reused."""
         members = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(0, -len(axes) - 1).flatten(1).tolist()
         if str(members) not in made:
             made[str(members)] = dist.new_subgroups_by_enumeration(members, timeout, backend)[0]

@@ -1,4 +1,4 @@
-"""What the last pipeline stage makes of the hidden states that precede actions."""
+"""The policy head and the value head, which the last pipeline stage applies to the hidden states before actions."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -55,9 +55,9 @@ class ValueHead:
         return 2 if self.bins else 1
 
     def attach(self, chunk: HybridModel) -> dict[str, Tensor]:
-        """Take the output layer's place, and so its place in DDP, the optimizer and checkpoints.
+        """Replace the model's output layer, so that DDP, the optimizer and checkpoints include the value head.
 
-        Returns the head's first weights, which depend on the seed alone.
+        Returns the head's initial weights, which depend on the seed alone.
         """
         size, dtype, outputs = chunk.config.hidden_size, chunk.config.params_dtype, len(self.bins) or 1
         chunk.output_layer = torch.nn.Linear(size, outputs, dtype=dtype, device=torch.cuda.current_device())

@@ -8,7 +8,7 @@ from megatron_easyppo.config.sections import ModelConfig
 
 
 def fusions(config: ModelConfig, on_gpu: bool) -> dict[str, bool]:
-    """Options for Megatron's TransformerConfig."""
+    """The options of Megatron's TransformerConfig that turn on fused kernels."""
     transformer_engine = config.transformer_engine and HAVE_TE
     # In fp32, Apex's kernel would let cuBLAS compute in half precision.
     apex = on_gpu and config.dtype == "bfloat16" and find_spec("fused_weight_gradient_mlp_cuda") is not None

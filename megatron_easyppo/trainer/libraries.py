@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 
 def has_apex() -> bool:
-    """With its CUDA extensions. The package of that name on the package index is another project."""
+    """Whether NVIDIA's Apex is installed with its CUDA extensions. The `apex` on PyPI is another project."""
     return all(find_spec(name) for name in ("apex", "amp_C", "fused_layer_norm_cuda"))
 
 

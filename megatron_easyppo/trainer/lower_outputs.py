@@ -21,7 +21,9 @@ from megatron_easyppo.trainer.trunk import Trunk
 
 
 class LowerOutputs:
-    """By segment, for the roles that have the first `layers` of one trunk in common. Every rank calls every method.
+    """A cache of each segment's hidden states after a trunk's first `layers`, for the roles that share those layers.
+
+    Every rank calls every method.
 
     A segment's output stays on the pipeline stage and in the data-parallel replica that computed it, so later passes
     must take the segment there. They pack it with other neighbours, which divides its tokens anew among the tensor-
@@ -32,7 +34,7 @@ class LowerOutputs:
         self._groups = trunk.groups
         self._hidden_size = trunk.folder.architecture.hf.hidden_size
         self._dtype = getattr(torch, trunk.config.dtype)
-        self._last_half = 2 * layers  # Megatron counts the halves of our layers, from 1
+        self._last_half = 2 * layers  # Megatron counts attention and MLP as separate layers, from 1
         self._owners: dict[bytes, int] = {}  # the replica within this team, by segment digest
         self._columns: dict[bytes, Tensor] = {}  # [tokens, own columns]
         self._device_bytes = 0
@@ -42,7 +44,7 @@ class LowerOutputs:
         return len(self._owners)
 
     def attach(self, chunks: list[HybridModel]) -> None:
-        """From now on, each of a role's passes runs either the lower layers or the others."""
+        """Wrap a role's layers, so that each of its passes runs either the lower layers or the upper ones."""
         for half in (half for chunk in chunks for half in chunk.decoder.layers):
             half.forward = partial(self._run_or_skip, half.forward, half.layer_number)
 
@@ -63,7 +65,7 @@ class LowerOutputs:
         self._device_bytes = 0
 
     def keep(self, batch: Batch, micro: MicroBatch, hidden: Tensor) -> None:
-        """`hidden` is [this rank's tokens, 1, hidden size]. What the device has no room for goes to the host."""
+        """Cache `hidden`, which is [this rank's tokens, 1, hidden size]. Past a size limit, it goes to the host."""
         groups = self._groups
         whole = gather_from_sequence_parallel_region(hidden, group=groups.tp)[:, 0]
         if (ranks := groups.cp.size()) > 1:
@@ -94,7 +96,7 @@ class LowerOutputs:
     def _run_or_skip(
         self, forward: Callable, number: int, hidden_states: Tensor, packed_seq_params: PackedSequences, **options: Any
     ) -> tuple[Tensor, None]:
-        """In the place of a half layer's `forward`. One that is skipped passes its input on."""
+        """Replaces the `forward` of an attention or MLP layer. A layer that is skipped passes its input on."""
         keep, recall = packed_seq_params.keep_lower_output, packed_seq_params.recall_lower_output
         if (number <= self._last_half) == bool(keep):
             hidden_states, _ = forward(hidden_states, packed_seq_params=packed_seq_params, **options)

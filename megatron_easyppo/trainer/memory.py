@@ -23,7 +23,7 @@ from megatron_easyppo.weights.trainable import Trainable
 
 GIB = 2**30
 ADAM_BYTES = 12  # for a parameter: its fp32 copy and two moments
-LOWER_OUTPUT_DEVICE_BYTES = GIB  # on each rank, of the output of a shared trunk. The rest waits in host memory.
+LOWER_OUTPUT_DEVICE_BYTES = GIB  # a rank keeps this much of `LowerOutputs` on its GPU, and the rest on the host
 REPLAYED_EPISODE_BYTES = 6000  # in the replay buffer, for the Python objects around its numbers
 _REPLAYED_TOKEN_BYTES = 13  # its id, its mask, its reward and its log-prob
 
@@ -34,6 +34,8 @@ def count(rows: list[Row]) -> int:
 
 @dataclass(frozen=True)
 class Model:
+    """The parameter counts of the actor or the critic."""
+
     architecture: Architecture
     is_policy: bool
     value_bins: tuple[float, ...] = ()
@@ -49,7 +51,7 @@ class Model:
 
     @cached_property
     def largest_tensor(self) -> int:
-        return max(count([row]) for row in self.rows)
+        return max(row.size for row in self.rows)
 
     @cached_property
     def largest_layer_tensor(self) -> int:
@@ -57,7 +59,10 @@ class Model:
 
     @cached_property
     def carried_bytes(self) -> int:
-        """Of the multi-token prediction layers, in bf16. Each is like the last layer, with an embedding and a head."""
+        """The size in bf16 of the multi-token prediction layers, which are only copied into checkpoints.
+
+        Each is like the last layer, with an embedding and a head.
+        """
         hf = self.architecture.hf
         last_layer = sum(count(block.rows()) for block in self.architecture.layers[-1])
         each = last_layer + 2 * (hf.vocab_size + hf.hidden_size) * hf.hidden_size
@@ -70,12 +75,16 @@ class Model:
 
     @cached_property
     def layer_parameters(self) -> np.ndarray:
-        """[layers, 2, 3] Trained and frozen; cut by tensor parallelism, copied by it, and the experts'."""
+        """[layers, 2, 3] Each layer's parameter counts.
+
+        The second axis has the trained parameters and the frozen ones. The third has those that tensor parallelism
+        shards, those that it replicates, and the experts' parameters.
+        """
         counts = np.zeros((self.architecture.hf.num_hidden_layers, 2, 3))
         for row in (row for row in self.rows if row.layer is not None):
             kind = 2 if is_expert(row.key) else int(row.cut is None)
             counts[row.layer, int(not self.trainable.trains(row)), kind] += row.size
-            if adapter := self.trainable.adapter(row):  # in truth, one of its two factors is cut
+            if adapter := self.trainable.adapter(row):  # an overestimate, as one of its two factors is sharded
                 counts[row.layer, 0, max(1, kind)] += sum(map(math.prod, adapter.shapes))
         return counts
 
@@ -95,16 +104,16 @@ def reward_model_of(config: Config) -> ClassifierFolder | None:
 
 @dataclass(frozen=True)
 class Footprint:
-    """One model's. Each array has an entry for each rank."""
+    """The memory that one model takes, in bytes. Each array has an entry for each rank."""
 
-    weights: np.ndarray  # that it has for itself
+    weights: np.ndarray  # the weights that it trains, and any cached FP8 weights
     frozen: np.ndarray  # the weights that it takes from its trunk
-    lower_outputs: np.ndarray  # of a whole batch, from the frozen lower layers
+    lower_outputs: np.ndarray  # the frozen lower layers' cached output for a whole batch
     gradients: np.ndarray
     optimizer: np.ndarray
     working: np.ndarray  # activations and temporaries, at the worst moment of an update
     offloaded_activations: np.ndarray
-    micro_batches: int  # of a data-parallel rank, in one mini-batch
+    micro_batches: int  # how many a data-parallel rank runs in one mini-batch
 
 
 def number_bytes(config: Config) -> int:
@@ -129,7 +138,7 @@ def footprint(model: Model, config: Config, ranks: int, longest: int, on_gpu: bo
     saved = {block: run.input_bytes(hf.hidden_size) + block.saved_bytes(run) for block in model.architecture.blocks}
     hidden = size * hf.hidden_size * tokens
     embedding = hf.vocab_size * hf.hidden_size / layout.tensor
-    widest = tokens * max(saved.values())  # of a layer's two halves
+    widest = tokens * max(saved.values())  # the activations of the largest attention or MLP block
 
     lower_layers, trains_embedding = model.trainable.lower_layers or 0, model.trainable.trains(model.rows[0])
     stages, by_stage = model.architecture.stages(layout.pipeline * layout.virtual_pipeline), []
@@ -199,7 +208,7 @@ def scoring_bytes(reward_model: ClassifierFolder, config: Config) -> int:
 
 
 def _passes_in_flight(layout: ParallelConfig, stage: int, micro_batches: int) -> float:
-    """How many times over a rank's layers have run forward before the first backward pass frees anything."""
+    """How many micro-batches' activations a rank holds before the first backward pass frees any."""
     ranks, chunks = layout.pipeline, layout.virtual_pipeline
     if chunks == 1:
         return min(ranks - stage, micro_batches)
@@ -207,7 +216,7 @@ def _passes_in_flight(layout: ParallelConfig, stage: int, micro_batches: int) ->
 
 
 def routing_bytes(actor: Model, config: Config) -> int:
-    """Of the sampler's choices of experts for one token, if they are replayed."""
+    """The size of the sampler's choices of experts for one token, or 0 without routing replay."""
     architecture = actor.architecture
     if not architecture.replays_routing(config):
         return 0
@@ -239,7 +248,7 @@ def _trunk_bytes(parts: dict[str, Footprint], config: Config) -> np.ndarray:
 
 @dataclass(frozen=True)
 class TrainerMemory:
-    """Each array has an entry for each rank."""
+    """The trainer's predicted memory in each phase of a step, in bytes. Each array has an entry for each rank."""
 
     updates: dict[str, np.ndarray]  # on the device, while each model trains
     resting: np.ndarray  # on the device, while neither model trains

@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 class MemoryWatch:
-    """Every rank builds it before its models. A CPU counts no tensors, so there it reads the process's growth."""
+    """Measures the peak memory of each phase. Every rank builds it before its models.
+
+    torch keeps no memory statistics on a CPU, so there it measures how much the process's resident memory has grown.
+    """
 
     def __init__(self, models: dict[str, ModelFolder], config: Config, world: World) -> None:
         self._world, self._on_gpu = world, world.device.type == "cuda"
@@ -31,7 +34,7 @@ class MemoryWatch:
         self._predicted = {name: peaks.max() for name, peaks in memory.updates.items()}
         self._logged = dict.fromkeys(self._predicted, 0)
         self._before = _process_bytes("VmRSS")
-        self.highest = 0  # this rank's, in any phase
+        self.highest = 0  # this rank's peak over all phases
 
     @contextmanager
     def measuring(self, phase: str) -> Iterator[None]:

@@ -62,7 +62,10 @@ class Network(Role):
 
     @torch.no_grad()
     def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
-        """[actions, head width] Decoded, on the host of each rank that holds them; 0 outside the selected episodes."""
+        """[actions, head width] The head's decoded outputs for this team's actions, on the host.
+
+        They are 0 outside the selected episodes.
+        """
         if not episodes.any():  # so that offloaded weights stay where they are
             return torch.zeros(len(batch.rewards), self.head.width)
         results = torch.zeros(len(batch.rewards), self.head.width, device=self.device)
@@ -87,7 +90,10 @@ class Network(Role):
     def forward_backward(
         self, batch: Batch, episodes: Tensor, objective: Objective, counts: RoutingCounts | None = None
     ) -> Terms:
-        """The terms' sums, on every rank's host. Leaves a gradient, so it runs within `Optimizer.on_device`."""
+        """Compute the objective's gradient, and return its terms, summed over all ranks and on the host.
+
+        Call it within `Optimizer.on_device`, where the gradient has memory.
+        """
         own: list[Terms] = []
 
         def loss(outputs: Tensor, micro: MicroBatch) -> Tensor:
@@ -103,12 +109,12 @@ class Network(Role):
         return self._add_up_over_ranks(add_up(own))
 
     def _add_up_over_ranks(self, own: Terms) -> Terms:
-        """Only a rank that has computed a loss knows which terms there are, so one of them tells the others."""
+        """Sum the terms over all ranks. Only ranks that have computed a loss know the terms, so one broadcasts them."""
         everyone = self.groups.intra_dist_opt
-        teller = torch.tensor(dist.get_rank() if own else -1, device=self.device)
-        dist.all_reduce(teller, dist.ReduceOp.MAX, group=everyone)
+        source = torch.tensor(dist.get_rank() if own else -1, device=self.device)
+        dist.all_reduce(source, dist.ReduceOp.MAX, group=everyone)
         shapes = [{name: total.shape for name, total in own.items()}]
-        dist.broadcast_object_list(shapes, int(teller), group=everyone)
+        dist.broadcast_object_list(shapes, int(source), group=everyone)
         sizes = [shape.numel() for shape in shapes[0].values()]
         flat = torch.zeros(sum(sizes), dtype=torch.float64, device=self.device)
         if own:
@@ -118,7 +124,7 @@ class Network(Role):
         return {name: total.view(shape) for (name, shape), total in totals}
 
     def _split_of(self, batch: Batch) -> Split:
-        """A team divides its episodes among its own replicas of this role."""
+        """How this batch is divided. A team divides its episodes among its own replicas of this role."""
         if not batch.team:
             return self._split
         replicas = sorted({rank % self.groups.tp_dp_cp.size() // self.groups.tp_cp.size() for rank in batch.team.ranks})
@@ -131,7 +137,10 @@ class Network(Role):
             self._run(batch, missing, None)
 
     def _calibrate(self, batch: Batch, episodes: Tensor, finish: _Finish | None) -> None:
-        """Delayed FP8 starts with every scale at 1, which would blur the weights and flush gradients to zero."""
+        """With delayed FP8 scaling, set the scales by a few trial passes, once for each kind of pass.
+
+        Every scale starts at 1, which would round the weights coarsely and flush gradients to zero.
+        """
         if self.config.fp8 == "delayed" and (kind := (torch.is_grad_enabled(), not finish)) not in self._calibrated:
             self._calibrated.add(kind)
             held = batch.held(episodes)
@@ -141,7 +150,7 @@ class Network(Role):
                 fp8.update_forward_scales()
 
     def _routing(self, micro: MicroBatch, counts: RoutingCounts | None) -> PackRouting:
-        """Under sequence parallelism, a router sees only its rank's share of the tokens."""
+        """The routers' inputs. Under sequence parallelism, a router sees only its rank's share of the tokens."""
 
         def own_share(array: np.ndarray) -> Tensor:
             tensor = self.groups.tp
@@ -151,8 +160,9 @@ class Network(Role):
         return PackRouting(experts, own_share(micro.occurrences), counts)
 
     def _run(self, batch: Batch, episodes: Tensor, finish: _Finish | None, counts: RoutingCounts | None = None) -> None:
-        """Where gradients are enabled, `finish` returns a loss, and the backward pass follows.
+        """Run Megatron's pipeline schedule over the selected episodes.
 
+        If gradients are enabled, `finish` returns a loss, and the backward pass follows.
         With no `finish`, only the lower layers run, and their output is kept.
         """
         for chunk in self.chunks if torch.is_grad_enabled() else ():

@@ -10,8 +10,9 @@ from torch import Tensor, UntypedStorage
 
 
 class HostOffload:
-    """Storages are emptied and refilled in place, so Megatron's many views of its buffers stay valid.
+    """Keeps some tensors in host memory, and brings them to the device while they are in use.
 
+    Storages are emptied and refilled in place, so Megatron's many views of its buffers stay valid.
     Outside `on_device` the tensors have no memory, and only `readable` may touch their values.
     """
 
@@ -20,11 +21,14 @@ class HostOffload:
         self._sizes: dict[UntypedStorage, int] = {}  # of the storages that are now empty
         self._host: dict[UntypedStorage, UntypedStorage] = {}
         self._users, self._host_is_stale = 0, True
-        self._put_away()
+        self._offload()
 
     @contextmanager
     def on_device(self, read_only: bool = False) -> Iterator[None]:
-        """May be nested. After an error the tensors stay where they are, as the device may no longer answer."""
+        """Hold the tensors on the device within the block, which may be nested.
+
+        After an error the tensors stay where they are, as the device may no longer answer.
+        """
         while self._sizes:
             storage, size = self._sizes.popitem()
             storage.resize_(size)
@@ -35,7 +39,7 @@ class HostOffload:
         yield
         self._users -= 1
         if not self._users:
-            self._put_away()
+            self._offload()
 
     def readable(self, tensor: Tensor) -> Tensor:
         """The tensor itself, or its copy on the host if it is offloaded."""
@@ -44,7 +48,7 @@ class HostOffload:
         view = torch.empty(0, dtype=tensor.dtype)
         return view.set_(self._host[storage], tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def _put_away(self) -> None:
+    def _offload(self) -> None:
         if not self._enabled:
             return
         for storage in {tensor.untyped_storage() for tensor in self._tensors()}:
@@ -57,7 +61,7 @@ class HostOffload:
         self._host_is_stale = False
 
     def _host_storage(self, like: UntypedStorage) -> UntypedStorage:
-        """Pinned for a GPU, which then copies at the bus's speed. torch's own would round up to a power of two."""
+        """Host memory of the same size, pinned for a GPU. torch's pinned allocator would round up to a power of two."""
         if like.device.type != "cuda" or not like.nbytes():
             return UntypedStorage(like.nbytes())
         pages = torch.frombuffer(mmap.mmap(-1, like.nbytes(), mmap.MAP_PRIVATE), dtype=torch.uint8)

@@ -49,6 +49,7 @@ class _Share:
         return copy + [self.state[moment] for moment in _MOMENTS if self.state]
 
     def step_alone(self, steps_taken: int) -> None:
+        """Run Adam on this parameter alone, so that only its optimizer state need be on the device."""
         groups = self.adam.param_groups
         self.adam.param_groups = [self.group | {"params": [self.main], "step": steps_taken}]
         with self.offload.on_device():
@@ -62,9 +63,9 @@ class Optimizer:
         self.name = name
         self.network = network
         self.config = config
-        self.updates = 0  # rollout steps in which this model has trained; the warm-up counts these
+        self.updates = 0  # the steps in which this model has trained; the warm-up counts these
         self.adam_steps = 0  # one for each mini-batch whose gradient was applied
-        self.steps_left = math.inf  # of the run, with the present one. The job sets it as each step begins.
+        self.steps_left = math.inf  # in the run, including the present step. The job sets it as each step begins.
         offload = network.config.offload
         self._state_stays_on_host = network.config.offload_optimizer
         self._gradients = HostOffload(
@@ -84,7 +85,7 @@ class Optimizer:
         )
         # No overrides: as in the paper's runs, norms and biases decay like every other weight.
         with network.offload.on_device(read_only=True):
-            self._chain = get_megatron_optimizer(  # one for the experts, if they have groups of their own
+            self._chain = get_megatron_optimizer(  # experts with their own groups get a second optimizer
                 options,
                 network.chunks,
                 config_overrides={},
@@ -102,10 +103,10 @@ class Optimizer:
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
-        """Everything that an update needs is on the GPU meanwhile.
+        """Hold everything that an update needs on the GPU within the block.
 
-        A RunError, such as a refused gradient, offloads it as a normal end does. After any other error the GPU may no
-        longer answer, so nothing is moved.
+        It is offloaded again after a RunError too, such as for a gradient that is not finite. After any other error the
+        GPU may no longer answer, so nothing is moved.
         """
         state = [] if self._state_stays_on_host else [share.offload for share in self.shares.values()]
         with ExitStack() as stack:
@@ -123,7 +124,7 @@ class Optimizer:
         return learning_rate(self.config, self.updates, self.steps_left)
 
     def continue_update(self) -> None:
-        """The next update belongs to the same rollout step as the last, so it has the same learning rate."""
+        """Count the next update as part of the same step as the last, so that it has the same learning rate."""
         self.updates -= 1
 
     def discard_gradient(self) -> float:
@@ -167,7 +168,7 @@ class Optimizer:
 
     @property
     def snapshot_bytes(self) -> int:
-        """Of host memory, on average over the data-parallel ranks."""
+        """The host memory that `snapshot` takes, on average over the data-parallel ranks."""
         parameters = sum(
             shard.parameter.numel() // self.replicas(shard).size() for shard in self.network.trained_shards
         )
@@ -205,7 +206,7 @@ class Optimizer:
         return lambda folder: dist_checkpointing.save({"tensors": pieces} if pieces else {}, str(folder))
 
     def restore(self, folder: Path, counters: dict[str, int]) -> None:
-        """Only state is restored: every setting comes from the config."""
+        """Load the trained weights, Adam's moments and the counters. Every setting still comes from the config."""
         self.updates = counters["updates"]
         self.adam_steps = counters["adam_steps"]
         for group in self._chain.param_groups:
@@ -224,7 +225,7 @@ class Optimizer:
                         self._load(shard, share, weights, stored)
 
     def _load(self, shard: Shard, share: _Share, weights: Tensor, stored: MegatronWeights) -> None:
-        """Of Adam's moments, a rank reads only the rows that hold its own span."""
+        """Restore a share's fp32 weights and moments. It reads only the moments' rows that hold its own span."""
         for key, moment in self._stored_tensors(shard):
             if moment:
                 local = shard.fill(torch.empty_like(weights), partial(stored.read, key), share.span)

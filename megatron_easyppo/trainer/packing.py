@@ -1,4 +1,4 @@
-"""A rank's micro-batches: segments end to end, with the tokens that they begin with in common only once."""
+"""Packs a rank's segments end to end into micro-batches. A prefix that several segments share is included once."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,23 +17,23 @@ _PROBED_TOKENS = 1024
 
 @dataclass(frozen=True)
 class Split:
-    """How a batch is divided, and this rank's place in that."""
+    """How a batch is divided among ranks and into micro-batches, and which part this rank takes."""
 
     budget: int  # tokens in a micro-batch, before any are shared and before context parallelism divides them
     data_rank: int = 0  # among the replicas that hold the same episodes
     data_ranks: int = 1
     context_rank: int = 0
     context_ranks: int = 1
-    token_multiple: int = 1  # of each context-parallel rank's tokens
-    interleaved_ranks: int = 0  # of a pipeline with virtual stages
+    token_multiple: int = 1  # each context-parallel rank's tokens are padded to a multiple of this
+    interleaved_ranks: int = 0  # the pipeline's size if it has virtual stages, and otherwise 0
     shares_prefixes: bool = False
     replays_routing: bool = False
-    pair_cost: float = 0.0  # of attending from one token to another, in tokens
+    pair_cost: float = 0.0  # the cost of one token's attention to another, relative to the rest of a token's pass
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Each segment is a sequence without its last token, which predicts nothing."""
+    """Some segments, packed end to end. Each is a sequence without its last token, which predicts nothing."""
 
     lengths: list[int]  # of the whole sequences; padding at the end is a sequence of its own
     segments: list[int]  # their indices in the batch
@@ -41,7 +41,8 @@ class MicroBatch:
     positions: Tensor  # [own actions] where among those each action is predicted: one token before it
     targets: Tensor  # [own actions] the tokens chosen
     own: Tensor | None  # [own actions] their places among the segments' actions, under context parallelism
-    # If any are shared: where each of the sequences' tokens is in `tokens`, and where each of those first occurs.
+    # If prefixes are shared: the index in `tokens` of each token of the whole sequences, and the index in the whole
+    # sequences at which each of `tokens` first occurs.
     sharing: tuple[Tensor, Tensor] | None
     # These two are for the routers, and stay on the host.
     occurrences: np.ndarray  # [own tokens] the number of sequences that each stands in, which is 0 for padding
@@ -49,7 +50,7 @@ class MicroBatch:
 
 
 class MicroBatches:
-    """Of the selected episodes. Each is built when it is needed, so that they never fill the device."""
+    """This rank's micro-batches of the selected episodes. Each is built only when it is needed, to save GPU memory."""
 
     def __init__(
         self,
@@ -87,13 +88,13 @@ class MicroBatches:
         return math.ceil((len(self._tokens[segment]) - 1) / self._parts) * self._parts
 
     def _shared(self, segments: list[int]) -> list[int]:
-        """How many tokens each begins with that the one before it does too."""
+        """The length of the prefix that each segment shares with the one before it."""
         if not self._split.shares_prefixes:
             return [0] * len(segments)
         return [0, *(self._common_length(*neighbours) for neighbours in pairwise(segments))][: len(segments)]
 
     def _common_length(self, first: int, second: int) -> int:
-        """Equal tokens that the sampler sent to other experts have other activations."""
+        """The length of two segments' shared prefix. It ends where the sampler sent a token to different experts."""
         length = _common_length(self._tokens[first][:-1], self._tokens[second][:-1])
         match self._experts.get(first), self._experts.get(second):
             case None, None:
@@ -152,7 +153,7 @@ class MicroBatches:
             kept = share
         positions, targets = np.flatnonzero(precedes_action), following[precedes_action]
         if any(shared):
-            places, firsts = _without_repeats(lengths, shared)
+            places, firsts = _sharing_indices(lengths, shared)
             positions, sharing = places[positions], (self._send(places), self._send(firsts))
             kept, occurrences = firsts, np.bincount(places, occurrences).astype(np.int64)
         sent = self._send(inputs[kept]), self._send(positions), self._send(targets)
@@ -165,7 +166,7 @@ class MicroBatches:
 
 
 def without_waiting(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain copy to a GPU would wait for all of its work so far."""
+    """Copy a tensor to the device asynchronously. A plain copy would wait for all of the GPU's queued work."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
@@ -185,8 +186,8 @@ def _common_length(first: np.ndarray, second: np.ndarray) -> int:
     return overlap
 
 
-def _without_repeats(lengths: list[int], shared: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """As MicroBatch.sharing."""
+def _sharing_indices(lengths: list[int], shared: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """The two index arrays of `MicroBatch.sharing`."""
     places, firsts, start, distinct = [np.empty(0, np.int64)], [], 0, 0
     for length, known in zip(lengths, shared, strict=True):
         new = np.arange(length - known)

@@ -25,7 +25,7 @@ from megatron_easyppo.weights.classifier import ClassifierFolder, Encoding, Mess
 
 log = logging.getLogger(__name__)
 
-Score = float | str  # a text says why a conversation has no score
+Score = float | str  # a string says why a conversation has no score
 
 # Padding on the right is tested to leave the scores of these model types alone. It changes those of some others, such
 # as XLNet and FNet, so any other type scores one conversation at a time.
@@ -37,7 +37,7 @@ BATCHED_MODEL_TYPES = (
 
 
 class RewardModel:
-    """Every rank builds it, and makes the same calls."""
+    """Scores conversations on all the ranks together. Every rank builds it, and makes the same calls."""
 
     def __init__(self, config: Config, world: World) -> None:
         self._config, self._world = config, world
@@ -123,10 +123,11 @@ class RewardModel:
         return self._model(**inputs).logits[:, 0].tolist()
 
     def _pad_token(self, tokens: list[list[int]]) -> int:
-        """A decoder is scored at its last token that is not its config's pad token, in a batch or alone.
+        """The token with which to pad this batch.
 
-        So only that token may pad a batch, whatever the tokenizer names. A model without one is scored at its last
-        token, and any token that ends none of the rows will do.
+        A decoder is scored at its last token that is not its config's pad token. So only that token may pad a batch,
+        whatever the tokenizer names. A model without one is scored at its last token, and any token that ends none of
+        the rows will do.
         """
         declared = getattr(self._folder.hf.get_text_config(), "pad_token_id", None)
         if declared is not None and 0 <= declared < self._folder.vocab_size:
@@ -156,7 +157,7 @@ def warn_if_episodes_may_be_too_long(config: Config, folder: ClassifierFolder) -
 
 
 def offloads_reward_model(config: Config) -> bool:
-    """Whether, in a job on GPUs, its weights wait in host memory between calls."""
+    """Whether, in a job on GPUs, the reward model's weights wait in host memory between calls."""
     return config.model.offload or config.rollout.placement == "colocated"
 
 

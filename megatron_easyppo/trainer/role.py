@@ -21,7 +21,7 @@ class Role:
     """A head on a trunk, with its own copy of whatever it trains. Every rank calls every method."""
 
     def __init__(self, trunk: Trunk, head: PolicyHead | ValueHead, trainable: Trainable | None, seed: str = "") -> None:
-        """With no `trainable`, the role is frozen. `seed` decides the first values of its adapters."""
+        """With no `trainable`, the role is frozen. `seed` decides the initial values of its adapters."""
         folder, groups = trunk.folder, trunk.groups
         architecture = folder.architecture
         self.trunk = trunk
@@ -46,8 +46,8 @@ class Role:
         if unmatched := self.shards.keys ^ {*rows, *factors}:
             raise AssertionError(f"the weight table and the model disagree about {sorted(unmatched)}")
 
-        self._frozen_shards: list[Shard] = []  # whose memory is the trunk's
-        self.fixed_shards: list[Shard] = []  # which are its own and are saved, although they never change
+        self._frozen_shards: list[Shard] = []  # these point to the trunk's memory
+        self.fixed_shards: list[Shard] = []  # these are the role's own and are saved, although they never change
         for shard in shards:
             if adapter := factors.get(shard.key):
                 shard.fill(shard.parameter.detach(), adapter.initial_value(shard.key, seed).__getitem__)
@@ -79,7 +79,7 @@ class Role:
 
     @contextmanager
     def on_device(self, read_only: bool = False) -> Iterator[None]:
-        """The role's own weights and those of the trunk that it uses are on the GPU meanwhile."""
+        """Hold the role's own weights, and the trunk's weights that it uses, on the GPU within the block."""
         with ExitStack() as stack:
             stack.enter_context(self.offload.on_device(read_only))
             for shard in self._frozen_shards:
@@ -98,5 +98,5 @@ class Role:
 
 
 def _require_gradient(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
-    """A recomputed layer whose input needs no gradient would in silence give its own weights none."""
+    """A hook for a frozen embedding. A recomputed layer's weights get no gradient unless its input requires one."""
     return embedded.detach().requires_grad_(torch.is_grad_enabled())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class RoutingCounts:
-    """Sums over the tokens of one update, which no layout changes."""
+    """Counts the routers' choices over the tokens of one update. The counts do not depend on the layout."""
 
     def __init__(self, layers: int, experts: int, device: torch.device) -> None:
         # For each layer: the tokens of each expert, the replayed tokens, and those that the router would have changed.
@@ -19,7 +19,7 @@ class RoutingCounts:
         self._counts[layer] += torch.cat([tokens_by_expert, replayed[None], mismatched[None]])
 
     def metrics(self, everyone: Any) -> dict[str, float]:
-        """Every rank calls it once."""
+        """The routing metrics, from the counts of all ranks. Every rank calls it once."""
         dist.all_reduce(self._counts, group=everyone)
         counts = self._counts.cpu().double()
         loads, (replayed, mismatched) = counts[:, :-2], counts[:, -2:].sum(0)
@@ -33,7 +33,7 @@ class RoutingCounts:
 
 @dataclass
 class PackRouting:
-    """For this rank's tokens of one micro-batch."""
+    """What the routers need for this rank's tokens of one micro-batch: choices to replay, and counts to add to."""
 
     experts: Tensor | None  # [tokens, layers, experts for each token] the sampler's choices, or -1 where it has none
     occurrences: Tensor  # [tokens] the number of sequences that each token stands in, which is 0 for padding
@@ -41,7 +41,7 @@ class PackRouting:
     _counted_layers: set[int] = field(default_factory=set)  # so that a recomputed layer is not counted twice
 
     def count(self, layer: int, choice: Tensor, own_choice: Tensor) -> None:
-        """Both choices are [tokens, experts], and true for the chosen experts."""
+        """Count a layer's `choice` of experts, and the router's `own_choice`. Both are masks of [tokens, experts]."""
         if not self.counts or layer in self._counted_layers:
             return
         self._counted_layers.add(layer)

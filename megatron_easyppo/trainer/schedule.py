@@ -6,7 +6,7 @@ from megatron_easyppo.config.method_sections import UpdateConfig
 
 
 def learning_rate(config: UpdateConfig, steps_trained: int, steps_left: float) -> float:
-    """For a model that has trained in `steps_trained` steps, in a run with `steps_left` to go, this one included.
+    """The learning rate after `steps_trained` steps of training, with `steps_left` to go, this one included.
 
     Both follow from a checkpoint and the run's length, so a resume or a fork needs no state of the schedule's own.
     """

@@ -14,15 +14,15 @@ from megatron_easyppo.trainer.routing import PackRouting
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
-    """Unlike indexing, an embedding adds up the gradients of a repeated row in a fixed order."""
+    """Return `tensor[rows]`. Unlike indexing, an embedding adds up a repeated row's gradients in a fixed order."""
     return F.embedding(rows, tensor.flatten(1)).unflatten(1, tensor.shape[1:])
 
 
 @dataclass
 class PackedSequences(PackedSeqParams):
     lengths: list[int] = field(default_factory=list)  # on the host, so that no layer waits for the device
-    sharing: tuple[Tensor, Tensor] | None = None  # as a MicroBatch's
-    rotation: tuple[Tensor, Tensor] | None = None  # the first attention layer leaves it for the others
+    sharing: tuple[Tensor, Tensor] | None = None  # see `MicroBatch.sharing`
+    rotation: tuple[Tensor, Tensor] | None = None  # RoPE's cosines and sines, cached by the first attention layer
     routing: PackRouting | None = None  # for the actor's routers
     # For a model whose lower layers run once for each batch, one of these is set. The first means that only the
     # lower layers run in this pass, and the second that only the others do.

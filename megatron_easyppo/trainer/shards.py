@@ -1,4 +1,4 @@
-"""Between whole tensors and the pieces that ranks hold, as Megatron's own sharded state dict describes them."""
+"""Converts between whole tensors and the pieces that ranks hold, as Megatron's sharded state dict describes them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -38,8 +38,9 @@ class Shard:
         return [_of_one_expert(p) if p.prepend_axis_num else p for p in _end_to_end(self.description.key, pieces)]
 
     def fill(self, local: Tensor, read: Callable[[Place], Tensor], span: slice = slice(None)) -> Tensor:
-        """`read` gives a block of the whole tensor. Only the rows that hold `span` of the flattened `local` are filled.
+        """Fill `local` with this rank's pieces of the whole tensor, of which `read` returns a block.
 
+        Only the rows that hold `span` of the flattened `local` are filled.
         Layouts pad the vocabulary differently, so rows that the whole tensor lacks are zeroed.
         """
         wanted, width = range(local.numel())[span], local[0].numel()
@@ -74,7 +75,7 @@ class Shards:
 
     @property
     def keys(self) -> set[str]:
-        """Of the whole model, on whichever rank."""
+        """The keys of all the model's parameters, including those on other ranks."""
         return set(self._directory)
 
     def __iter__(self) -> Iterator[Shard]:
@@ -118,7 +119,7 @@ class Shards:
 
 
 def _end_to_end(key: str, pieces: list[ShardedTensor]) -> list[ShardedTensor]:
-    """Megatron gives each section of some fused tensors a key of its own. Here a parameter has one."""
+    """Put a fused tensor's sections end to end under one key, where Megatron gives each section its own."""
     if all(piece.key == key for piece in pieces):
         return pieces
     *starts, rows = accumulate((piece.global_shape[0] for piece in pieces), initial=0)
@@ -135,7 +136,7 @@ def _end_to_end(key: str, pieces: list[ShardedTensor]) -> list[ShardedTensor]:
 
 
 def _of_one_expert(piece: ShardedTensor) -> ShardedTensor:
-    """Megatron stacks a layer's experts under one key. Here each has its own."""
+    """Give an expert's piece a key of its own. Megatron stacks all of a layer's experts under one key."""
     layer, _, weight = piece.key.rpartition(".experts.")
     return replace(
         piece,

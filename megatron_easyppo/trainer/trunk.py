@@ -33,7 +33,7 @@ class Trunk:
         self._blocks: dict[tuple[str, Place], Tensor] = {}  # kept until `load`, so that no role reads one again
 
     def copy_into(self, shard: Shard) -> None:
-        """Give a parameter that trains its first values."""
+        """Give a parameter that trains its initial values."""
         if not self._is_resumed:
             shard.fill(shard.parameter.detach(), partial(self._read, shard.key, keep=True))
 
@@ -63,5 +63,5 @@ class Trunk:
         return block
 
     def on_device(self, shard: Shard) -> AbstractContextManager[None]:
-        """Each weight is offloaded on its own, so that a role brings back only those that it uses."""
+        """Hold one frozen weight on the device. Each is offloaded separately, so a role loads only those it uses."""
         return self._offloads[shard.key].on_device(read_only=True)

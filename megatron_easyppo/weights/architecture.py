@@ -40,7 +40,7 @@ _NO_POSITION_LIMIT = 2**31
 
 @dataclass(frozen=True)
 class Architecture:
-    hf: PreTrainedConfig  # the language model's, which may be nested in the file
+    hf: PreTrainedConfig  # the language model's config, which may be nested in the file
     family: Family
     layers: list[tuple[Block, Block]]  # each decoder layer's mixer and MLP. Layers that are alike share their blocks.
     fp8_block: block_fp8.BlockSize | None = None  # if the folder's weights are stored in FP8
@@ -51,7 +51,9 @@ class Architecture:
         described = read_as_transformers_does(path)
         try:
             if (model_type := described.get("model_type")) not in FAMILIES:
-                raise ValueError(f"model_type {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
+                raise ValueError(
+                    f"model_type {model_type!r} is not supported; the supported types are {', '.join(FAMILIES)}"
+                )
             family = FAMILIES[model_type]
             outer, hf = _load_configs(folder, described, is_checkpoint)
             _require_implemented(outer, hf)
@@ -63,7 +65,7 @@ class Architecture:
 
     @classmethod
     def read_any(cls, folder: Path, is_checkpoint: bool = False) -> "Architecture":
-        """Also of a language model that only its own library can run. A quantized model is left to that too."""
+        """Like `read`, but any other causal language model, or a quantized one, is accepted as a foreign model."""
         with suppress(UserError):
             if not (known := cls.read(folder, is_checkpoint)).fp8_block:
                 return known
@@ -80,17 +82,17 @@ class Architecture:
 
     @property
     def is_foreign(self) -> bool:
-        """It has no weight table, so a sampler reads the weights from its folder."""
+        """Whether the model can only be sampled. It has no weight table, so a sampler loads it from its folder."""
         return self.family is _FOREIGN
 
     @property
     def halves(self) -> list[Block]:
-        """In the order in which they run. Each is one layer of Megatron's HybridModel."""
+        """Every layer's mixer and MLP, in the order in which they run. Each is one layer of Megatron's HybridModel."""
         return [block for layer in self.layers for block in layer]
 
     @cached_property
     def blocks(self) -> list[Block]:
-        """Each of `halves` once."""
+        """The distinct blocks among `halves`."""
         return list(dict.fromkeys(self.halves))
 
     @property
@@ -134,19 +136,19 @@ class Architecture:
         return self.body_rows + head
 
     def critic_rows(self, bins: tuple[float, ...] = ()) -> list[Row]:
-        """The head is named as in transformers' token classification models."""
+        """The weight table with a value head, which is named as in transformers' token classification models."""
         outputs = len(bins) or 1
         weight = Row(OUTPUT, {"score.weight": (outputs, self.hf.hidden_size)}, cut=None)
         return [*self.body_rows, weight, Row("output_layer.bias", {"score.bias": (outputs,)}, cut=None)]
 
     @cached_property
     def flops_per_token(self) -> float:
-        """Of the layers' matrix products in a forward pass."""
+        """The FLOPs of the layers' matrix products for one token, in a forward pass."""
         return sum(block.flops_per_token * self.halves.count(block) for block in self.blocks)
 
     @property
     def flops_per_attended_pair(self) -> float:
-        """For a token and one at or before it."""
+        """The FLOPs of one token's attention to one other token, in all layers."""
         return sum(block.flops_per_attended_pair for block in self.halves)
 
     @property
@@ -181,7 +183,7 @@ def _load_configs(
 
 
 def read_hf_config(folder: Path, described: dict[str, Any]) -> PreTrainedConfig:
-    """`described` is the content of the folder's config.json."""
+    """The folder's config as transformers reads it. `described` is the content of its config.json."""
     _refuse_custom_code(described)
     if known_as := _ALIASES.get(described.get("model_type", "")):
         return CONFIG_MAPPING[known_as].from_dict(described | {"model_type": known_as})
@@ -203,6 +205,8 @@ def _require_implemented(outer: PreTrainedConfig, hf: PreTrainedConfig) -> None:
     for field, implemented in _FIXED_FIELDS.items():
         value = hf.rope_parameters.get(field, getattr(hf, field, getattr(outer, field, None)))
         if value not in (implemented, None):
-            raise ValueError(f"{field} = {value!r} is not implemented")
+            raise ValueError(f"{field} = {value!r} is not implemented; only {implemented!r} is")
     if (rope_type := hf.rope_parameters["rope_type"]) not in ROPE_TYPES:
-        raise ValueError(f"the RoPE type {rope_type!r} is not implemented; these are: {', '.join(ROPE_TYPES)}")
+        raise ValueError(
+            f"the RoPE type {rope_type!r} is not implemented; the supported types are {', '.join(ROPE_TYPES)}"
+        )

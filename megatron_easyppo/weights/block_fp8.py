@@ -11,11 +11,11 @@ QUANTIZATION = "quantization_config"  # the key of config.json
 _SCALE_SUFFIX = "_scale_inv"
 
 type BlockSize = tuple[int, int]
-type Stored = tuple[Tensor, Callable[[Any], Tensor]]  # its outline on the meta device, and what reads `tensor[index]`
+type Stored = tuple[Tensor, Callable[[Any], Tensor]]  # a meta tensor, and a function that reads `tensor[index]`
 
 
 def block_size(described: dict[str, Any]) -> BlockSize | None:
-    """From the content of config.json. None if the model is not quantized."""
+    """The size of the FP8 blocks that a config.json declares, or None if the model is not quantized."""
     if not (settings := described.get(QUANTIZATION) or (described.get("text_config") or {}).get(QUANTIZATION)):
         return None
     match settings:
@@ -59,7 +59,10 @@ def dequantized(tensors: dict[str, Stored], block: BlockSize) -> dict[str, Store
 def _read(
     read: Callable[[Any], Tensor], read_scales: Callable[[Any], Tensor], shape: torch.Size, block: BlockSize, index: Any
 ) -> Tensor:
-    """The last blocks along an axis may be smaller than the others. Stacked experts have one axis more in front."""
+    """Read `tensor[index]` and dequantize it to bf16.
+
+    The last blocks along an axis may be smaller than the others. Stacked experts have one more axis in front.
+    """
     given = [] if index is ... else list(index)
     *expert, rows, columns = given + [slice(None)] * (len(shape) - len(given))
     scales = read_scales(...).float()[tuple(expert)]

@@ -32,7 +32,7 @@ def file_checksum(path: Path) -> str:
 
 
 def write_checksums(folder: Path, known: Mapping[Path, str] | None = None, pattern: str = "**/*") -> None:
-    """For the folder's files that match `pattern`. Those whose checksums are `known` are not read again."""
+    """Record the checksums of the files that match `pattern`. Files whose checksums are `known` are not read again."""
     checksums = dict(known or {})
     others = [path for path in folder.glob(pattern) if path.is_file() and path not in checksums]
     checksums.update(zip(others, on_threads(file_checksum, others), strict=True))
@@ -45,29 +45,29 @@ def verify_checkpoint(folder: Path, parallel_map: ParallelMap = on_threads) -> N
 
 
 def verify_small_files(folder: Path) -> None:
-    """All but the tensors, which may take minutes to read."""
+    """Verify all files but those of the tensors, which may take minutes to read."""
     _verify(folder, lambda name: not name.endswith((".distcp", ".safetensors")), on_threads)
 
 
 def verify_files(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> None:
-    """Those of one of a checkpoint's models. The other model may be damaged, or deleted to save space."""
+    """Verify the files of a checkpoint's actor or critic. The other model may be damaged, or deleted to save space."""
     own = ("critic/" if model.has_value_head else "actor/", "actor/untrained_")
     _verify(model.root, lambda name: name.startswith(own) or not name.startswith(_STATE_FOLDERS), parallel_map)
 
 
 def verify_model(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> None:
-    """Its own files, and the frozen weights that it leaves to its base."""
+    """Verify a model's own files, and the frozen weights that it reads from its base model."""
     verify_files(model, parallel_map)
     if model.base and weights_fingerprint(model.base_folder, parallel_map) != model.base.weights:
         raise UserError(
-            f"the checkpoint {model.root} holds only what has trained, and {model.base_folder.root} does not hold "
+            f"the checkpoint {model.root} holds only the trained weights, and {model.base_folder.root} does not hold "
             "the frozen weights that it was trained over. Name the model that its run began from, "
             "with `megatron-easyppo convert --base MODEL`"
         )
 
 
 def _verify(folder: Path, is_wanted: Callable[[str], bool], parallel_map: ParallelMap) -> None:
-    """A folder that has no checksums passes: an HF folder, or a checkpoint of the first release."""
+    """Verify the wanted files. An HF folder or a checkpoint of the first release has no checksums, and passes."""
     saved = _read_checksums(folder)
 
     def verify(name: str) -> None:

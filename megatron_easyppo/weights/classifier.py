@@ -33,12 +33,12 @@ _HUB_FILES = [*_DESCRIPTION_FILES, "additional_chat_templates/*", f"*{contents.A
 _UNUSED_TENSOR = re.compile(r"^lm_head\.|\.pooler\.|\.(position_ids|inv_freq|masked_bias|attn\.bias|attention\.bias)$")
 _QUESTION, _ANSWER = "What is the capital of France?", "It is Paris."
 _GLM_CLASS = "Glm4MoeForSequenceClassification"
-_WHAT_IT_TAKES = "task.reward_model takes a sequence classifier with one output"
+_REQUIREMENT = "task.reward_model takes a sequence classifier with one output"
 
 
 class ClassifierFolder:
     def __init__(self, root: Path) -> None:
-        """This reads config.json alone."""
+        """Open the folder without reading its weights or its tokenizer."""
         contents.refuse_adapter(root)
         if not (root / "config.json").is_file():
             raise UserError(f"task.reward_model ({root}) is not a model folder: it has no config.json")
@@ -57,7 +57,7 @@ class ClassifierFolder:
 
     @classmethod
     def find(cls, name: str, with_weights: bool = True) -> "ClassifierFolder":
-        """A folder, or a hub model as NAME or NAME@REVISION. The hub is asked only if its cache lacks a part."""
+        """Open a folder, or a hub model as NAME or NAME@REVISION. The hub is asked only if its cache lacks a file."""
         if Path(name).exists():
             return cls(Path(name))
         path = cached(name, _HUB_FILES)
@@ -71,7 +71,7 @@ class ClassifierFolder:
 
     @classmethod
     def find_config(cls, name: str) -> "ClassifierFolder":
-        """Of a hub model, only the files that say what it is are fetched."""
+        """Like `find`, but download only a hub model's config files."""
         return cls(Path(name) if Path(name).exists() else fetch_config(name))
 
     @cached_property
@@ -110,7 +110,7 @@ class ClassifierFolder:
 
     @property
     def fingerprint(self) -> str:
-        """A quick hash for comparing the nodes' copies, which of the weights covers only their files' sizes."""
+        """A quick hash for comparing the nodes' copies. It covers the sizes of the weight files, not their content."""
         digest = hashlib.sha256()
         for path in self.files:
             digest.update(path.read_bytes() if path.name in _DESCRIPTION_FILES else str(path.stat().st_size).encode())
@@ -143,7 +143,7 @@ class ClassifierFolder:
         return self.tokenizer(text, add_special_tokens=False, **options)  # the template writes its own
 
     def require_usable_template(self) -> None:
-        """The template must take a question with its answer, and show both to the model."""
+        """Raise unless the chat template takes a question with its answer, and shows both to the model."""
 
         def encoded(question: str, answer: str) -> Encoding:
             try:
@@ -181,7 +181,7 @@ class ClassifierFolder:
             "holds tensors of other shapes than its config.json calls for": [
                 name for name, *_shapes in report["mismatched_keys"]
             ],
-            "holds tensors that its config.json has no place for": [
+            "holds tensors that its config.json does not call for": [
                 name for name in report["unexpected_keys"] if not _UNUSED_TENSOR.search(name)
             ],
         }
@@ -202,7 +202,7 @@ def _read_config(folder: Path) -> PreTrainedConfig:
             holds = f"a {name}, which is not one of transformers' sequence classifiers"
         else:
             holds = "a model whose config.json does not name its class under `architectures`"
-        raise UserError(f"{folder} holds {holds}; {_WHAT_IT_TAKES}")
+        raise UserError(f"{folder} holds {holds}; {_REQUIREMENT}")
     try:
         if described.get("quantization_config"):
             raise ValueError("a job does not load a quantized reward model: serve it with vLLM, and give its URL")
@@ -210,13 +210,13 @@ def _read_config(folder: Path) -> PreTrainedConfig:
     except Exception as error:  # transformers' own checks raise many types
         raise UserError(f"{folder / 'config.json'}: {error}") from None
     if hf.num_labels != 1:
-        raise UserError(f"{folder} holds a classifier with {hf.num_labels} outputs ({name}); {_WHAT_IT_TAKES}")
+        raise UserError(f"{folder} holds a classifier with {hf.num_labels} outputs ({name}); {_REQUIREMENT}")
     return hf
 
 
 @cache
 def _register_glm_classifier() -> None:
-    """transformers has none for GLM-4.5. This one has the head that it gives every other decoder."""
+    """Give transformers a sequence classifier for GLM-4.5, with the head that it gives every other decoder."""
     from transformers.modeling_layers import GenericForSequenceClassification
     from transformers.models.glm4_moe import Glm4MoeConfig, Glm4MoePreTrainedModel
 
@@ -227,7 +227,7 @@ def _register_glm_classifier() -> None:
 
 
 def _is_complete(name: str, cached_folder: Path, with_weights: bool) -> bool:
-    """Another tool, or a download that was interrupted, may have put only a part of a model in the cache."""
+    """Whether the cache has all the needed files. Another tool or an interrupted download may have left only some."""
     has_config = (cached_folder / "config.json").exists()
     has_vocabulary = any((cached_folder / file).exists() for file in _VOCABULARY_FILES)
     may_lack_template = set(perhaps_missing(name, cached_folder)) - {"generation_config.json"}
@@ -236,7 +236,7 @@ def _is_complete(name: str, cached_folder: Path, with_weights: bool) -> bool:
 
 @contextmanager
 def _quiet_transformers() -> Iterator[None]:
-    """It would show a progress bar, and a table of the faults that our own error names."""
+    """Hide transformers' progress bar, and its table of the faults that our own error names."""
     settings = transformers.utils.logging
     verbosity, shows_progress = settings.get_verbosity(), settings.is_progress_bar_enabled()
     settings.set_verbosity_error()

@@ -14,7 +14,7 @@ _SCORING_CLASS = re.compile(r"Classification|Reward|QuestionAnswering")
 
 
 def refuse_adapter(folder: Path) -> None:
-    """The weights beside an adapter are as a rule those of its base model, without what was trained."""
+    """Raise if the folder holds a PEFT adapter. Any weights beside it are usually those of its untuned base model."""
     patterns = [f"{depth}{name}" for depth in ("", "*/", "*/*/") for name in (ADAPTER_CONFIG, "adapter_model.*")]
     if not (found := next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)):
         return
@@ -52,7 +52,7 @@ def require_language_model(folder: Path, described: dict[str, Any]) -> None:
 
 
 def require_critic(folder: Path, described: dict[str, Any], value_bins: int) -> None:
-    """`value_bins` is the number that an exported critic declares, and 0 for any other model."""
+    """Raise if a critic cannot start from this model. `value_bins` is 0 unless it is an exported critic with bins."""
     name, takes = class_name(described), "critic.path takes a causal language model, or a classifier with one output"
     if is_classifier(described):
         outputs = len(described.get("id2label") or ()) or described.get("num_labels", 2)  # transformers' default

@@ -38,12 +38,12 @@ def convert(
     verify: Callable[[Path, ModelFolder], None] | None = None,
     shard_bytes: int = 2**29,
 ) -> None:
-    """To the other format. The destination appears whole or not at all, and nothing is overwritten.
+    """Convert a model to the other format. The destination appears whole or not at all, and nothing is overwritten.
 
     `verify` is given the model in Hugging Face's format and in Megatron's, and raises to refuse the result.
     `shard_bytes` is the size of an export's safetensors files, each of which is held in memory whole.
     """
-    _require_room(destination)
+    _require_empty(destination)
     if verify and source.has_value_head and not hasattr(transformers, name := _critic_class(source)):
         raise UserError(f"--verify has nothing to compare this critic with: transformers has no {name}")
     verify_model(source)
@@ -63,16 +63,16 @@ def convert(
 
 
 def export_adapter(source: ModelFolder, destination: Path) -> None:
-    """The actor's LoRA adapters alone, which needs no base model. As in `convert`, nothing is overwritten."""
+    """Export the actor's LoRA adapters alone, which needs no base model. As in `convert`, nothing is overwritten."""
     if not (source.base and source.base.trainable.lora_rank):
         raise UserError(f"{source.root} has no adapter: only the checkpoints of a run with actor.lora_rank do")
-    _require_room(destination)
+    _require_empty(destination)
     verify_files(source)
     with _staging(destination) as staged:
         write_adapter(source, staged)
 
 
-def _require_room(destination: Path) -> None:
+def _require_empty(destination: Path) -> None:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} already exists and is not an empty folder")
 
@@ -95,7 +95,7 @@ def _critic_class(model: ModelFolder) -> str:
 
 
 class _ReadWhenWritten(dcp.DefaultSavePlanner):
-    """Plans from outlines, and reads each tensor only when its turn comes."""
+    """A save planner that plans from meta tensors, and reads each real tensor only when it is to be written."""
 
     def __init__(self, read: Callable[[str], Tensor]) -> None:
         super().__init__(flatten_state_dict=False)
@@ -106,7 +106,7 @@ class _ReadWhenWritten(dcp.DefaultSavePlanner):
 
 
 def _write_megatron(source: ModelFolder, folder: Path) -> None:
-    """Megatron's own `save` needs all tensors at once. This writes what it would, through the same torch format."""
+    """Write a Megatron checkpoint one tensor at a time. Megatron's own `save` would need all tensors at once."""
     weights, rows = source.weights, source.rows
     assert isinstance(weights, HuggingFaceWeights)
     torch.save([{}], common_state := io.BytesIO())
@@ -126,7 +126,7 @@ def _write_megatron(source: ModelFolder, folder: Path) -> None:
 
 
 def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, shard_bytes: int) -> None:
-    """A checkpoint's fp32 weights are cast to the `dtype` it was trained in; a converted folder's keep their own."""
+    """Write an HF model. A checkpoint's fp32 weights are cast to its run's `dtype`; with None, none are cast."""
     stored = source.weights
 
     def trained() -> Iterator[tuple[str, Tensor]]:
@@ -151,7 +151,7 @@ def _write_hugging_face(source: ModelFolder, folder: Path, dtype: str | None, sh
 
 
 def _declare_stop_tokens(source: ModelFolder, folder: Path) -> None:
-    """Training never shows the model what follows a stop token, so other samplers must stop at the same ones."""
+    """Put the run's stop tokens in generation_config.json, since training never shows the model what follows one."""
     path, hf = folder / "generation_config.json", source.architecture.hf
     implied = {key: getattr(hf, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     generation = read_json(path) if path.exists() else implied

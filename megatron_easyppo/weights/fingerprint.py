@@ -13,7 +13,7 @@ _NUMBERS_AT_ONCE = 2**24
 
 
 def weights_fingerprint(model: ModelFolder, parallel_map: ParallelMap = on_threads) -> str:
-    """Checkpoints store the result, so it must never change for a given model."""
+    """Hash all of a model's weights. Checkpoints store the result, so it must never change for a given model."""
     if model.base:
         return _fingerprint_over_base(model, parallel_map)
     weights, trained_in = model.weights, (model.manifest or {}).get("dtype")
@@ -33,7 +33,7 @@ def weights_fingerprint(model: ModelFolder, parallel_map: ParallelMap = on_threa
 
 
 def _fingerprint_over_base(model: ModelFolder, parallel_map: ParallelMap) -> str:
-    """Of what the checkpoint stores, since the last bits of a merged adapter differ between processors."""
+    """Hash the stored tensors and the base's fingerprint. A merged adapter's last bits differ between processors."""
     assert model.base
     trainable = model.base.trainable
     keys = [row.key for row in filter(trainable.stores, model.rows)]
@@ -43,7 +43,7 @@ def _fingerprint_over_base(model: ModelFolder, parallel_map: ParallelMap) -> str
 
 
 def _hash_tensor(tensor: Tensor) -> str:
-    """Of its values in fp32, which holds those of every narrower dtype exactly."""
+    """Hash a tensor's values in fp32, which holds those of every narrower dtype exactly."""
     digest = xxhash.xxh3_128()
     for numbers in tensor.detach().contiguous().view(-1).split(_NUMBERS_AT_ONCE):
         digest.update(numbers.float().numpy().data)

@@ -27,9 +27,9 @@ from megatron_easyppo.weights.tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 MANIFEST = "checkpoint.json"
 FORMAT_VERSION = 1
 SEPARATE_CRITIC = "critic_model"  # an entry of the manifest
-TENSOR_PREFIX = "tensor_prefix"  # of the manifest, or of its separate critic
-BASES = "bases"  # of the manifest: a `Base` for each model that has frozen weights
-VALUE_BINS = "value_bins"  # of the manifest, or of an exported critic's config.json
+TENSOR_PREFIX = "tensor_prefix"  # an entry of the manifest, or of its separate critic
+BASES = "bases"  # an entry of the manifest: a `Base` for each model that has frozen weights
+VALUE_BINS = "value_bins"  # an entry of the manifest, or of an exported critic's config.json
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class ModelFolder:
     _read_architecture = Architecture.read
 
     def __init__(self, path: Path, critic: bool = False) -> None:
-        """With `critic`, the model that a critic starts from: the folder's trained critic, if it has one."""
+        """With `critic`, open the model that a critic starts from, which is the folder's own critic if it has one."""
         contents.refuse_adapter(path)
         if not (path / "config.json").is_file():
             raise UserError(f"{path} is not a model folder: it has no config.json")
@@ -82,7 +82,7 @@ class ModelFolder:
 
     @classmethod
     def find(cls, name: str, critic: bool = False, with_weights: bool = True) -> "ModelFolder":
-        """A folder, or a hub model as NAME or NAME@REVISION. The hub is asked only if its cache lacks a part."""
+        """Open a folder, or a hub model as NAME or NAME@REVISION. The hub is asked only if its cache lacks a file."""
         if Path(name).exists():
             return cls(Path(name), critic)
         path = cached(name, _HUB_FILES)
@@ -128,7 +128,7 @@ class ModelFolder:
 
     @cached_property
     def saved_weights(self) -> MegatronWeights:
-        """Those that a folder in Megatron's format holds itself."""
+        """The weights that a folder in Megatron's format holds itself, without any from its base model."""
         beside = self.path if self.is_separate_critic else self.root / "actor"
         return MegatronWeights(
             self.root / ("critic" if self.has_value_head else "actor"),
@@ -142,15 +142,15 @@ class ModelFolder:
         assert self.base
         if not (name := self.base.path if Path(self.base.path).exists() else self.base.hub_name):
             raise UserError(
-                f"the checkpoint {self.root} holds only what has trained, and the model with its frozen weights is no "
-                f"longer at {self.base.path}. Put that model or a link to it there, or export the checkpoint with "
+                f"the checkpoint {self.root} holds only the trained weights, and the model with its frozen weights is "
+                f"no longer at {self.base.path}. Put that model or a link to it there, or export the checkpoint with "
                 "`megatron-easyppo convert --base MODEL`"
             )
         return ModelFolder.find(name, self.is_separate_critic)
 
     @property
     def hub_name(self) -> str | None:
-        """As ORG/NAME@COMMIT, if this is a folder in the hub's cache."""
+        """The model's name as ORG/NAME@COMMIT, or None unless this is a folder in the hub's cache."""
         found = re.search(r"/models--([^/]+)/snapshots/(\w+)$", str(self.root))
         return f"{found[1].replace('--', '/')}@{found[2]}" if found else None
 
@@ -203,7 +203,7 @@ class ModelFolder:
         return usable
 
     def files_that_differ(self, other: "ModelFolder") -> list[str]:
-        """Among the configs, tokenizer files and chat templates."""
+        """The names of the configs, tokenizer files and chat templates that differ between the two models."""
         ours, theirs = self._description, other._description
         names = (name for name in ours.keys() | theirs.keys() if not any(map(name.match, _CODE_FILES)))
         return sorted(str(name) for name in names if ours.get(name) != theirs.get(name))
@@ -216,7 +216,7 @@ class ModelFolder:
 
 
 class AnyModelFolder(ModelFolder):
-    """For sampling alone, which needs no family that we can train."""
+    """A model that is only sampled, and so need not belong to a family that we can train."""
 
     _read_architecture = Architecture.read_any
 
@@ -248,7 +248,10 @@ def download_weights(name: str, commit: str) -> None:
 
 
 def perhaps_missing(name: str, cached_folder: Path) -> list[str]:
-    """Without these files a model still loads, but with other stop tokens or no chat template."""
+    """The optional files that a cached model lacks and that the hub may have.
+
+    Without these files a model still loads, but with other stop tokens or no chat template.
+    """
     wanted, tokenizer = ["generation_config.json", "tokenizer_config.json"], cached_folder / "tokenizer_config.json"
     if not (tokenizer.exists() and "chat_template" in read_json(tokenizer)):
         wanted.append("chat_template.jinja")
@@ -256,7 +259,7 @@ def perhaps_missing(name: str, cached_folder: Path) -> list[str]:
 
 
 def _can_be_loaded(cached_folder: Path, with_weights: bool) -> bool:
-    """Another tool, or a download that was interrupted, may have put only a part of a model in the cache."""
+    """Whether the cache has the essential files. Another tool or an interrupted download may have left only some."""
     present = {path.name for path in cached_folder.iterdir() if path.exists()}
     if "config.json" not in present or present.isdisjoint(VOCABULARY_FILES):
         return False

@@ -19,7 +19,10 @@ from megatron_easyppo.weights.table import EMBEDDING, Place, Row, Shape
 
 
 class HuggingFaceWeights:
-    """The files must hold exactly the tensors of `rows`, in their shapes, beside the family's untrained ones."""
+    """Reads an HF model's weights under their Megatron keys.
+
+    The files must hold exactly the tensors of `rows`, in their shapes, beside the family's untrained ones.
+    """
 
     def __init__(self, folder: Path, rows: list[Row], architecture: Architecture, zero_head_bias: bool = False) -> None:
         """`zero_head_bias` is for a classifier whose head has no bias, as a value head always has one."""
@@ -83,7 +86,7 @@ class HuggingFaceWeights:
         if missing := expected.keys() - found.keys():
             raise UserError(f"{folder} lacks tensors that its config.json calls for: {some_names(missing)}")
         if unknown := found.keys() - expected.keys():
-            raise UserError(f"{folder} holds tensors that its config.json has no place for: {some_names(unknown)}")
+            raise UserError(f"{folder} holds tensors that its config.json does not call for: {some_names(unknown)}")
         for name, shape in expected.items():
             if found[name] != shape:
                 raise UserError(f"{folder}: {name} has the shape {found[name]}, but config.json calls for {shape}")
@@ -124,7 +127,7 @@ def _outline(file: Any, name: str) -> Tensor:
 
 
 def _read_block(read: Callable[[Any], Tensor], index: Any, place: Place = ()) -> Tensor:
-    """`index` says where a part is in a stored tensor: it is all of it, or one expert's rows in a stack."""
+    """Read `place` of the part of a stored tensor at `index`, which is all of it, or one expert's rows in a stack."""
     if not place:
         return read(index)
     if index is ...:

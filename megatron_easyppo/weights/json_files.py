@@ -18,7 +18,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_as_transformers_does(path: Path) -> dict[str, Any]:
-    """For a file that transformers and vLLM open too. Their own errors name neither the file nor the cause."""
+    """Read a file, and raise if transformers and vLLM could not. Their errors name neither the file nor the cause."""
     content = read_json(path)
     try:
         json.loads(path.read_text(encoding="utf-8"))
@@ -28,7 +28,7 @@ def read_as_transformers_does(path: Path) -> dict[str, Any]:
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The last value of a key wins, so a setting that is pasted in above an existing one would have no effect."""
+    """Refuse a key that has two values. The last would win, so a setting pasted in above it would have no effect."""
     content = dict(pairs)
     for key, value in pairs:
         if value is not content[key] and value != content[key]:

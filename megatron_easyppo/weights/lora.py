@@ -1,4 +1,4 @@
-"""LoRA on whole tensors: the shapes of an adapter, its first values, and its sum with the weight that it adapts."""
+"""LoRA on whole tensors: the shapes of an adapter, its initial values, and its sum with the weight that it adapts."""
 
 import math
 from collections.abc import Iterator
@@ -15,13 +15,13 @@ ALL_LINEAR = "all-linear"
 
 
 def module_name(part: str) -> str:
-    """Such as "q_proj", for the name of a Hugging Face weight."""
+    """The name of the module that a Hugging Face weight belongs to, such as "q_proj"."""
     return part.split(".")[-2]
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """It adds `scale` B A to each of the `targets`, which are parts of one Megatron weight.
+    """A LoRA adapter. It adds `scale` B A to each of the `targets`, which are parts of one Megatron weight.
 
     A is [blocks x rank, inputs], with a block of rows for each target. As in peft, an expert's gate and up projections
     have one block between them. B is [outputs, rank], with a row for each of the weight's, in Megatron's order. The
@@ -35,7 +35,7 @@ class Adapter:
 
     @property
     def keys(self) -> tuple[str, str]:
-        """Of A and of B."""
+        """The checkpoint keys of A and of B."""
         return f"{self.row.key}.lora_a", f"{self.row.key}.lora_b"
 
     @property

@@ -18,7 +18,7 @@ class Base:
 
     path: str
     hub_name: str | None  # as ORG/NAME@COMMIT, if it came from the hub
-    weights: str  # their fingerprint
+    weights: str  # the fingerprint of that model's weights
     trainable: Trainable
 
     @classmethod
@@ -31,7 +31,7 @@ class Base:
 
 
 class WeightsOverBase:
-    """They read like those of a whole model, with each adapter merged in the `dtype` that it was trained in."""
+    """Reads trained weights and their base model's as one whole model. Adapters are merged in the run's `dtype`."""
 
     def __init__(
         self, trained: MegatronWeights, base: StoredWeights, trainable: Trainable, rows: list[Row], dtype: str

@@ -35,8 +35,9 @@ def rotary_share(hf: PreTrainedConfig) -> float:
 
 
 def check_rope_settings(described: dict[str, Any], hf: PreTrainedConfig, is_checkpoint: bool) -> None:
-    """`described` is the file's content, and `hf` the language model's config that transformers made of it.
+    """Raise if config.json has a RoPE setting that would be ignored. For a checkpoint, only warn.
 
+    `described` is the file's content, and `hf` the language model's config that transformers made of it.
     A checkpoint's weights have been trained with the settings that are in force, so it opens with those.
     """
     text_config = described.get("text_config")
@@ -47,7 +48,11 @@ def check_rope_settings(described: dict[str, Any], hf: PreTrainedConfig, is_chec
     in_force += [(key, getattr(hf, key, None)) for key in _SINGLE_VALUES if key not in dict(in_force)]
     ignored = ", ".join(f"{place}{key} = {value!r}" for place, key, value in stated if (key, value) not in in_force)
     if ignored and is_checkpoint:
-        log.warning("this checkpoint opens with the RoPE settings %s, which ignore %s", hf.rope_parameters, ignored)
+        log.warning(
+            "this checkpoint keeps the RoPE settings that it was trained with, %s, and ignores %s in its config.json",
+            hf.rope_parameters,
+            ignored,
+        )
     elif ignored:
         inside = " inside text_config" if text_config else ""
         merged = {"rope_type": "default"} | {key: value for _, key, value in stated}
@@ -70,7 +75,7 @@ def _settings(level: dict[str, Any], prefix: str) -> Iterator[tuple[str, str, An
 
 
 def _entries(block: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Some families have an inner block for each type of layer."""
+    """A block's keys and values, with those of the inner blocks that some families have for each type of layer."""
     for key, value in block.items():
         yield from value.items() if isinstance(value, dict) else [(key, value)]
 

@@ -24,7 +24,7 @@ def unstacked(name: str, shape: Sequence[int]) -> dict[str, Any]:
 
 
 def stacked(tensors: Iterable[tuple[str, Tensor]], experts: int) -> Iterator[tuple[str, Tensor]]:
-    """The inverse, for tensors in the table's order."""
+    """Stack each layer's experts, as the inverse of `unstacked`. The tensors must come in the table's order."""
 
     def stack_of(item: tuple[str, Tensor]) -> str:
         return _ONE_EXPERT.sub(lambda match: "down_proj" if match[1] == "down" else "gate_up_proj", item[0])

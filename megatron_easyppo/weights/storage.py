@@ -22,7 +22,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fie
 
 
 class StoredWeights(Protocol):
-    stacked_experts: bool  # how the HF model stored them, and so how an export does
+    stacked_experts: bool  # whether the HF model stacked each layer's experts, as an export then does too
 
     def read(self, key: str, place: Place = ()) -> Tensor:
         """What indexing the whole tensor with `place` would give."""
@@ -66,7 +66,7 @@ class MegatronWeights:
         return read_index(self._folder / ".metadata")
 
     def _mapped(self, piece: StoredPiece, dtype: torch.dtype) -> Tensor:
-        """Only what is used of it is read from disk. A piece is a zip archive from torch.save, with no compression."""
+        """Map a piece into memory, so that only the parts in use are read. It is torch.save's uncompressed zip file."""
         lead = piece.start % mmap.ALLOCATIONGRANULARITY
         with (self._folder / piece.file).open("rb") as file:
             archive: Any = mmap.mmap(
@@ -98,7 +98,7 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Ite
 
 
 def write_for_export(untrained: Iterable[tuple[str, Tensor]], stacked_experts: bool, folder: Path) -> dict[str, Any]:
-    """Beside a Megatron checkpoint's own files, what only an export needs. Returns its entries in the manifest."""
+    """Write the untrained tensors, which only an export needs, into a checkpoint. Returns entries for its manifest."""
     names: list[str] = []
     for bucket in in_buckets(untrained, _UNTRAINED_FILE_BYTES):
         names.append(f"untrained_{len(names)}.safetensors")

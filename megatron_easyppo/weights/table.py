@@ -16,7 +16,7 @@ EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 
 Shape = tuple[int, ...]
-Place = tuple[slice, ...]  # of a block within a tensor, along its first axes
+Place = tuple[slice, ...]  # where a block lies within a tensor, along its first axes
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,9 @@ class Row:
     key: str
     parts: dict[str, Shape]
     groups: int = 1
-    always_fp32: bool = False  # trained, synced and exported so, whatever the run's dtype
-    cut: Literal["outputs", "inputs"] | None = "outputs"  # by tensor parallelism. With None, each rank has a copy.
+    always_fp32: bool = False  # trained, synced and exported in fp32, whatever the run's dtype
+    # The side that tensor parallelism shards. With None, each rank has a whole copy.
+    cut: Literal["outputs", "inputs"] | None = "outputs"
     is_projection: bool = False  # a linear layer's weight, which may get a LoRA adapter
     is_fixed: bool = False  # no update changes it, though it is saved, synced and exported like the others
 
@@ -74,5 +75,5 @@ def norm(key: str, name: str, width: int) -> Row:
 
 
 def is_expert(key: str) -> bool:
-    """Expert parallelism spreads these weights over the ranks, and tensor parallelism does not cut them."""
+    """Whether the key is a routed expert's. Expert parallelism distributes those, and tensor parallelism does not."""
     return ".mlp.experts." in key

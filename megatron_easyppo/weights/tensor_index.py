@@ -31,7 +31,7 @@ class StoredTensor:
 
 
 def read_index(path: Path) -> dict[str, StoredTensor]:
-    """By key. Entries that are not tensors are left out: they are pickles too, and we need none of them."""
+    """A checkpoint's tensors, by key. Other entries are left out: they are pickles too, and we need none of them."""
     with path.open("rb") as file:
         index = _RecordUnpickler(file).load().state
     tensors, shapes = {}, {}

@@ -19,7 +19,7 @@ def has_only_tiktoken(folder: Path) -> bool:
 
 
 def build_tokenizer(folder: Path) -> PreTrainedTokenizerBase:
-    """transformers would split text by another model's pattern, and so give other tokens without a word."""
+    """Build the tokenizer with the model's own splitting pattern. transformers would silently use another model's."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
     settings = read_json(folder / "tokenizer_config.json")

@@ -45,7 +45,7 @@ def load_tokenizer(folder: Path, vocabulary_files: list[str] = VOCABULARY_FILES)
         tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     if (template := folder / "chat_template.jinja").exists() and not tokenizer.chat_template:
         raise UserError(f"{template} is empty: restore it, or delete it if the model has no chat template")
-    _require_text_to_survive(tokenizer, folder)
+    _require_round_trip(tokenizer, folder)
     return tokenizer
 
 
@@ -67,9 +67,10 @@ def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return None
 
 
-def _require_text_to_survive(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """transformers may build a tokenizer from its class's rules, which need not fit the vocabulary in the files.
+def _require_round_trip(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Raise if encoding and decoding a sample text loses its words.
 
+    transformers may build a tokenizer from its class's rules, which need not fit the vocabulary in the files.
     A tokenizer may normalise letter case, Unicode and spacing, and may have a small alphabet. It must keep words apart.
     """
     vocabulary = tokenizer.get_vocab()

@@ -11,18 +11,18 @@ from megatron_easyppo.weights.table import EMBEDDING, Row, is_expert
 
 @dataclass(frozen=True)
 class Trainable:
-    """By default, everything trains. Checkpoints store these fields by name."""
+    """Says which weights of a model train. By default, all do. Checkpoints store these fields by name."""
 
     lora_rank: int = 0
     lora_alpha: float = 0.0
     lora_target_modules: tuple[str, ...] = ()
     lower_layers: int | None = None  # how many are frozen, together with the embedding
     freezes_attention: bool = False
-    has_value_head: bool = False  # which always trains
+    has_value_head: bool = False  # a value head always trains
 
     @classmethod
     def of(cls, name: str, config: Config, architecture: Architecture) -> "Trainable":
-        """Of the actor or the critic. Settings that do not fit the model are refused."""
+        """What trains in the model `name`, the actor or the critic. Settings that do not fit it are refused."""
         update, is_critic = config.updates[name], name == "critic"
         layers, own = architecture.hf.num_hidden_layers, config.critic.own_layers if is_critic else None
         if own is not None and own > layers:
@@ -53,13 +53,13 @@ class Trainable:
         return self.stores(row) and not row.is_fixed
 
     def stores(self, row: Row) -> bool:
-        """Whether a checkpoint holds the weight. A fixed one goes with the weights around it."""
+        """Whether a checkpoint holds the weight. A fixed weight is stored if the weights around it train."""
         if self.has_value_head and row.key.startswith("output_layer."):
             return True
-        return not self.lora_rank and not self._is_held_back(row)
+        return not self.lora_rank and not self._is_frozen(row)
 
     def adapter(self, row: Row) -> Adapter | None:
-        if not self.lora_rank or not row.is_projection or self._is_held_back(row):
+        if not self.lora_rank or not row.is_projection or self._is_frozen(row):
             return None
         wanted = self.lora_target_modules
         targets = tuple(name for name in row.parts if ALL_LINEAR in wanted or module_name(name) in wanted)
@@ -68,7 +68,8 @@ class Trainable:
     def adapters(self, rows: list[Row]) -> list[Adapter]:
         return list(filter(None, map(self.adapter, rows)))
 
-    def _is_held_back(self, row: Row) -> bool:
+    def _is_frozen(self, row: Row) -> bool:
+        """Whether critic.own_layers or critic.freeze keeps the weight from training, even through an adapter."""
         if row.layer is None:
             return row.key == EMBEDDING and self.lower_layers is not None
         # Megatron files the norm before the attention under the attention, where transformers does not.

@@ -147,7 +147,7 @@ def test_megatron_accepts_every_recipe(model):
 
 
 def load_into_transformer_engine(world, checkpoint, destination, gpu, parallel):
-    """Its layers can be built on a CPU, though not run."""
+    """Transformer Engine's layers can be built on a CPU that pretends to be `gpu`, though they cannot be run."""
     import transformer_engine.pytorch  # noqa: F401 (before torch pretends to have a GPU)
 
     from megatron_easyppo.trainer import cpu
@@ -176,6 +176,7 @@ def load_into_transformer_engine(world, checkpoint, destination, gpu, parallel):
     ids=str,
 )
 def test_a_checkpoint_passes_through_transformer_engines_layers_and_adam_unchanged(tmp_path, family, gpu, parallel):
+    """It needs no GPU and has no `gpu` mark: `gpu` is only the compute capability that the ranks pretend to have."""
     settings = tiny.run_settings(tmp_path, tiny.make_model(tmp_path / "model", family)) | SCHEDULE
     train(settings)
     unbroken = settings["run.dir"]

@@ -80,7 +80,7 @@ def test_a_critic_must_read_the_actors_tokens_to_their_end(tmp_path, model, hybr
         check_model(model, {"critic.path": other})
     with pytest.raises(UserError, match="max_position_embeddings of 64"):
         check_model(model, {"critic.path": tiny.make_model(tmp_path / "short", max_position_embeddings=64)})
-    with pytest.raises(UserError, match="null gives it the layout of the actor"):
+    with pytest.raises(UserError, match="so the critic has the actor's layout"):
         check_model(model, layout(tensor=4) | {"critic.path": hybrid})
 
 

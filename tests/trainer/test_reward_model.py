@@ -1,6 +1,5 @@
 """A reward model that the job runs itself gives the scores of plain transformers, or says why it cannot."""
 
-import json
 import os
 
 import huggingface_hub
@@ -9,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import reference, tiny
 from support.classifiers import TEMPLATE, exchange, make_classifier, plain_scores
+from support.model_folders import edit_json
 from support.ranks import config_from, layout, on_ranks
 
 from megatron_easyppo.errors import UserError
@@ -64,10 +64,6 @@ def _edit_weights(folder, edit):
     (folder / "edited").replace(folder / "model.safetensors")
 
 
-def _edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 def _open(folder, **options):
     return open_reward_model(config_from({"task.reward_model": folder}), **options)
 
@@ -76,7 +72,7 @@ def _open(folder, **options):
 def folders(tmp_path_factory):
     made = {name: make_classifier(tmp_path_factory.mktemp("classifier"), **own) for name, own in MODELS.items()}
     # The tokenizer's own way of padding and truncating must have no part in a score.
-    _edit_json(made["llama"] / "tokenizer_config.json", padding_side="left", pad_token="</s>", model_max_length=8)
+    edit_json(made["llama"] / "tokenizer_config.json", padding_side="left", pad_token="</s>", model_max_length=8)
     return made
 
 
@@ -104,7 +100,7 @@ def test_glm_is_a_reward_model_although_transformers_has_no_such_class(tmp_path)
         inputs = [tokenizer.apply_chat_template(messages, return_tensors="pt") for messages in CONVERSATIONS]
         expected = [float(body(own["input_ids"]).last_hidden_state[0, -1] @ head[0]) for own in inputs]
     _edit_weights(folder, lambda tensors: tensors.update({"score.weight": head}))
-    _edit_json(folder / "config.json", architectures=["Glm4MoeForSequenceClassification"], id2label={"0": "reward"})
+    edit_json(folder / "config.json", architectures=["Glm4MoeForSequenceClassification"], id2label={"0": "reward"})
     ((scores,),) = on_ranks(1, _scores, [({"task.reward_model": folder}, CONVERSATIONS)])
     assert scores == pytest.approx(expected, abs=1e-4)
 
@@ -149,12 +145,12 @@ def test_a_conversation_that_cannot_be_scored_gets_a_reason_and_the_others_their
         ({"attn_implementation": "someone/kernel"}, "never run"),
         ({"quantization_config": {"quant_method": "fp8"}}, "serve it with vLLM"),
         ({"num_hidden_layers": 3}, "lacks tensors .* model.layers.2"),
-        ({"num_hidden_layers": 1}, "no place for: model.layers.1"),
+        ({"num_hidden_layers": 1}, "does not call for: model.layers.1"),
         ({"intermediate_size": 32}, "other shapes .* model.layers.0.mlp"),
     ],
 )
 def test_another_kind_of_model_is_refused(tmp_path, changes, message):
-    _edit_json(make_classifier(tmp_path) / "config.json", **changes)
+    edit_json(make_classifier(tmp_path) / "config.json", **changes)
     with pytest.raises(UserError, match=message):
         _open(tmp_path)
 
@@ -163,7 +159,7 @@ def test_the_weights_must_be_whole_and_all_in_use(tmp_path):
     _edit_weights(make_classifier(tmp_path), lambda tensors: tensors.update({"lm_head.weight": torch.ones(2, 2)}))
     assert _open(tmp_path).max_tokens == 512
     _edit_weights(tmp_path, lambda tensors: tensors.update({"score.bias": torch.ones(1)}))
-    with pytest.raises(UserError, match=r"no place for: score.bias"):
+    with pytest.raises(UserError, match=r"does not call for: score.bias"):
         _open(tmp_path)
     _edit_weights(tmp_path, lambda tensors: tensors.pop("score.weight"))
     with pytest.raises(UserError, match=r"lacks tensors .* score.weight"):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import reference, released, tiny
+from support.model_folders import edit_json, tensors_in
 from support.parity import MODELS
 from support.ranks import check_model, cli, train
 
@@ -20,10 +21,6 @@ from megatron_easyppo.weights.convert import convert, export_adapter
 from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
 
 FAMILIES = ["glm4_moe", "deepseek_v3"]
-
-
-def tensors_in(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def assert_identical(found, expected):
@@ -110,7 +107,7 @@ def test_a_tiktoken_vocabulary_gives_tiktokens_own_ids(tmp_path):
     (model / "tiktoken.model").write_bytes(b"".join(base64.b64encode(t) + b" %d\n" % r for t, r in ranks.items()))
     special = {"</s>": len(ranks), "<s>": len(ranks) + 3}
     added = {number: {"content": token, "special": True} for token, number in special.items()}
-    released.edit_json(model / "tokenizer_config.json", added_tokens_decoder=added)
+    edit_json(model / "tokenizer_config.json", added_tokens_decoder=added)
     text = "<s>theThe 1234 the中a中文  é\n\n</s>"
     encoding = tiktoken.Encoding("", pat_str="|".join(released.PATTERN), mergeable_ranks=ranks, special_tokens=special)
     tokenizer = ModelFolder(model).tokenizer
@@ -155,6 +152,7 @@ def test_the_tables_cover_the_released_configs(tmp_path, name):
     assert sum(row.size for row in architecture.policy_rows()) == released.PARAMETERS[name]
 
 
-def test_tied_embeddings_which_vllm_would_ignore_are_refused(tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tied_embeddings_which_vllm_would_ignore_are_refused(tmp_path, family):
     with pytest.raises(UserError, match="vLLM ignores tie_word_embeddings"):
-        check_model(tiny.make_model(tmp_path, "deepseek_v3", tied=True), {"rollout.engine": "vllm"})
+        check_model(tiny.make_model(tmp_path, family, tied=True), {"rollout.engine": "vllm"})

@@ -231,7 +231,7 @@ def test_conversion_overwrites_nothing_and_leaves_nothing_half_done(tmp_path, co
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"tie_word_embeddings": False}, "lacks tensors that its config.json calls for: lm_head.weight"),
-        ({"num_hidden_layers": 1, "layer_types": None}, "no place for: model.layers.1."),
+        ({"num_hidden_layers": 1, "layer_types": None}, "does not call for: model.layers.1."),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(copy, changes, message):

@@ -35,7 +35,7 @@ def test_a_block_is_what_indexing_the_whole_tensor_gives(tmp_path, name):
 
 
 def numbers_read(world, launch):
-    """By all ranks as they set up a job, from each kind of folder."""
+    """How many numbers all ranks read as they set up a job, from the model and from the checkpoint."""
     from megatron_easyppo.job import open_job
 
     counts = Counter()

@@ -35,7 +35,7 @@ def spec(parts: Parts, block: Attention) -> ModuleSpec:
 
 
 def window_options(halves: list[Block]) -> dict[str, Any]:
-    """For Megatron's TransformerConfig, which has one window, and a flag for each layer that uses it."""
+    """The sliding-window options of Megatron's TransformerConfig: one window size, and a flag for each layer."""
     windows = [block.window or 0 if isinstance(block, Attention) else 0 for block in halves]
     if not any(windows):
         return {}
@@ -43,14 +43,18 @@ def window_options(halves: list[Block]) -> dict[str, Any]:
 
 
 def has_plain_attention(config: TransformerConfig) -> bool:
+    """Whether the model uses `PackedAttention`, and not Transformer Engine's attention."""
     if config.window_size and config.context_parallel_size > 1:  # Transformer Engine's ring has no window
         return True
     return config.transformer_impl != "transformer_engine" or not _has_packed_kernel(config.kv_channels)
 
 
 def _has_packed_kernel(head_size: int) -> bool:
-    """cuDNN trains on packs on Hopper and data-centre Blackwell only. Elsewhere, without flash-attn, Transformer Engine
-    would in silence pad them and store whole attention matrices."""
+    """Whether Transformer Engine has a fused attention kernel for packed sequences on this GPU.
+
+    cuDNN trains on packs on Hopper and data-centre Blackwell only. Elsewhere, without flash-attn, Transformer Engine
+    would silently pad them and store whole attention matrices.
+    """
     first_without = (12, 0) if head_size <= 128 else (10, 0)  # larger heads are relied on for Hopper alone
     return (9, 0) <= torch.cuda.get_device_capability() < first_without or find_spec("flash_attn") is not None
 
@@ -75,7 +79,7 @@ class PackedAttention(torch.nn.Module):
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackedSequences, **__: Any
     ) -> Tensor:
-        """[tokens, heads, head size] each, to [tokens, heads x head size]."""
+        """Each input is [tokens, heads, head size], and the result is [tokens, heads x head size]."""
         pack = packed_seq_params
         if self.rotary:
             query, key = self.rotary(query, pack), self.rotary(key, pack)
@@ -96,7 +100,7 @@ class PackedAttention(torch.nn.Module):
         return torch.cat([self._attend(*sequence) for sequence in sequences])
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Of one sequence. The queries are those of the last of the keys' tokens."""
+        """Causal attention within one sequence. If there are fewer queries than keys, they are the last tokens'."""
         if not self.window or len(key) <= self.window:
             if len(query) == len(key):
                 return self._masked(query, key, value, is_causal=True)
@@ -141,8 +145,9 @@ def _has_flash_kernel(heads: Tensor) -> bool:
 
 
 def flash_attention(*heads: Tensor, pack: PackedSequences | None, scale: float, window: int | None = None) -> Tensor:
-    """One call for a whole pack. torch's public wrapper of this kernel takes other arguments in each release.
+    """Causal flash attention over a whole pack, in one call.
 
+    It calls torch's private operator, because the public wrapper takes other arguments in each release.
     With no `pack`, the tensors are [1, tokens, heads, head size], and the queries are those of the last keys.
     """
     if pack:

@@ -32,7 +32,10 @@ def spec(parts: Parts, _: Block) -> ModuleSpec:
 
 
 class DeltaNetNorm(torch.nn.RMSNorm):
-    """Its model's one norm that is not zero-centred. Megatron's would be, which changes what weight decay does."""
+    """The output norm, which unlike the model's other norms is not zero-centred.
+
+    Megatron's would be zero-centred, which changes what weight decay does.
+    """
 
     def __init__(self, hidden_size: int, eps: float, **_: Any) -> None:
         super().__init__(hidden_size, eps, dtype=torch.float32)
@@ -45,15 +48,16 @@ class DeltaNet(GatedDeltaNet):
     gate_params_dtype = torch.float32  # the decay is an exponential of an exponential of these
 
     def _resolve_cu_seqlens(self, _padded_bounds: None, bounds: Tensor, *_: Any, **__: Any) -> Tensor:
-        """Megatron would check the sequences' bounds on the host, which waits for the GPU four times in each layer."""
+        """Skip Megatron's check of the sequences' bounds, which waits for the GPU four times in each layer."""
         return bounds
 
 
 @cache
 def _make_kernels_independent_of_length() -> None:
-    """flash-linear-attention derives a constant, NB, from the length of the pack. No result depends on it.
+    """Keep flash-linear-attention from tuning and compiling its kernels again for each length of pack.
 
-    But each new value has its convolution tuned again, for half a minute, and has torch compile its L2 norm again.
+    It derives a constant, NB, from that length. No result depends on NB, but each new value has the convolution tuned
+    again, for half a minute, and has torch compile the L2 norm again.
     """
     from fla.modules.conv.triton.kernels import causal_conv1d_bwd_kernel, causal_conv1d_fwd_kernel
 
@@ -68,7 +72,7 @@ def _use_plain_torch() -> None:
 
 
 def _packed_convolution(x: Tensor, weight: Tensor, cu_seqlens: Tensor, **_: Any) -> tuple[Tensor, None]:
-    """[1, tokens, channels]. Each sequence starts from zeros, and not from the end of the one before."""
+    """A causal convolution and SiLU over [1, tokens, channels], in which no sequence sees the one before it."""
     channels, taps = weight.shape
     sequences = x.mT.split(cu_seqlens.diff().tolist(), -1)
     outputs = [F.conv1d(F.pad(sequence, (taps - 1, 0)), weight[:, None], groups=channels) for sequence in sequences]
@@ -78,6 +82,6 @@ def _packed_convolution(x: Tensor, weight: Tensor, cu_seqlens: Tensor, **_: Any)
 def _packed_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
-    """[1, tokens, heads, ...] each. Each sequence starts from an empty state."""
+    """The gated delta rule over inputs of [1, tokens, heads, ...]. Each sequence starts from an empty state."""
     sequences = zip(*(tensor.split(cu_seqlens.diff().tolist(), 1) for tensor in (q, k, v, g, beta)), strict=True)
     return torch.cat([gdn.torch_chunk_gated_delta_rule(*sequence)[0] for sequence in sequences], 1), None

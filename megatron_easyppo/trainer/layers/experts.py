@@ -25,15 +25,16 @@ def spec(parts: Parts, block: Experts) -> ModuleSpec:
 
 class ExpertsLayer(MoELayer):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Each layer would keep its last pack's maps on the GPU, over a GiB in all, while the model is offloaded."""
+        """Drop the routing maps afterwards. They would keep over a GiB on the GPU while the model is offloaded."""
         outputs = super().forward(*args, **kwargs)
         self.token_dispatcher.routing_map = self.token_dispatcher.reversed_local_input_permutation_mapping = None
         return outputs
 
 
 class Router(TopKRouter):
-    """The choices to replay arrive with the pack, so a recomputed layer finds them again in any pipeline schedule.
+    """A top-k router that can replay the sampler's choices of experts.
 
+    The choices arrive with the pack, so a recomputed layer finds them again in any pipeline schedule.
     Megatron's own RouterReplay is global to the process, and relies on the order of the backward passes.
     """
 
@@ -47,7 +48,7 @@ class Router(TopKRouter):
         weights, own_choice = super().routing(logits, packed_seq_params=packed_seq_params, **options)
         if not (pack := packed_seq_params.routing):
             return weights, own_choice
-        layer, choice = (self.layer_number - 1) // 2, own_choice  # Megatron counts the halves of our layers, from 1
+        layer, choice = (self.layer_number - 1) // 2, own_choice  # Megatron counts attention and MLP separately, from 1
         if pack.experts is not None:
             given = pack.experts[:, layer].long()
             # Padding, and tokens after a segment's last action, have no recorded choice.

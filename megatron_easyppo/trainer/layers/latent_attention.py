@@ -53,11 +53,11 @@ class LatentAttention(MLASelfAttention):
         self._rotary_scale = rotary_scale
 
     def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
-        """Megatron would give queries that have no latent a norm too, which Moonlight's do not have."""
+        """Use the submodules as given. Megatron would add a norm to queries without a latent, as Moonlight's are."""
         return vars(submodules)
 
     def forward(self, hidden: Tensor, *, packed_seq_params: PackedSequences, **_: Any) -> tuple[Tensor, None]:
-        """Megatron's own fails without Transformer Engine, and looks for its global process groups."""
+        """Replaces Megatron's `forward`, which needs Transformer Engine and the global process groups."""
         heads = (tensor.contiguous() for tensor in self._heads(hidden, packed_seq_params))
         attended = self._run_core_attention(*heads, None, packed_seq_params)  # which pads the values to the keys' size
         return self.linear_proj(attended.reshape(len(attended), 1, -1))
@@ -82,11 +82,11 @@ class LatentAttention(MLASelfAttention):
         return query, key, value
 
     def _project_down(self, linear: torch.nn.Module, hidden: Tensor) -> Tensor:
-        """The layer gives some outputs of all tokens, and a norm needs all outputs of this rank's tokens."""
+        """Project to a latent. `linear` gives some features of all tokens, so regroup them by token for the norm."""
         whole = gather_from_tensor_model_parallel_region(linear(hidden)[0], group=self.tp_group)
         return scatter_to_sequence_parallel_region(whole, group=self.tp_group)
 
     def _rotate(self, heads: Tensor, pack: PackedSequences) -> Tensor:
-        """These models rotate neighbouring dimensions together. Reordering queries and keys alike changes no logit."""
+        """Apply interleaved RoPE. It reorders the dimensions of queries and keys alike, which changes no logit."""
         halves = torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)
         return self._rotary(halves * self._rotary_scale, pack)

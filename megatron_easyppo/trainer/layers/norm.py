@@ -12,7 +12,7 @@ from megatron_easyppo.trainer.libraries import has_apex
 
 
 class RMSNorm(torch.nn.Module):
-    """Megatron's plain norm refuses sequence parallelism."""
+    """An RMSNorm that allows sequence parallelism, which Megatron's plain norm refuses."""
 
     returns_residual = False
 
@@ -36,7 +36,7 @@ def _torch_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _apex_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """The kernel computes in fp32 whatever it is given, so bf16 needs no copy."""
+    """Apex's fused RMSNorm. It computes in fp32 whatever it is given, so a bf16 input needs no fp32 copy."""
     from apex.normalization.fused_layer_norm import fused_rms_norm_affine
 
     return fused_rms_norm_affine(hidden.to(weight.dtype), weight, weight.shape, eps)

@@ -16,7 +16,7 @@ from megatron_easyppo.trainer.layers.norm import RMSNorm
 
 @dataclass(frozen=True)
 class Parts:
-    """Both kinds of module give a parameter the same key in a checkpoint."""
+    """Chooses Transformer Engine's modules or the plain ones. Both give a parameter the same key in a checkpoint."""
 
     config: TransformerConfig
     groups: Groups

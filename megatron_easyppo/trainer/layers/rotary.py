@@ -15,12 +15,12 @@ class Rotary:
         self._context = context_group
 
     def __call__(self, heads: Tensor, pack: PackedSequences) -> Tensor:
-        """[own tokens, heads, head size] The first dimensions rotate, two for each frequency, half a width apart."""
+        """Rotate [own tokens, heads, head size]. With n frequencies, dimension i < n is paired with dimension i + n."""
         pack.rotation = pack.rotation or self._rotation(pack, heads.dtype)
         return _rotated(heads, *pack.rotation)
 
     def _rotation(self, pack: PackedSequences, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """[own tokens, 1, rotating dimensions] The factors of each dimension, and of its partner."""
+        """[own tokens, 1, rotating dimensions] each: the cosines, and the signed sines for the paired dimensions."""
         positions = torch.cat([torch.arange(length) for length in pack.lengths])
         own = positions[context_share(pack.lengths, self._context.rank(), self._context.size())]
         own = without_waiting(own, self._frequencies.device)

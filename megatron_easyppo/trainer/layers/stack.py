@@ -24,7 +24,7 @@ _SPECS: dict[str, tuple[str, Callable[[Parts, Any], ModuleSpec]]] = {
 
 
 class OffloadingStack(HybridStack):
-    """With recomputation, all that the layers save for the backward pass is their inputs."""
+    """Keeps what the layers save for the backward pass in host memory. With recomputation, that is their inputs."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         with torch.autograd.graph.save_on_cpu(pin_memory=True):

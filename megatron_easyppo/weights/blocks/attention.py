@@ -46,7 +46,9 @@ class Attention(Block):
         # YaRN's factor is folded into the attention's scale, which is right only if every dimension rotates.
         share, rope_type = rotary_share(self.hf), self.hf.rope_parameters["rope_type"]
         if share != 1 and not (self.may_rotate_partly and rope_type == "default"):
-            raise ValueError(f"partial_rotary_factor = {share!r} is not implemented with {rope_type} RoPE here")
+            raise ValueError(
+                f"partial_rotary_factor = {share!r} is not implemented with {rope_type} RoPE for this model type"
+            )
 
     @property
     def head_size(self) -> int:
@@ -66,7 +68,7 @@ class Attention(Block):
         return rows
 
     def _qkv_row(self, kind: str, *columns: int) -> Row:
-        """Megatron keeps each key-value head beside the query heads that use it."""
+        """The fused QKV weight or bias. Megatron keeps each key-value head beside the query heads that use it."""
         key, groups = f"self_attention.linear_qkv.{kind}", self.hf.num_key_value_heads
         heads = {"q": self.hf.num_attention_heads * (2 if self.has_output_gate else 1), "k": groups, "v": groups}
         parts = {f"self_attn.{name}_proj.{kind}": (count * self.head_size, *columns) for name, count in heads.items()}
@@ -125,7 +127,7 @@ def plain_attention_bytes(run: Pass, queries: float, keys: float) -> float:
 
 
 def attention_layers(hf: PreTrainedConfig, **features: bool) -> list[Attention]:
-    """One for each layer, with the window that transformers gives it. Without `layer_types`, all layers are alike."""
+    """Each layer's attention, with the window that transformers gives it. Without `layer_types`, all are alike."""
     window = getattr(hf, "sliding_window", None)
     full = Attention(hf, **features)
     sliding = replace(full, window=window) if window and window < hf.max_position_embeddings else full
@@ -135,5 +137,7 @@ def attention_layers(hf: PreTrainedConfig, **features: bool) -> list[Attention]:
 
 def of_layer_types[T](hf: PreTrainedConfig, by_type: dict[str, T]) -> list[T]:
     if unknown := sorted(set(hf.layer_types) - by_type.keys()):
-        raise ValueError(f"layer_types has {unknown[0]!r}, which is not implemented; these are: {', '.join(by_type)}")
+        raise ValueError(
+            f"layer_types has {unknown[0]!r}, which is not implemented; the supported types are {', '.join(by_type)}"
+        )
     return [by_type[kind] for kind in hf.layer_types]

@@ -32,14 +32,14 @@ class Pass:
     number_bytes: int
     transformer_engine: bool
     on_gpu: bool
-    longest: int  # sequence, in tokens
+    longest: int  # the length of the longest sequence, in tokens
 
     def norm_bytes(self, width: float) -> float:
-        """The plain norm works in fp32, and on a CPU it keeps its result too."""
+        """What a norm saves for each token. The plain norm works in fp32, and on a CPU it keeps its result too."""
         return width * (self.number_bytes if self.transformer_engine else 4 if self.on_gpu else 8)
 
     def input_bytes(self, hidden_size: int) -> float:
-        """Of the norm with which every block begins, and of its result."""
+        """What the norm at the start of every block saves for each token, together with its result."""
         width = hidden_size / self.tensor
         return self.norm_bytes(width) + self.number_bytes * width
 
@@ -55,7 +55,7 @@ class Block(ABC):
 
     symbol: ClassVar[str]  # in the layer pattern of Megatron's HybridModel
     is_recurrent: ClassVar[bool] = False  # it reads a sequence in order, so sequences cannot share their first tokens
-    never_in_fp8: ClassVar[tuple[str, ...]] = ()  # patterns of vLLM's modules in which every rounding counts
+    never_in_fp8: ClassVar[tuple[str, ...]] = ()  # patterns of vLLM's modules that are too sensitive to quantize
 
     @abstractmethod
     def rows(self) -> list[Row]:
@@ -63,11 +63,11 @@ class Block(ABC):
 
     @abstractmethod
     def megatron_options(self) -> dict[str, Any]:
-        """For the model's TransformerConfig."""
+        """The options that it needs in the model's TransformerConfig."""
 
     @abstractmethod
     def tensor_rules(self) -> list[Rule]:
-        """For the trainer's tensor parallel size."""
+        """The conditions that it sets on the trainer's tensor parallel size."""
 
     @abstractmethod
     def saved_bytes(self, run: Pass) -> float:
@@ -77,7 +77,7 @@ class Block(ABC):
         return []
 
     def sampler_rules(self) -> list[Rule]:
-        """For vLLM's tensor parallel size."""
+        """The conditions that it sets on vLLM's tensor parallel size."""
         return self.tensor_rules()
 
     def vllm_overrides(self) -> dict[str, Any]:
@@ -98,12 +98,12 @@ class Block(ABC):
 
     @property
     def flops_per_token(self) -> float:
-        """Of its matrix products in a forward pass."""
+        """The FLOPs of its matrix products for one token, in a forward pass."""
         return 2 * sum(math.prod(shape) for row in self.rows() for shape in row.parts.values() if len(shape) == 2)
 
     @property
     def flops_per_attended_pair(self) -> float:
-        """For a token and one at or before it."""
+        """The FLOPs of one token's attention to one other token."""
         return 0
 
 

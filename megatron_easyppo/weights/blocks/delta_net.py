@@ -22,7 +22,7 @@ class DeltaNet(Block):
 
     @property
     def _convolved_width(self) -> int:
-        """Of the queries, keys and values together."""
+        """The width of the queries, keys and values together."""
         return 2 * self.hf.linear_num_key_heads * self.hf.linear_key_head_dim + self._value_width
 
     def rows(self) -> list[Row]:
@@ -57,7 +57,7 @@ class DeltaNet(Block):
         return [Rule(need, lambda size: heads % size == 0)]
 
     def gpu_libraries(self, generation: int) -> dict[str, str]:
-        """On Hopper, the backward pass refuses to run on Triton alone."""
+        """On Hopper it also needs tilelang, because the backward pass refuses to run on Triton alone."""
         return {"fla": "flash-linear-attention"} | ({"tilelang": "tilelang"} if generation == _HOPPER else {})
 
     def saved_bytes(self, run: Pass) -> float:
@@ -69,5 +69,5 @@ class DeltaNet(Block):
         return (around + hf.linear_num_value_heads * (fused if run.on_gpu else plain)) / run.tensor
 
     def state_bytes(self, width: int) -> float:
-        """It is kept in fp32."""
+        """The size of the recurrent state, which is kept in fp32."""
         return 4 * self.hf.linear_key_head_dim * self._value_width / width

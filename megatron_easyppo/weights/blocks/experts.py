@@ -14,7 +14,7 @@ from megatron_easyppo.weights.table import Row, Shape, norm
 
 @dataclass(frozen=True, eq=False)
 class Experts(Block):
-    """What is the same under every router."""
+    """The base class of mixtures of experts. Its subclasses differ in their router and their shared expert."""
 
     symbol = "E"
     never_in_fp8 = ("*.mlp.gate",)  # the router
@@ -70,7 +70,7 @@ class Experts(Block):
 
 @dataclass(frozen=True, eq=False)
 class SoftmaxExperts(Experts):
-    """Qwen's: the router takes the highest logits, and any shared expert has a gate."""
+    """Qwen's experts: the router takes the highest logits, and any shared expert has a gate."""
 
     @property
     def count(self) -> int:
@@ -96,7 +96,7 @@ class SoftmaxExperts(Experts):
 
 @dataclass(frozen=True, eq=False)
 class SigmoidExperts(Experts):
-    """DeepSeek-V3's: the router takes the highest sums of a sigmoid and a fixed bias, within the best groups."""
+    """DeepSeek-V3's experts: the router takes the highest sums of a sigmoid and a fixed bias, in the best groups."""
 
     def __post_init__(self) -> None:
         hf = self.hf

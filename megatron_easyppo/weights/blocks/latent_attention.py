@@ -38,7 +38,7 @@ class LatentAttention(Block):
 
     @property
     def _latent_size(self) -> int:
-        """With the rotating part of the keys, which all heads share."""
+        """The size of the key-value latent, together with the rotating part of the keys, which all heads share."""
         return self.hf.kv_lora_rank + self.hf.qk_rope_head_dim
 
     def rows(self) -> list[Row]:
@@ -110,7 +110,7 @@ class LatentAttention(Block):
         return total + plain_attention_bytes(run, queries, queries)
 
     def cache_bytes(self, tokens: int, width: int, number_bytes: int) -> float:
-        """Every GPU of a server keeps all of it."""
+        """The size of the cached latents, of which every GPU of a server keeps a whole copy."""
         return tokens * self._latent_size * number_bytes
 
     @property

@@ -35,5 +35,5 @@ def swiglu_rows(key: str, name: str, width: int, inner: int) -> list[Row]:
 
 
 def swiglu_copies(run: Pass) -> int:
-    """The tensors of the intermediate size that are saved. The fused kernel keeps only its input and its result."""
+    """How many tensors of the intermediate size are saved. The fused kernel keeps only its input and its result."""
     return 3 if run.on_gpu else 5

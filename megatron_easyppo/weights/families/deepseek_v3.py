@@ -28,4 +28,5 @@ DEEPSEEK_V3 = Family(
     dense_then_experts,
     has_mtp_layers=True,
     vllm_flags=_vllm_flags,
+    vllm_ties_embeddings=False,
 )

@@ -21,9 +21,11 @@ class Family:
     mixers: Blocks  # attention, or whatever stands in its place
     mlps: Blocks = dense
     megatron_options: Mapping[str, Any] = field(default_factory=dict)  # beside those of its blocks
-    prefix: str = "model."  # of the decoder's HF names
-    other_prefix: str | None = None  # that some files have in its place
+    prefix: str = "model."  # how the HF names of the decoder's tensors begin
+    other_prefix: str | None = None  # a prefix that some files have instead
     untrained: tuple[str, ...] = ()  # prefixes of HF tensors that are only carried through to exports
     has_mtp_layers: bool = False  # whether multi-token prediction layers follow the others, and are carried through too
     vllm_flags: Callable[[PreTrainedConfig], list[str]] = lambda _: []
+    # Whether vLLM's model honours tie_word_embeddings. If not, a model with tied embeddings cannot sample with vLLM.
+    vllm_ties_embeddings: bool = True
     stacks_expert_adapters: bool = False  # whether peft and vLLM expect one LoRA adapter for all of a layer's experts

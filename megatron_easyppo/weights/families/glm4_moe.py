@@ -12,4 +12,4 @@ def _mixers(hf: PreTrainedConfig) -> list[Attention]:
     return [attention] * hf.num_hidden_layers
 
 
-GLM4_MOE = Family(_mixers, dense_then_experts, has_mtp_layers=True)
+GLM4_MOE = Family(_mixers, dense_then_experts, has_mtp_layers=True, vllm_ties_embeddings=False)

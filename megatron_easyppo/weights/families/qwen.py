@@ -15,7 +15,7 @@ def experts(hf: PreTrainedConfig) -> list[Block]:
 
 
 def _qwen3_flags(hf: PreTrainedConfig) -> list[str]:
-    """vLLM's own Qwen3 would ignore a window that only some layers have."""
+    """If only some layers have a sliding window, run transformers' Qwen3, since vLLM's own would ignore the window."""
     return ["--model-impl=transformers"] if len(set(hf.layer_types)) > 1 else []
 
 
