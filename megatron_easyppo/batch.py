@@ -30,7 +30,10 @@ def expert_index_type(experts: int) -> type:
 
 @dataclass(frozen=True)
 class Timeline:
-    """When the turns of an episode with several trajectories were taken. They are listed as its actions are."""
+    """The order in which the turns of an episode with several trajectories were taken.
+
+    The arrays list the turns in the order in which their actions are stored.
+    """
 
     turn_lengths: np.ndarray  # [turns] in actions
     turn_numbers: np.ndarray  # [turns] from 0, in the order in which they ended
@@ -38,18 +41,20 @@ class Timeline:
 
     @cached_property
     def last_actions(self) -> np.ndarray:
-        """[turns] Where each one's last action is among the episode's actions."""
+        """[turns] The index of each turn's last action among the episode's actions."""
         return self.turn_lengths.cumsum() - 1
 
 
 @dataclass(frozen=True)
 class Batch:
-    """An episode is one or more consecutive segments, each a sequence of its own to the models.
+    """The scored episodes of one step.
+
+    An episode is one or more consecutive segments, and the models see each segment as a sequence of its own.
 
     An action is a token that the policy sampled; a segment never begins with one. Prompts and observations have no
     slot in a per-action tensor, so they cannot reach a loss or count as time steps.
 
-    Failed episodes are not in it, so groups may differ in size, down to a single episode.
+    Failed episodes are left out, so groups may differ in size, down to a single episode.
 
     With a `team`, tensors of [episodes] are the table of the whole batch, which every rank has. Those of [tokens],
     [segments] and [actions] cover only the episodes that this team holds, which may be none. Every rank must then
@@ -72,7 +77,7 @@ class Batch:
     segment_experts: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.team:  # now, so that no later use of them waits for other ranks
+        if self.team:  # cache these now, so that no later use of them waits for other ranks
             _ = self.episode_action_counts, self.episode_rewards
 
     def total(self, own: Tensor) -> Tensor:
@@ -81,7 +86,7 @@ class Batch:
 
     @cached_property
     def held_episodes(self) -> Tensor:
-        """The indices of the episodes whose tokens are here, ascending."""
+        """The indices of the episodes whose tokens this team holds, in ascending order."""
         return self.segment_episodes.unique_consecutive()
 
     @cached_property
@@ -94,7 +99,7 @@ class Batch:
 
     @cached_property
     def segment_digests(self) -> list[bytes]:
-        """Equal for segments that a model cannot tell apart."""
+        """A hash of each segment. Segments that give a model the same input have the same hash."""
         pairs = zip(self.segment_tokens, self.segment_masks, strict=True)
         digests = [hashlib.sha256(tokens.tobytes() + mask.tobytes()).digest() for tokens, mask in pairs]
         for segment, experts in self.segment_experts.items():
@@ -112,7 +117,7 @@ class Batch:
 
     @cached_property
     def held_action_counts(self) -> Tensor:
-        """[held episodes]"""
+        """[held episodes] The number of actions in each episode."""
         places = torch.searchsorted(self.held_episodes, self.segment_episodes)
         return torch.zeros_like(self.held_episodes).index_add(0, places, self.segment_action_counts)
 
@@ -122,12 +127,12 @@ class Batch:
 
     @cached_property
     def first_actions(self) -> Tensor:
-        """[held episodes] Where each one's first action is in a per-action tensor."""
+        """[held episodes] The index of each episode's first action in a per-action tensor."""
         return self.held_action_counts.cumsum(0) - self.held_action_counts
 
     @cached_property
     def final_actions(self) -> Tensor:
-        """[held episodes] Where the action that each one took last is in a per-action tensor."""
+        """[held episodes] The index in a per-action tensor of the action that each episode took last."""
         places = self.held_action_counts.cumsum(0) - 1
         for index, episode in enumerate(self.held_episodes.tolist()):
             if timeline := self.timelines.get(episode):
@@ -136,7 +141,7 @@ class Batch:
 
     @cached_property
     def group_sizes(self) -> Tensor:
-        """[episodes] How many episodes each one's group has."""
+        """[episodes] The number of episodes in each episode's group."""
         return self.groups.bincount()[self.groups]
 
     @cached_property
@@ -144,17 +149,20 @@ class Batch:
         return self.sum_by_episode(self.rewards)
 
     def by_episode(self, per_action: Tensor) -> dict[int, Tensor]:
-        """Views, by held episode. Work on one stays in the processor's cache, which work on a whole batch does not."""
+        """Split a per-action tensor into a view for each held episode.
+
+        Work on one episode stays in the CPU's cache, which work on a whole batch does not.
+        """
         return dict(zip(self.held_episodes.tolist(), per_action.split(self.held_action_counts.tolist()), strict=True))
 
     def for_all_episodes(self, per_held_episode: Tensor) -> Tensor:
-        """[episodes] Each one's number, from the team that holds it."""
+        """[episodes] Gather one number for each episode from the team that holds that episode."""
         return self.total(
             per_held_episode.new_zeros(len(self.groups)).index_copy(0, self.held_episodes, per_held_episode)
         )
 
     def sum_by_episode(self, per_action: Tensor) -> Tensor:
-        """[episodes]"""
+        """[episodes] The sum of a per-action tensor over each episode."""
         return self.for_all_episodes(per_action.new_tensor([own.sum() for own in self.by_episode(per_action).values()]))
 
     def mean_over_actions(self, per_action: Tensor, episodes: Tensor) -> float:
@@ -170,21 +178,21 @@ class Batch:
         return self.episode_rewards > sum(reward_range) / 2
 
     def episode_mask(self, without_truncated: bool = False) -> Tensor:
-        """[episodes] A selection: true for the episodes in it."""
+        """[episodes] A mask that selects all episodes, or all that were not truncated."""
         return ~self.truncated if without_truncated else torch.ones_like(self.truncated)
 
     def held(self, episodes: Tensor) -> Tensor:
-        """The indices of those selected episodes whose tokens are here."""
+        """Return the indices of the selected episodes whose tokens this team holds."""
         return self.held_episodes[episodes[self.held_episodes]]
 
     def segments(self, episodes: Tensor) -> list[int]:
-        """The indices of the selected episodes' segments, as far as they are held here."""
+        """Return the indices of the selected episodes' segments that this team holds."""
         return episodes[self.segment_episodes].nonzero()[:, 0].tolist()
 
     def lacking(self, episodes: Tensor, known: Collection[bytes]) -> Tensor:
-        """Those of the selected episodes that have a segment whose digest is not among their team's `known`."""
+        """[episodes] A mask of the selected episodes with a segment whose digest is not in their team's `known`."""
         unknown = self.segments(episodes)
-        if known:  # which spares most batches their digests
+        if known:  # most batches need no digests
             unknown = [segment for segment in unknown if self.segment_digests[segment] not in known]
         return self.total(self.segment_episodes[unknown].bincount(minlength=len(episodes))) > 0
 
@@ -215,7 +223,10 @@ class Batch:
     def of_episodes(
         cls, held: Mapping[int, "Batch"], truncated: Tensor, observation_tokens: Tensor, team: Team | None
     ) -> "Batch":
-        """The inverse of `episode`, except that each episode is a group of its own. `held` is by ascending index."""
+        """Join single episodes into a batch in which each is a group of its own. This is the inverse of `episode`.
+
+        `held` maps the index of each held episode to that episode, in ascending order.
+        """
         joined: dict[str, Any] = {
             name: torch.cat([torch.empty(0, dtype=dtype), *(getattr(episode, name) for episode in held.values())])
             for name, dtype in JOINED_FIELDS.items()

@@ -7,7 +7,7 @@ from typing import Self
 
 
 class RunError(Exception):
-    """The run cannot safely go on."""
+    """The run cannot safely continue."""
 
     exit_status = 1
 
@@ -27,7 +27,7 @@ class ServerFailed(RunError):
 
 
 class ServerLost(ServerFailed, Fault):
-    """It has died or hangs, as opposed to giving a wrong answer."""
+    """A vLLM server has died or hangs, as opposed to giving a wrong answer."""
 
 
 class NoRoomToWake(RunError):
@@ -35,19 +35,19 @@ class NoRoomToWake(RunError):
 
 
 class Stopped(RunError):
-    """The job ended on request, or ahead of its time limit. The same command goes on from there."""
+    """The job ended on a shutdown request, or ahead of its time limit. The same command resumes the run."""
 
     exit_status = 75  # EX_TEMPFAIL
 
 
 class Collapsed(RunError):
-    """The guard has raised an alarm, and is set to stop."""
+    """The collapse guard has raised an alarm, and is set to stop the run."""
 
     exit_status = 3
 
 
 def is_a_fault(error: BaseException) -> bool:
-    """Whether a library's error is one of the GPU itself or of the network, or tells of a rank that stays away."""
+    """Whether a library's error comes from the GPU hardware, the network, or a rank that missed a collective."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
     is_from_outside = kinds & {"DistError", "AcceleratorError"} or re.search(
         "/gloo/|monitoredBarrier|NCCL error", str(error)
@@ -56,7 +56,7 @@ def is_a_fault(error: BaseException) -> bool:
 
 
 def would_recur(message: str) -> bool:
-    """Whether a GPU's error comes from the job's own sizes or indices."""
+    """Whether a GPU error comes from the job's own sizes or indices, so that a restart would meet it again."""
     return "out of memory" in message or "device-side assert" in message
 
 
@@ -69,7 +69,7 @@ def writing(what: str) -> Iterator[None]:
 
 
 class PostponedError:
-    """A RunError ends the block, but is kept in `error` for the caller to raise later."""
+    """A context manager that catches a RunError, and keeps it in `error` for the caller to raise later."""
 
     error: RunError | None = None
 
@@ -82,7 +82,7 @@ class PostponedError:
 
 
 def attempt[T](compute: Callable[[], T]) -> T | RunError:
-    """The result or the failure, as a value that can be sent to other processes."""
+    """Return the result of `compute` or its RunError, as a value that can be sent to other processes."""
     try:
         return compute()
     except RunError as error:

@@ -1,4 +1,4 @@
-"""This process's lasting event loop. It runs in a thread of its own, so that code which blocks can hand it work."""
+"""This process's long-lived event loop. It has its own thread, so that blocking code can hand it work."""
 
 import asyncio
 import gc
@@ -14,18 +14,18 @@ _starting = Lock()
 
 
 def submit[T](work: Coroutine[Any, Any, T]) -> Future[T]:
-    """Cancelling the future cancels the work."""
+    """Start a coroutine on the event loop. Cancelling the returned future cancels the coroutine."""
     with _starting:
         return asyncio.run_coroutine_threadsafe(work, _loop(os.getpid()))
 
 
 def run[T](work: Coroutine[Any, Any, T]) -> T:
-    """Wait for the result. It must not be called from a coroutine on the same loop."""
+    """Run a coroutine on the event loop and wait for its result. Never call this from the loop's own thread."""
     return submit(work).result()
 
 
 async def gather[T](*works: Coroutine[Any, Any, T]) -> list[T]:
-    """Like asyncio's, but the first error cancels the rest, which might otherwise go on for hours."""
+    """Like `asyncio.gather`, but the first error cancels the rest, which might otherwise run for hours."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         return await asyncio.gather(*tasks)
@@ -35,7 +35,7 @@ async def gather[T](*works: Coroutine[Any, Any, T]) -> list[T]:
 
 
 async def first_of[T](*works: Coroutine[Any, Any, T]) -> T:
-    """The result or the error of whichever ends first. The others are cancelled."""
+    """Return the result, or raise the error, of whichever coroutine ends first. The others are cancelled."""
     tasks = [asyncio.create_task(work) for work in works]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -46,7 +46,7 @@ async def first_of[T](*works: Coroutine[Any, Any, T]) -> T:
 
 
 async def interruptible[T](work: Coroutine[Any, Any, T], check: Callable[[], None]) -> T:
-    """`check` is called several times a second, and ends the work by raising."""
+    """Await `work` while calling `check` several times a second. If `check` raises, the work is cancelled."""
     task = asyncio.create_task(work)
     try:
         while not task.done():
@@ -54,19 +54,22 @@ async def interruptible[T](work: Coroutine[Any, Any, T], check: Callable[[], Non
             await asyncio.wait([task], timeout=0.2)
     finally:
         task.cancel()
-        await asyncio.gather(task, return_exceptions=True)  # until it has tidied up
-    check()  # it overrules: the signal that asks for a shutdown may have ended servers and workers too
+        await asyncio.gather(task, return_exceptions=True)  # wait until the task has cleaned up
+    check()  # a shutdown request overrides the task's error, as its signal may have ended servers and workers too
     return task.result()
 
 
 def spare_from_garbage_collection() -> None:
-    """Exempt all present objects, since each full collection would hold up the loop to go through the libraries'."""
+    """Exempt all existing objects from garbage collection.
+
+    Each full collection would otherwise stall the event loop while it scans the libraries' objects.
+    """
     gc.collect()
     gc.freeze()
 
 
 class WaitingThread(Executor):
-    """Runs what coroutines submit in the thread that waits for them.
+    """An executor that runs the calls that coroutines submit in the thread that waits for those coroutines.
 
     That is a rank's main thread, which alone may take part in collectives and whose OpenMP threads already exist.
     """
@@ -97,7 +100,7 @@ class WaitingThread(Executor):
 
 @cache
 def _loop(_process: int) -> asyncio.AbstractEventLoop:
-    """One for each process, as a forked child does not inherit its parent's thread."""
+    """Start one loop for each process id, because a forked child does not inherit its parent's thread."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="event loop", daemon=True).start()
     return loop

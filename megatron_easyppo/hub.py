@@ -16,11 +16,14 @@ log = logging.getLogger(__name__)
 
 
 class HubUnavailable(UserError):
-    """The hub cannot be reached, or has refused."""
+    """The hub cannot be reached, or has refused the download."""
 
 
 def cached(model: str, patterns: list[str]) -> Path | None:
-    """The cache's folder, unless the cache knows that it lacks a matching file. The hub is not asked."""
+    """Return the model's folder in the cache, without contacting the hub.
+
+    Return None if the model is not cached, or if the cache knows that it lacks a file that matches `patterns`.
+    """
     name, revision = _name_and_revision(model)
     return _from_cache(name, "model", patterns, revision)
 
@@ -35,7 +38,10 @@ def cache_knows(model: str, file: str) -> bool:
 
 
 def download(model: str, patterns: list[str], commit: str | None = None) -> Path:
-    """`commit` is that of an earlier download of this model, as its branch may have moved since."""
+    """Download the model's files that match `patterns`, and return their folder.
+
+    `commit` pins the download to an earlier one of this model, whose branch may have moved since.
+    """
     name, revision = _name_and_revision(model)
     try:
         return _fetch(name, "model", patterns, commit or revision)
@@ -48,7 +54,7 @@ def download(model: str, patterns: list[str], commit: str | None = None) -> Path
 
 
 def download_data(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """People edit their data sets, so the hub comes first, and the cache serves when the hub does not."""
+    """Download a data set. Data sets get edited, so the cached copy is used only if the hub does not provide it."""
     try:
         return _fetch(name, "dataset", patterns, revision)
     except UserError as error:

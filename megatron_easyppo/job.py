@@ -1,4 +1,4 @@
-"""Everything that the loop works with, set up and restored on one rank."""
+"""The `Job`, which sets up the objects that the training loop uses on one rank, and restores them on a resume."""
 
 import logging
 import math
@@ -38,7 +38,7 @@ from megatron_easyppo.guard.guard import Guard
 from megatron_easyppo.losses.advantages import Targets
 from megatron_easyppo.progress import Stopwatch, showing, step_line
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
-from megatron_easyppo.runs.fingerprints import take_fingerprints
+from megatron_easyppo.runs.fingerprints import eval_file_fingerprint, take_fingerprints
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import inherit
 from megatron_easyppo.runs.last_save import record_last_save
@@ -72,7 +72,7 @@ class FinishedStep:
 
 @dataclass(frozen=True)
 class Job:
-    """Every rank calls every method."""
+    """The models, data and run folder that the training loop works with. Every rank must call every method."""
 
     config: Config
     length: RunLength
@@ -124,14 +124,14 @@ class Job:
         self.deadline.record_step(finished.watch, finished.actor_trained)
         epoch = {"data/epoch": progress.data_position / self.length.epoch_prompts}
         self._record(step, finished.metrics | finished.watch.metrics() | epoch)
-        # First, because after any other reason to end, a requeued job trains on.
+        # The guard comes first: if the job ended for another reason, it could be requeued and train past a collapse.
         self.guard.review(step, finished.metrics, self.length.is_over(progress))
         if finished.postponed_error:
             raise finished.postponed_error
         self.saver.save_if_due(progress, self.evaluation_is_due(progress) and step > self.config.critic_only_steps)
 
     def select_episodes(self, batch: Batch, model: Literal["actor", "critic"], step: int) -> Tensor | None:
-        """The mask of those that the model trains on. None if there are none."""
+        """Return the mask of the episodes that `model` trains on, or None if there are none."""
         episodes = batch.episode_mask(without_truncated=self.config.updates[model].filter_truncated)
         if episodes.any():
             return episodes
@@ -154,7 +154,10 @@ class Job:
         return bool(self.sampling and self.config.data.eval) and self._is_due_or_last(self.config.eval.every, progress)
 
     def evaluate(self, progress: Progress, most_prompts: int | None = None) -> dict[str, float]:
-        """It gives way to a shutdown request, except in the last step, which no later job would come back to."""
+        """Evaluate the actor.
+
+        A shutdown request cancels the evaluation, except in the last step, which no later job would come back to.
+        """
         assert self.sampling
         check = never_cancel if self.length.is_over(progress) else self.deadline.require_time_for_the_updates
         return self.sampling.evaluation.run(progress.step, check, most_prompts)
@@ -188,9 +191,9 @@ def _optimizers(*models: Actor | Critic | None) -> list[Optimizer]:
 def build_models(
     models: dict[str, ModelFolder], config: Config, device: torch.device, is_resumed: bool = False
 ) -> tuple[Actor, Critic | None]:
-    """The critic shares the actor's trunk, unless it starts from another model or has another layout.
+    """Build the actor and the critic, which share a trunk unless the critic has its own starting model or layout.
 
-    If the job `is_resumed`, the weights that train are left for the optimizers to restore.
+    If the job `is_resumed`, the trainable weights are left for the optimizers to restore.
     """
     trunk = critic_trunk = Trunk(
         models["actor"], config.model, create_groups(config, config.parallel, device), is_resumed
@@ -209,9 +212,9 @@ def build_models(
 def _find_start(
     launch: Launch, world: World, models: dict[str, ModelFolder], report_settings: bool
 ) -> tuple[ResumePoint | None, dict[str, Any]]:
-    """The checkpoint to go on from, and what this job's own checkpoints will record of its code and its weights."""
+    """Return the checkpoint to resume from, and the hashes of code and weights for this job's checkpoints."""
     config, model = launch.config, models["actor"]
-    # Once, just before the code is imported: a file that is edited later is not the one that runs.
+    # The sources are hashed once, just before they are imported: a file that is edited later is not the one that runs.
     sources = world.from_leader(lambda: read_sources(flatten(config)))
     resumed = world.from_leader(lambda: ResumePoint.find(config, model))
     fingerprints = launch.fingerprints or take_fingerprints(config, model, on_ranks(world), models.get("critic"))
@@ -219,13 +222,26 @@ def _find_start(
         changes = [*(resumed.changes if report_settings else ()), *resumed.review_fingerprints(config, fingerprints)]
         if resumed.changed_files(fingerprints):
             resumed = replace(resumed, has_same_rewards=False)
-        if resumed.path != launch.verified_checkpoint:  # as when a fork's parent has saved another since
+        if resumed.path != launch.verified_checkpoint:  # a fork's parent may have saved a newer one meanwhile
             resumed.verify_checksums(config, on_ranks(world))
         if world.is_leader:
             log.info("resuming from %s", resumed.path)
             for change in changes:
                 log.warning(change)
     return resumed, {"sources": sources, **fingerprints}
+
+
+def _review_eval_files(config: Config, prompts: Prompts, resumed: ResumePoint | None) -> tuple[dict[str, str], bool]:
+    """Return the evaluation files' fingerprints for this job's checkpoints, and whether any file has been edited."""
+    evaluated = {} if config.run.replay else prompts.eval
+    eval_data = {name: eval_file_fingerprint(file) for name, file in evaluated.items()}
+    if not resumed:
+        return eval_data, False
+    edited = resumed.edited_eval_files(eval_data)
+    for name in edited:
+        log.warning("the evaluation file %s has changed, so the search for the best checkpoint begins again", name)
+    # A file that this job does not use keeps its fingerprint, because a later job may use it again.
+    return resumed.eval_data | eval_data, bool(edited)
 
 
 def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], replay_buffer: ReplayBuffer) -> None:
@@ -237,7 +253,8 @@ def _restore(resumed: ResumePoint, config: Config, optimizers: list[Optimizer], 
         replay_buffer.restore(resumed.path / "replay_buffer", resumed.progress.step)
     else:
         log.warning(
-            "the replay buffer starts empty, since its episodes are from another reward, task, data or length limit"
+            "the replay buffer starts empty, because the reward, the task, the data or a length limit has changed "
+            "since its episodes were sampled"
         )
 
 
@@ -251,7 +268,7 @@ def _warn_of_stretched_schedules(resumed: ResumePoint, config: Config, optimizer
         rates = [learning_rate(optimizer.config, optimizer.updates, end - step) for end in ends]
         if not math.isclose(*rates):
             log.warning(
-                "the %s's %s schedule now ends in step %d instead of %d, so its learning rate goes on from %.3g "
+                "the %s's %s schedule now ends in step %d instead of %d, so its learning rate resumes at %.3g "
                 "instead of %.3g",
                 *(optimizer.name, optimizer.config.lr_schedule, ends[1], ends[0], rates[1], rates[0]),
             )
@@ -259,7 +276,7 @@ def _warn_of_stretched_schedules(resumed: ResumePoint, config: Config, optimizer
 
 @dataclass(frozen=True)
 class _Episodes:
-    """Only rank 0 has the nodes and the source. A replay samples nothing."""
+    """The objects that supply a job's episodes. Only rank 0 has `nodes` and `source`; a replay has no `sampling`."""
 
     fetcher: Fetcher
     nodes: EpisodeNodes | None
@@ -306,16 +323,20 @@ def _open_episodes(
 
 @contextmanager
 def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iterator[Job]:
-    """With `report_settings`, each setting that differs from the checkpoint's is shown in a warning."""
+    """Set up the job on this rank, and restore the run's latest checkpoint if there is one.
+
+    With `report_settings`, each setting that differs from the checkpoint's is shown in a warning.
+    """
     config, model, run = launch.config, ModelFolder(launch.model), launch.run
     deadline = Deadline(launch.deadline, launch.mailbox.stop_is_requested)
     with ExitStack() as stack:
         with showing("setting up"):
             models = {"actor": model} | ({"critic": ModelFolder(launch.critic, critic=True)} if launch.critic else {})
             resumed, inputs = _find_start(launch, world, models, report_settings)
-            # First, so that bad data is reported before any model is built, and so that the servers have measured
-            # their GPUs' free memory before the trainer takes any.
+            # The prompts and the sampler come before the models, so that bad data is reported early, and so that the
+            # servers have measured their GPUs' free memory before the trainer takes any.
             prompts = None
+            scoring_has_changed = resumed is not None and not resumed.has_same_evaluation(config)
             if world.is_leader:
                 positions = model.architecture.hf.max_position_embeddings
                 prompts = Prompts(config, model.tokenizer, model.vocab_size, positions, with_eval=config.eval.every > 0)
@@ -323,8 +344,9 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
                 inputs["epoch_prompts"] = prompts.mix.size
                 for change in resumed.review_data(config, inputs["data"]) if resumed else ():
                     log.warning(change)
+                inputs["eval_data"], eval_file_was_edited = _review_eval_files(config, prompts, resumed)
+                scoring_has_changed |= eval_file_was_edited
             latest = resumed.progress if resumed else Progress()
-            scoring_has_changed = resumed is not None and not resumed.has_same_evaluation(config)
             world.wait_for_all()
             length = RunLength.of(config, world.from_leader(lambda: prompts.mix.size if prompts else 0), latest)
             if config.run.epochs:
@@ -352,7 +374,7 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             stack.enter_context(closing(checkpoints))
             world.wait_for_all()
 
-        # Last, so that a start that fails leaves the run folder as it was.
+        # The run folder is written last, so that a start that fails leaves it as it was.
         metrics = None
         if world.is_leader:
             if resumed and resumed.path.parent != run.checkpoints:

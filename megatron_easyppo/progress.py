@@ -43,7 +43,7 @@ class _Handler(logging.Handler):
 
 
 def printable(text: str) -> str:
-    """With its control characters spelled out, since data and responses may hold commands for a terminal."""
+    """Escape the text's control characters, since data and responses may hold commands for a terminal."""
     return _CONTROL_CHARACTER.sub(lambda found: repr(found[0])[1:-1], text)
 
 
@@ -68,7 +68,7 @@ def is_on_terminal() -> bool:
 
 
 def show_detail(text: str) -> None:
-    """Beside the spinner, from any thread, until the next call."""
+    """Show `text` beside the spinner until the next call. Any thread may call this."""
     global _detail
     _detail = printable(text)
 

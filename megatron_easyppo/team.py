@@ -19,7 +19,7 @@ class Team:
     """
 
     index: int
-    count: int  # of the job's teams
+    count: int  # the number of teams in the job
     ranks: list[int]
     members: Any  # a gloo group of `ranks`
     everyone: Any  # a group of all ranks, for tensors on `device`
@@ -27,11 +27,11 @@ class Team:
 
     @property
     def is_led_here(self) -> bool:
-        """Whether this is the rank that does what the team has to do only once."""
+        """Whether this is the team's first rank, which does the work that the team needs done only once."""
         return dist.get_rank() == self.ranks[0]
 
     def total(self, own: Tensor) -> Tensor:
-        """The sum of all teams' tensors, on the host."""
+        """Return the sum of all teams' tensors, in host memory."""
         summand = own.to(self.device, copy=True) if self.is_led_here else torch.zeros_like(own, device=self.device)
         dist.all_reduce(summand, group=self.everyone)
         return summand.cpu()
@@ -43,7 +43,7 @@ class Team:
 
 
 def teams_of(config: Config, ranks: int) -> list[list[int]]:
-    """Each team's ranks."""
+    """Return the ranks of each team, for a job with `ranks` trainer ranks."""
     lowest = torch.arange(ranks)  # the lowest rank that each one is known to share a team with
     while True:
         before = lowest.clone()
@@ -55,7 +55,7 @@ def teams_of(config: Config, ranks: int) -> list[list[int]]:
 
 
 def join_team(config: Config, everyone: Any, device: torch.device) -> Team | None:
-    """Every rank calls this. None if the job has a single team, whose share of a batch is all of it."""
+    """Return this rank's team, or None if a single team holds the whole batch. Every rank must call this."""
     teams = teams_of(config, dist.get_world_size())
     if len(teams) == 1:
         return None

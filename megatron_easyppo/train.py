@@ -52,7 +52,8 @@ def train_step(job: Job, before: Progress) -> FinishedStep:
             if replayed and config.replay_buffer.train_actor:
                 metrics |= update_actor_again(actor, critic, replayed)
 
-    # The next batch is sampled while the critic trains. A failure here waits until the step is whole, and can be saved.
+    # This comes first so that the next batch is sampled while the critic trains. An error here is raised only after
+    # the critic's update, when the step is complete and can be saved.
     with PostponedError() as postponed:
         if for_actor is not None and job.will_sample_after(rollout.progress):
             with watch.phase("sync"):

@@ -32,7 +32,7 @@ sys.meta_path.append(_UserFileFinder)
 
 
 def load_function(path: str) -> Callable[..., Any]:
-    """From FILE.py:FUNCTION, MODULE:FUNCTION or MODULE.FUNCTION."""
+    """Import the function that `path` names as FILE.py:FUNCTION, MODULE:FUNCTION or MODULE.FUNCTION."""
     source, _, name = path.rpartition(":" if ":" in path else ".")
     is_file = source.endswith(".py") or "/" in source
     if is_file and not (source.endswith(".py") and Path(source).is_file()):

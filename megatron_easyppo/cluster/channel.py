@@ -22,7 +22,11 @@ class ChannelClosed(Exception):
 
 
 class Channel:
-    """The other end may call the coroutines of `handler`. It is a child or knows the secret, so pickles are safe."""
+    """A connection over which each of two processes can call the other's coroutines.
+
+    The other end may call the coroutines of `handler`. It is a child process or knows the job's secret, so its pickles
+    are trusted.
+    """
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handler: object) -> None:
         self._reader = reader
@@ -30,7 +34,7 @@ class Channel:
         self._handler = handler
         self._numbers = count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}  # our calls, by number
-        self._answering: dict[int, asyncio.Task[None]] = {}  # the other end's
+        self._answering: dict[int, asyncio.Task[None]] = {}  # the other end's calls, by number
         self.receiving = asyncio.create_task(self._receive())  # done once the channel has closed
 
     @classmethod
@@ -39,11 +43,14 @@ class Channel:
 
     @staticmethod
     def calling() -> "Channel":
-        """In a handler's coroutine: the channel that its call came through."""
+        """Return the channel that the current call came through. Only a handler's coroutine may call this."""
         return _calling.get()
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """A RunError at the other end is raised here. Cancelling the call cancels it there too."""
+        """Call a method of the other end's handler, and return its result.
+
+        A RunError at the other end is raised here. Cancelling the call cancels it there too.
+        """
         if self.receiving.done():
             raise ChannelClosed
         number = next(self._numbers)
@@ -61,9 +68,9 @@ class Channel:
         self._writer.transport.abort()
 
     async def close_when_frozen(self, hang_timeout: float) -> None:
-        """The other end must have a coroutine `ping`."""
+        """Close the channel once the other end stops answering. Its handler must have a coroutine `ping`."""
         with suppress(ChannelClosed, TimeoutError):
-            await self.call("ping")  # its imports have no time limit
+            await self.call("ping")  # no timeout, since the other end may still be importing
             while True:
                 await asyncio.sleep(hang_timeout / 10)
                 await asyncio.wait_for(self.call("ping"), hang_timeout / 2)
@@ -103,11 +110,11 @@ class Channel:
         try:
             self._send("result", number, await getattr(self._handler, method)(*arguments))
         except Exception as error:
-            self._send("error", number, _fit_to_send(error))
+            self._send("error", number, _picklable(error))
 
 
 class Shortcut:
-    """In the place of a Channel whose other end would be this same process."""
+    """A stand-in for a Channel whose other end is in this same process. It calls the handler directly."""
 
     def __init__(self, handler: object) -> None:
         self._handler = handler
@@ -117,7 +124,7 @@ class Shortcut:
 
 
 def answer_next_call(connection: socket.socket, handler: object) -> bool:
-    """The other end of a Channel, for a handler with plain methods. Returns False once the channel has closed."""
+    """Answer one call from a Channel with a handler's plain methods. Return False once the channel has closed."""
     try:
         length = int.from_bytes(_receive_exactly(connection, _LENGTH_BYTES))
         kind, number, content = pickle.loads(_receive_exactly(connection, length))
@@ -126,7 +133,7 @@ def answer_next_call(connection: socket.socket, handler: object) -> bool:
             try:
                 reply = _framed("result", number, getattr(handler, method)(*arguments))
             except Exception as error:
-                reply = _framed("error", number, _fit_to_send(error))
+                reply = _framed("error", number, _picklable(error))
             connection.sendall(reply)
     except ConnectionError:
         return False
@@ -134,7 +141,7 @@ def answer_next_call(connection: socket.socket, handler: object) -> bool:
 
 
 async def start_child(module: str, settings: object) -> tuple[Process, socket.socket]:
-    """Run `module`, which calls `parent_connection`. Returns it with our end of the connection."""
+    """Start `module`, which must call `parent_connection`. Return its process and our end of the connection."""
     ours, theirs = socket.socketpair()
     with theirs:
         # -P: a file in the user's folder must not shadow a library. -u: nothing that it prints is lost if it is killed.
@@ -150,7 +157,7 @@ async def start_child(module: str, settings: object) -> tuple[Process, socket.so
 
 
 def parent_connection() -> tuple[socket.socket, Any]:
-    """In a child: its end of the channel, and the settings that it was started with."""
+    """In a child process, return its end of the connection and the settings that it was started with."""
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     sys.path[:] = pickle.load(sys.stdin.buffer)
@@ -162,8 +169,8 @@ def _framed(kind: str, number: int, content: Any) -> bytes:
     return len(message).to_bytes(_LENGTH_BYTES) + message
 
 
-def _fit_to_send(error: Exception) -> Exception:
-    """Any error but our own may not survive being pickled, so its traceback goes to the log."""
+def _picklable(error: Exception) -> Exception:
+    """Return an error that can be pickled. Any error but a RunError is replaced, and its traceback is logged."""
     if isinstance(error, RunError):
         return error
     traceback.print_exception(error)

@@ -1,4 +1,4 @@
-"""Whether the job may go on: nobody has asked it to shut down, and its own steps and saves would fit its time limit."""
+"""When a job has to stop: on a shutdown request, or when another step and a save would exceed its time limit."""
 
 import time
 from collections.abc import Callable
@@ -12,12 +12,12 @@ _SHUTDOWN_SECONDS = 30
 
 
 class Deadline:
-    """Only rank 0 consults its deadline, and the other ranks follow its decision."""
+    """Raises `Stopped` when the job has to end. Only rank 0 consults it, and the other ranks follow its decision."""
 
     def __init__(self, moment: float | None, stop_is_requested: Callable[[], bool]) -> None:
         self._moment = moment
         self._stop_is_requested = stop_is_requested
-        # The longest so far, in seconds.
+        # The longest time that each phase has taken so far, in seconds.
         self._sampling = self._updating = self._evaluating = self._saving = 0.0
 
     def record_step(self, watch: Stopwatch, actor_trained: bool) -> None:
@@ -42,7 +42,7 @@ class Deadline:
     def _require(self, seconds: float) -> None:
         if self._stop_is_requested():
             raise Stopped("stopped on request")
-        # Two saves, as one may be under way when the last is due.
+        # Allow for two saves, because one may still be running when the last is due.
         needed = _MARGIN * (seconds + 2 * self._saving) + _SHUTDOWN_SECONDS
         if self._moment is not None and (left := self._moment - time.time()) < needed:
             raise Stopped(f"stopped {left:.0f} s before the time limit, as going on could take {needed:.0f} s")

@@ -1,4 +1,4 @@
-"""The processes that a user's code has started: whether they are at work, and ending all of them."""
+"""Finding the processes that a user's code has started, to tell whether they are busy and to end all of them."""
 
 import ctypes
 import os
@@ -14,17 +14,17 @@ import psutil
 _PR_SET_CHILD_SUBREAPER = 36
 _MARK = "MEGATRON_EASYPPO_ANCESTOR"
 _GRACE_SECONDS = 1
-_PATIENCE_SECONDS = 10
+_KILL_TIMEOUT_SECONDS = 10
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent ends then becomes our child, so it can still be found."""
+    """Make this process the new parent of any descendant whose parent ends, so that it can still be found."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 @contextmanager
 def ending_descendants() -> Iterator[None]:
-    """The processes that are started meanwhile end with the block. Even those that have left their sessions do."""
+    """When the block ends, end every process that was started in it, even one that has left its session."""
     adopt_orphans()
     earlier = _children_by_parent()[os.getpid()]
     try:
@@ -34,7 +34,7 @@ def ending_descendants() -> Iterator[None]:
 
 
 def own_children() -> set[int]:
-    """Of this process, including those that have ended but have not been waited for."""
+    """Return the ids of this process's children, including those that have ended but have not been waited for."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # much cheaper than a look at every process
     except ChildProcessError:
@@ -43,7 +43,7 @@ def own_children() -> set[int]:
 
 
 def kill_tree(leader: int) -> None:
-    """A process that leads its own group, with its descendants. If it has died, the group still holds most of them."""
+    """Kill a process group's leader and its descendants. If the leader has died, its group still holds most of them."""
     for pid in (*_live_descendants(leader), -leader):
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
@@ -55,7 +55,10 @@ def mark_descendants() -> None:
 
 
 def kill_marked(ancestor: int) -> None:
-    """For an ancestor that has crashed, so that those which have left its group are no longer its descendants."""
+    """Kill the processes that carry the mark of `ancestor`, which has called `mark_descendants`.
+
+    Once the ancestor has crashed, this is the only way to find those that have left its process group.
+    """
     for process in psutil.process_iter(["environ"]):
         if (process.info["environ"] or {}).get(_MARK) == str(ancestor):
             with suppress(psutil.Error):
@@ -63,9 +66,9 @@ def kill_marked(ancestor: int) -> None:
 
 
 def more_are_at_work(pids: list[int], than: int) -> bool:
-    """Whether more than so many of the processes are at work, themselves or through a descendant.
+    """Whether more than `than` of the processes are busy, either themselves or through a descendant.
 
-    That is to compute, to wait for a core or to read from a disk. Their CPU time would show only the first.
+    A busy process is computing, waiting for a core or reading from a disk. CPU time would show only the first.
     """
     at_work: set[int] = set()
     for pid in pids:  # first, as it is much cheaper than finding their descendants
@@ -80,7 +83,7 @@ def more_are_at_work(pids: list[int], than: int) -> bool:
 
 def _end_descendants(but: list[int]) -> None:
     started = time.monotonic()
-    while (left := _live_descendants(os.getpid(), but)) and time.monotonic() - started < _PATIENCE_SECONDS:
+    while (left := _live_descendants(os.getpid(), but)) and time.monotonic() - started < _KILL_TIMEOUT_SECONDS:
         ending = signal.SIGTERM if time.monotonic() - started < _GRACE_SECONDS else signal.SIGKILL
         for pid in left:
             with suppress(OSError):
@@ -102,7 +105,7 @@ def _descendants(ancestor: int, children: dict[int, list[int]]) -> list[int]:
 
 
 def _children_by_parent() -> dict[int, list[int]]:
-    """Of all processes on the node that have not ended."""
+    """Map each process id to the ids of its live children, for all processes on the node."""
     children = defaultdict(list)
     for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208 (there may be thousands)
         with suppress(OSError, ValueError):
@@ -120,6 +123,6 @@ def _has_a_running_thread(pid: int) -> bool:
 
 
 def _status(folder: str | Path) -> list[bytes]:
-    """A process's or a thread's state, its parent's id, and the rest. They follow its name, which may hold anything."""
+    """Return a process's or a thread's state, its parent's id, and the rest of its `stat` file after its name."""
     with open(f"{folder}/stat", "rb", buffering=0) as file:  # noqa: PTH123
         return file.read().rpartition(b") ")[2].split(maxsplit=2)

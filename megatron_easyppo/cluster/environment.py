@@ -31,9 +31,10 @@ _CACHE_FOLDERS = {
 
 
 def raise_resource_limits(uses_infiniband: bool) -> None:
-    """A job opens a socket for each request in flight, and NCCL locks its InfiniBand buffers in memory.
+    """Raise the soft limits on open files and locked memory to the hard limits.
 
-    Slurm passes on the login node's soft limits, which are often too low for both.
+    A job opens a socket for each request in flight, and NCCL locks its InfiniBand buffers in memory. Slurm passes on
+    the login node's soft limits, which are often too low for both.
     """
     for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK):
         _, hard_limit = resource.getrlimit(kind)
@@ -78,12 +79,12 @@ def fixed_segments(allocator_settings: str) -> str:
 
 
 def compile_caches(owner: str) -> dict[str, str]:
-    """Where the libraries keep the kernels that they compile. By default all nodes would share the home folder.
+    """Return the environment variables that put the libraries' compiled kernels in folders of this node.
 
-    The folders outlast the job, so that the next one on this node starts warm. Each `owner` has its own for vLLM,
-    because all of vLLM's servers write to the same file names.
+    By default all nodes would share the home folder. The folders outlast the job, so that the next job on this node can
+    reuse the kernels. Each `owner` has its own folder for vLLM, because all vLLM servers write to the same file names.
     """
-    # With the node's name, since some sites put the temporary folder on a shared file system.
+    # The folder has the node's name, since some sites put the temporary folder on a shared file system.
     root = Path(tempfile.gettempdir(), f"megatron-easyppo-{os.getuid()}-{socket.gethostname()}")
     root.mkdir(mode=0o700, exist_ok=True)
     if (status := root.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:

@@ -14,7 +14,7 @@ _MEMORY_CONTROLLERS = [
 
 
 def host_memory_limit(root: Path = Path("/")) -> int:
-    """Under Slurm or in a container, a control group's limit may come before the machine's."""
+    """Return the machine's memory in bytes, or the limit of a Slurm job's or a container's cgroup if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _control_groups(root))])
 
 
@@ -23,7 +23,7 @@ def free_host_bytes(root: Path = Path("/")) -> int:
 
 
 def _control_groups(root: Path) -> Iterator[tuple[int, int]]:
-    """The memory limit of each group that holds this process, and what the group uses beside the page cache."""
+    """Yield the memory limit of each cgroup that holds this process, and its usage without the page cache."""
     memberships = dict(line.split(":", 2)[1:] for line in (root / "proc/self/cgroup").read_text().splitlines())
     for controller, limit, used, cache in _MEMORY_CONTROLLERS:
         own = Path(memberships.get(controller, "/").lstrip("/"))

@@ -24,11 +24,11 @@ class Launch:
     nodes: list[Node]
     placement: Placement
     servers: list["Server"]
-    store_port: int | None  # on the head; a job on one node meets in a file instead
+    store_port: int | None  # of the head node's TCPStore; a job on one node uses a FileStore instead
     deadline: float | None
     scratch: Path  # private to this job and this node
     critic: Path | None = None  # if it does not start from `model`
-    # What the launchers have already read, so that the ranks need not.
+    # The launchers have already hashed these files, so the ranks need not read them again.
     fingerprints: "Fingerprints | None" = None
     verified_checkpoint: Path | None = None
     listeners: list[Listener] = field(default_factory=list)  # the episode processes of the nodes after the head

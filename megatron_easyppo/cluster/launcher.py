@@ -61,7 +61,7 @@ class Plan:
 
 @contextmanager
 def open_launcher(allocation: Allocation, run: RunFolder) -> Iterator["Launcher"]:
-    """Take the folder for this job, and wait for its other nodes."""
+    """Lock the run folder for this job, and wait for the job's other nodes."""
     signals = Signals()
     raise_resource_limits(uses_infiniband=allocation.nodes > 1 and Path("/dev/infiniband").exists())
     with run.locked() if allocation.node_rank == 0 else nullcontext(), join(allocation, run.path) as peers:
@@ -69,7 +69,7 @@ def open_launcher(allocation: Allocation, run: RunFolder) -> Iterator["Launcher"
 
 
 class Launcher:
-    """Every node makes the same calls, and sees the same results and errors."""
+    """Starts and supervises one node's processes. Every node makes the same calls, and gets the same results."""
 
     def __init__(self, allocation: Allocation, peers: Peers, signals: Signals) -> None:
         self.allocation, self.peers, self._signals = allocation, peers, signals
@@ -101,7 +101,7 @@ class Launcher:
             Supervisor(self.allocation, peers, self._signals, launch.mailbox, timeout).watch(own_ranks, helpers)
 
     def _reserve_ports(self, plan: Plan, run: RunFolder, stack: ExitStack) -> tuple[list[Server], list[int]]:
-        """The servers, and for each the port at which its parts meet if it spans nodes."""
+        """Reserve the vLLM servers' ports. Return all servers, and for each its rendezvous port if it spans nodes."""
         node, own = self.peers.nodes[self.peers.rank], {}
 
         def reserve() -> int:
@@ -185,7 +185,10 @@ class Launcher:
         return started
 
     def _environment(self, launch: Launch, secret: str, of_server: bool) -> dict[str, str]:
-        """The user's own variables come before our defaults. Threads follow the job's cores, not the machine's."""
+        """Return the environment of a rank or a server, in which the user's variables override our defaults.
+
+        The number of threads follows the job's cores, and not the machine's.
+        """
         node, interface = self.peers.rank, self.peers.nodes[self.peers.rank].interface
         ranks = sum(device.node == node for device in launch.placement.ranks)
         workers = sum(device.node == node for server in launch.placement.servers for device in server)

@@ -21,22 +21,22 @@ class Mailbox:
         return (self.folder / "stop").exists()
 
     def announce_training(self) -> None:
-        """From now on there may be something to save, so a request to stop is left to the ranks."""
+        """Record that training has begun. There may now be a step to save, so the ranks handle a shutdown request."""
         (self.folder / "training").touch()
 
     def is_training(self) -> bool:
         return (self.folder / "training").exists()
 
-    def beat(self, rank: int) -> None:
-        (self.folder / f"pulse_{rank}").touch()
+    def heartbeat(self, rank: int) -> None:
+        (self.folder / f"heartbeat_{rank}").touch()
 
-    def last_beat(self, rank: int) -> float | None:
+    def last_heartbeat(self, rank: int) -> float | None:
         with suppress(FileNotFoundError):
-            return (self.folder / f"pulse_{rank}").stat().st_mtime
+            return (self.folder / f"heartbeat_{rank}").stat().st_mtime
         return None
 
     def report(self, error: RunError) -> None:
-        """The first report stands: later ones may be only its echo."""
+        """Report a rank's error. Only the first report is kept, since later errors may be its consequences."""
         draft = self.folder / f"report_{os.getpid()}"
         draft.write_bytes(pickle.dumps((time.time(), error)))
         with suppress(FileExistsError):

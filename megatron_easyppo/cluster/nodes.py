@@ -1,7 +1,7 @@
 """The launchers of a job, one on each node: how they find each other, and how they talk.
 
-The head leaves a free port and a key in the run folder, for its owner's eyes only. So nobody chooses a port, two jobs
-can share a node, and no stranger can join.
+The head node writes a free port and a key to a file in the run folder that only its owner can read. The user therefore
+need not choose a port, two jobs can share a node, and no other user's process can join.
 """
 
 import json
@@ -48,13 +48,16 @@ class Node:
 
     @property
     def interface(self) -> str:
-        """Meaningful on that node only."""
+        """The name of the network interface that has this address. It can only be looked up on the node itself."""
         interfaces = psutil.net_if_addrs().items()
         return next((name for name, entries in interfaces if any(e.address == self.address for e in entries)), "lo")
 
 
 class Peers:
-    """Every launcher makes the same calls in the same order. The head has a link to each of the others."""
+    """The connections between a job's launchers: the head node has a link to each of the others.
+
+    Every launcher must make the same calls in the same order.
+    """
 
     def __init__(self, rank: int, links: list[Connection], address: str) -> None:
         self.rank, self.is_head, self._links = rank, rank == 0, links
@@ -62,11 +65,11 @@ class Peers:
         self.nodes = self.exchange(Node(socket.gethostname(), address))
 
     def exchange[T](self, value: T, timeout: float = _START_UP_SECONDS) -> list[T]:
-        """Every node's value, by node rank."""
+        """Send `value` to all nodes, and return every node's value, by node rank."""
         if not self.is_head:
             with suppress(OSError):
                 self._links[0].send(value)
-            # Twice as patient, so that the head's word on another node comes first.
+            # Wait twice as long as the head does, so that its report of another lost node arrives first.
             result = self._receive(self._links[0], 0, 2 * timeout)
         else:
             result = [value, *(self._receive(link, rank, timeout) for rank, link in enumerate(self._links, 1))]
@@ -79,7 +82,7 @@ class Peers:
         return result
 
     def on_all[T](self, compute: Callable[[], T], timeout: float = _START_UP_SECONDS) -> list[T]:
-        """Every node's result. If one fails, all raise its error."""
+        """Run `compute` on every node, and return all results. If it raises a RunError on one node, all nodes do."""
         outcome = attempt(compute)
         if isinstance(outcome, RunError) and not self.is_head:
             outcome = type(outcome)(f"on {self.nodes[self.rank].name}: {outcome}")
@@ -94,18 +97,18 @@ class Peers:
                 return link.recv()
             what = f"has not answered for {timeout:g} s"
         except (EOFError, OSError):
-            what = "has gone"
+            what = "has closed its connection"
         name = f" ({self.nodes[rank].name})" if self.nodes else ""
         return NodeLost(f"the launcher on node {rank}{name} {what}. Its log is that node's standard output")
 
 
 class NodeLost(Fault):
-    """The launchers can do nothing more together."""
+    """A node's launcher has ended or does not answer, so the launchers can no longer communicate."""
 
 
 @contextmanager
 def join(allocation: Allocation, folder: Path) -> Iterator[Peers]:
-    """`folder` is shared by all nodes, and the head has locked it."""
+    """Connect the launchers of all nodes. `folder` is shared by all nodes, and the head node has locked it."""
     invitation, deadline = folder / ".invitation", time.monotonic() + JOIN_TIMEOUT_SECONDS
     links: list[Connection]
     with ExitStack() as stack:
@@ -113,14 +116,14 @@ def join(allocation: Allocation, folder: Path) -> Iterator[Peers]:
             links, address = [], LOOPBACK
         elif allocation.node_rank == 0:
             stack.callback(invitation.unlink, missing_ok=True)
-            links, address = _admit_all(allocation, invitation, deadline)
+            links, address = _accept_other_nodes(allocation, invitation, deadline)
             invitation.unlink()
         else:
-            links, address = _follow(allocation, invitation, deadline)
+            links, address = _connect_to_head(allocation, invitation, deadline)
         yield Peers(allocation.node_rank, [stack.enter_context(link) for link in links], address)
 
 
-def _admit_all(allocation: Allocation, invitation: Path, deadline: float) -> tuple[list[Connection], str]:
+def _accept_other_nodes(allocation: Allocation, invitation: Path, deadline: float) -> tuple[list[Connection], str]:
     address, key = _resolve(allocation.head), secrets.token_hex()
     # Many machines call themselves by a loopback address, while the others reach them by another.
     unknown = ip_address(address).is_loopback and allocation.head not in (address, "localhost")
@@ -137,19 +140,23 @@ def _admit_all(allocation: Allocation, invitation: Path, deadline: float) -> tup
         listener.settimeout(1)
         while missing := [rank for rank in range(1, allocation.nodes) if rank not in links]:
             if time.monotonic() > deadline:
-                raise Fault(f"the nodes of rank {missing} did not join within {JOIN_TIMEOUT_SECONDS} s")
+                raise Fault(
+                    f"the nodes of rank {missing} did not join within {JOIN_TIMEOUT_SECONDS} s: check that they can "
+                    f"reach {allocation.head}, and that all nodes share {invitation.parent}"
+                )
             with suppress(OSError, EOFError, AuthenticationError):
                 link, local_address = authenticate(listener.accept()[0], key, deliver_challenge, answer_challenge)
                 rank, nodes = link.recv()
                 if rank not in missing or nodes != allocation.nodes:
                     raise UserError(
-                        f"a node joined as rank {rank} of {nodes}, but {missing} of {allocation.nodes} were due"
+                        f"a node joined with --node-rank={rank} and --nodes={nodes}, but the head node has "
+                        f"--nodes={allocation.nodes} and is waiting for the node ranks {missing}"
                     )
                 links[rank], address = link, local_address
     return [links[rank] for rank in sorted(links)], address
 
 
-def _follow(allocation: Allocation, invitation: Path, deadline: float) -> tuple[list[Connection], str]:
+def _connect_to_head(allocation: Allocation, invitation: Path, deadline: float) -> tuple[list[Connection], str]:
     head = _resolve(allocation.head)
     while True:
         try:  # until the head has replaced it, the invitation may be absent, or an earlier job's
@@ -170,7 +177,10 @@ def _follow(allocation: Allocation, invitation: Path, deadline: float) -> tuple[
 def authenticate(
     connection: socket.socket, key: str, *steps: Callable, seconds: float = _HANDSHAKE_SECONDS
 ) -> tuple[Connection, str]:
-    """Both sides prove that they know the key before either unpickles anything. Returns this side's address too."""
+    """Have both sides prove that they know the key, before either unpickles anything.
+
+    Return the connection, and the address of this side.
+    """
     address = connection.getsockname()[0]
     connection.setblocking(True)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", int(seconds), 0))

@@ -1,4 +1,4 @@
-"""Reading that is too much for one thread, such as hashing a checkpoint, shared among threads, nodes or ranks."""
+"""Ways to share a large read, such as hashing a checkpoint, among threads, nodes or ranks."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -27,7 +27,10 @@ def on_threads[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 
 def on_nodes(peers: Peers) -> ParallelMap:
-    """Every launcher calls the result with the same items, and gets all results or the same error."""
+    """Return a map that shares the items among the nodes.
+
+    Every launcher must call it with the same items, and gets all results or the same error.
+    """
 
     def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         share = items[peers.rank :: len(peers.nodes)]
@@ -37,7 +40,10 @@ def on_nodes(peers: Peers) -> ParallelMap:
 
 
 def on_ranks(world: World) -> ParallelMap:
-    """Every rank calls the result with the same items, and gets all results or the same error."""
+    """Return a map that shares the items among the ranks.
+
+    Every rank must call it with the same items, and gets all results or the same error.
+    """
 
     def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         share = items[world.rank :: dist.get_world_size()]

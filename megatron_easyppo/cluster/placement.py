@@ -25,22 +25,22 @@ class Placement:
 
 
 def place(config: Config, gpus: list[int]) -> Placement:
-    """`gpus` counts each node's."""
+    """Assign devices to the trainer ranks and the vLLM servers. `gpus` is the number of GPUs on each node."""
     if any(gpus) and not all(gpus):
-        raise UserError(f"node {gpus.index(0)} has no GPU, while others have")
+        raise UserError(f"node {gpus.index(0)} has no GPU, but other nodes of this job do")
     ranks, servers = _on_gpus(config, gpus) if any(gpus) else _on_cpus(config, len(gpus))
     training, sampling = {device.node for device in ranks}, {device.node for server in servers for device in server}
     if idle := sorted(set(range(len(gpus))) - training - sampling):
         raise UserError(
-            f"the nodes of rank {idle} would be idle: raise parallel.data or rollout.replicas, or ask for fewer"
+            f"the nodes of rank {idle} would be idle: raise parallel.data or rollout.replicas, or ask for fewer nodes"
         )
 
     separate, on_gpus = config.rollout.placement == "separate", any(gpus)
     if separate and not config.rollout.sync_via_files:
         return Placement(ranks, servers, "nccl" if on_gpus else "gloo")
-    if unfed := sorted(sampling - training):
+    if without_trainer := sorted(sampling - training):
         raise UserError(
-            f"the nodes of rank {unfed} would have a vLLM server but no trainer rank to hand it weights: "
+            f"the nodes of rank {without_trainer} would have a vLLM server but no trainer rank to hand it weights: "
             + ("" if separate else "raise parallel.data (null takes every GPU), or ")
             + "set rollout.placement=separate, without rollout.sync_via_files"
         )
@@ -50,17 +50,17 @@ def place(config: Config, gpus: list[int]) -> Placement:
 
 
 def fewest_ranks(config: Config) -> int:
-    """Every number of trainer ranks that the layouts allow is a multiple of this."""
+    """Return the fewest trainer ranks that the layouts allow. Every allowed number is a multiple of this."""
     return math.lcm(*(layout.fewest_ranks for layout in config.layouts.values()))
 
 
 def ranks_asked(config: Config) -> int | None:
-    """None if no layout has a data parallel size."""
+    """Return the number of trainer ranks that the config asks for, or None if it sets no data-parallel size."""
     counts = {key: layout.replica_ranks * layout.data for key, layout in config.layouts.items() if layout.data}
     if len(set(counts.values())) > 1:
         raise UserError(
-            f"the actor and the critic share their ranks, but parallel has {counts['parallel']} and critic.parallel "
-            f"{counts['critic.parallel']}: set critic.parallel.data=null"
+            f"the actor and the critic share their ranks, but parallel has {counts['parallel']} ranks and "
+            f"critic.parallel has {counts['critic.parallel']}: set critic.parallel.data=null"
         )
     for key, count in counts.items():
         if count % (fewest := fewest_ranks(config)):
@@ -96,15 +96,17 @@ def _on_gpus(config: Config, gpus: list[int]) -> tuple[list[Device], list[list[D
     else:
         room = gpus[-(len(gpus) // 2) :]
     # Separate servers fill the nodes from the end, and leave the trainer the start.
-    span = _span(config, rollout.widths[0], gpus)
-    widths = _widths(config, sum(count // (rollout.widths[0] // span) for count in room) // span)
-    servers = _pack(config, widths, gpus, from_the_end=separate)
+    span = _nodes_per_server(config, rollout.widths[0], gpus)
+    widths = _server_widths(config, sum(count // (rollout.widths[0] // span) for count in room) // span)
+    servers = _place_servers(config, widths, gpus, from_the_end=separate)
 
     taken = {device for server in servers for device in server} if separate else set()
     available = [device for device in devices if device not in taken]
     count = asked or len(available)
     if not 0 < count <= len(available) or count % fewest_ranks(config):
-        need = f"the layout has {count} ranks" if asked else _multiple_needed(config) if count else "it needs a GPU"
+        need = (
+            f"the layout has {count} ranks" if asked else _multiple_needed(config) if count else "training needs a GPU"
+        )
         raise UserError(
             f"{need}, but the trainer has {len(available)} GPUs"
             + (f" after {len(taken)} go to rollouts" if taken else "")
@@ -124,8 +126,8 @@ def _on_gpus(config: Config, gpus: list[int]) -> tuple[list[Device], list[list[D
     return ranks, servers
 
 
-def _span(config: Config, width: int, gpus: list[int]) -> int:
-    """The number of nodes that a server of this width takes."""
+def _nodes_per_server(config: Config, width: int, gpus: list[int]) -> int:
+    """Return the number of nodes that a server takes, given its tensor-parallel size `width`."""
     if not config.starts_vllm:
         return 1
     if not (span := config.rollout.nodes_per_server):
@@ -140,14 +142,14 @@ def _span(config: Config, width: int, gpus: list[int]) -> int:
     return span
 
 
-def _pack(config: Config, widths: list[int], gpus: list[int], from_the_end: bool) -> list[list[Device]]:
-    """Widest first, each on the first nodes with room."""
+def _place_servers(config: Config, widths: list[int], gpus: list[int], from_the_end: bool) -> list[list[Device]]:
+    """Assign GPUs to the servers. The widest server goes first, and each takes the first nodes that have room."""
     free = [[Device(node, gpu) for gpu in range(count)] for node, count in enumerate(gpus)]
     if from_the_end:
         free = [devices[::-1] for devices in free[::-1]]
     servers = []
     for width in sorted(widths, reverse=True):
-        span = _span(config, width, gpus)
+        span = _nodes_per_server(config, width, gpus)
         share = width // span
         if len(nodes := [devices for devices in free if len(devices) >= share][:span]) < span:
             raise UserError(
@@ -161,10 +163,10 @@ def _pack(config: Config, widths: list[int], gpus: list[int], from_the_end: bool
 
 
 def _on_cpus(config: Config, nodes: int) -> tuple[list[Device], list[list[Device]]]:
-    """Ranks are spread from the first node, and servers from the last."""
+    """Place a job that has no GPUs. The ranks are spread from the first node, and the servers from the last."""
     servers, taken = [], 0
-    for width in _widths(config, 1):
-        span = _span(config, width, [0] * nodes)
+    for width in _server_widths(config, 1):
+        span = _nodes_per_server(config, width, [0] * nodes)
         spanned = sorted(nodes - 1 - (taken + part) % nodes for part in range(span))
         servers.append([Device(node, None) for node in spanned for _ in range(width // span)])
         taken += span
@@ -173,7 +175,7 @@ def _on_cpus(config: Config, nodes: int) -> tuple[list[Device], list[list[Device
     return [Device(rank * min(nodes, count) // count, None) for rank in range(count)], servers
 
 
-def _widths(config: Config, default_replicas: int) -> list[int]:
+def _server_widths(config: Config, default_replicas: int) -> list[int]:
     """Each server's tensor parallel size."""
     rollout = config.rollout
     if not config.starts_vllm:

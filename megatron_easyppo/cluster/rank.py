@@ -17,7 +17,7 @@ from megatron_easyppo.cluster.mailbox import Mailbox
 from megatron_easyppo.config.secrets import keep_secrets_out_of_logs, without_secrets
 from megatron_easyppo.errors import Fault, RunError, is_a_fault
 
-# How the launcher ends a rank, which first writes to its log where each of its threads was.
+# The signal with which the launcher ends a rank. The rank first writes the stack of each thread to its log.
 ENDING = signal.SIGUSR2
 
 
@@ -63,7 +63,7 @@ def _work(launch: Launch, rank: int, terminal: int) -> None:
     if not launch.config.model.transformer_engine:
         hide_gpu_libraries(keep_apex=launch.placement.ranks[rank].gpu is not None and has_apex())
     work, ranks = pkgutil.resolve_name(launch.work), launch.placement.ranks
-    threading.Thread(target=_beat, args=(launch.mailbox, rank), daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=(launch.mailbox, rank), daemon=True).start()
     store: dist.Store
     if launch.store_port is None:
         store = dist.FileStore(str(launch.scratch / "rendezvous"), len(ranks))
@@ -74,9 +74,9 @@ def _work(launch: Launch, rank: int, terminal: int) -> None:
     world.barrier()
 
 
-def _beat(mailbox: Mailbox, rank: int) -> None:
+def _send_heartbeats(mailbox: Mailbox, rank: int) -> None:
     while True:
-        mailbox.beat(rank)
+        mailbox.heartbeat(rank)
         time.sleep(0.5)
 
 

@@ -1,7 +1,8 @@
 """Whether a job that has failed should be started again.
 
-A file says so, if it has changed while the job ran. It is written as the job starts, and removed for every end but a
-fault, so that it also speaks for a launcher that was killed. It counts the starts that have saved nothing new.
+The batch script restarts the job if the restart file has changed while the job ran. The file is written as the job
+starts, and removed unless the job ends in a fault, so a launcher that was killed is restarted too. The file counts the
+restarts since the last new checkpoint.
 """
 
 import json
@@ -24,13 +25,13 @@ def restarting_after_faults(path: Path | None, limit: int, saved_step: Callable[
         f"the job has started again {limit} time(s) without saving a new checkpoint (run.max_restarts), so it ends"
     )
     try:
-        if (restarts := _restarts_with_another(path, saved_step())) > limit:
+        if (restarts := _next_restart_count(path, saved_step())) > limit:
             raise RunError(gives_up)
         with writing(str(path)):
             path.write_text(json.dumps({"step": saved_step(), "restarts": restarts}))
         yield
     except Fault as fault:
-        if _restarts_with_another(path, saved_step()) <= limit:
+        if _next_restart_count(path, saved_step()) <= limit:
             raise
         path.unlink(missing_ok=True)
         raise RunError(f"{fault}\n{gives_up.capitalize()}") from None
@@ -40,8 +41,8 @@ def restarting_after_faults(path: Path | None, limit: int, saved_step: Callable[
     path.unlink(missing_ok=True)
 
 
-def _restarts_with_another(path: Path, step: int) -> int:
-    """How many there will have been since the last new checkpoint, if the job now starts from `step`."""
+def _next_restart_count(path: Path, step: int) -> int:
+    """Return the number of restarts since the last new checkpoint, counting a start from `step` now."""
     with suppress(FileNotFoundError, ValueError):
         last = json.loads(path.read_bytes())
         return last["restarts"] + 1 if last["step"] == step else 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def share[T](value: T | None, group: Any) -> T:
-    """Rank 0's value, on every rank. Its tensors follow its pickle, in which each would be copied several times."""
+    """Return rank 0's value on every rank. Tensors are sent after the pickle, which would copy each several times."""
     if dist.get_rank():
         received: list[Any] = [None]
         dist.broadcast_object_list(received, 0, group)

@@ -1,4 +1,4 @@
-"""A launcher's watch over its processes. The launchers compare notes, so all reach the same verdict together."""
+"""A launcher's supervision of its processes. The launchers exchange their status, so all decide alike."""
 
 import logging
 import signal
@@ -20,7 +20,7 @@ _LAST_MOMENT_SECONDS = 20
 
 
 class Signals:
-    """They end the launcher at once, except while it has processes to look after."""
+    """The launcher's signal handlers. A signal ends it at once, except while it has child processes to shut down."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -45,7 +45,7 @@ class Signals:
 
 @dataclass(frozen=True)
 class _Status:
-    """Of one node."""
+    """The state of one node's processes, which its launcher sends to the other launchers."""
 
     lost_rank: RunError | None  # killed or frozen, so it has left no report
     lost_helper: str | None  # how a vLLM server or an episode process has ended
@@ -63,7 +63,8 @@ class Supervisor:
     ) -> None:
         self._allocation, self._peers, self._signals, self._mailbox = allocation, peers, signals, mailbox
         self._timeout = timeout
-        self._beats: dict[int, tuple[float | None, float]] = {}  # by rank: its last beat, and when we first saw that
+        # For each rank, the time of its last heartbeat, and when we first saw that heartbeat.
+        self._heartbeats: dict[int, tuple[float | None, float]] = {}
 
     def watch(self, ranks: dict[int, Child], helpers: list[Child]) -> None:
         """Return once every rank of the job has finished. Otherwise raise the first cause.
@@ -72,10 +73,10 @@ class Supervisor:
         """
         lost_helper, stopping, give_up_at = None, False, float("inf")
         while True:
-            nodes = self._compare_notes(ranks, helpers)
+            nodes = self._exchange_status(ranks, helpers)
             if failed := any(node.lost_rank or node.report for node in nodes):
                 time.sleep(_ROUND_SECONDS)  # the cause may be on a node that looked just before it happened
-                nodes = self._compare_notes(ranks, helpers)
+                nodes = self._exchange_status(ranks, helpers)
             if all(node.finished for node in nodes):
                 return
             number = next((node.signal for node in nodes if node.signal), None)
@@ -93,7 +94,7 @@ class Supervisor:
             if lost_helper and self._peers.exchange(time.monotonic() > give_up_at, self._timeout / 2)[0]:
                 raise lost_helper
             if any(node.out_of_time for node in nodes):
-                raise Stopped("the time limit came before the work in hand could be saved")
+                raise Stopped("the job reached its time limit before it could save a checkpoint")
             time.sleep(_ROUND_SECONDS)
 
     def _request_stop(self, number: int | None) -> None:
@@ -102,10 +103,10 @@ class Supervisor:
             "stopping as soon as the run can be saved%s", "; Ctrl-C again stops at once" * (number == signal.SIGINT)
         )
 
-    def _compare_notes(self, ranks: dict[int, Child], helpers: list[Child]) -> list[_Status]:
+    def _exchange_status(self, ranks: dict[int, Child], helpers: list[Child]) -> list[_Status]:
         deadline, stop_file = self._allocation.deadline, self._allocation.stop_file
         status = _Status(
-            lost_rank=next(filter(None, (self._fate(rank, child) for rank, child in ranks.items())), None),
+            lost_rank=next(filter(None, (self._rank_failure(rank, child) for rank, child in ranks.items())), None),
             lost_helper=next((each.exit_report() for each in helpers if each.process.poll() is not None), None),
             report=self._mailbox.first_report(),
             signal=self._signals.received,
@@ -116,27 +117,33 @@ class Supervisor:
         )
         return self._peers.exchange(status, self._timeout / 2)
 
-    def _fate(self, rank: int, child: Child) -> RunError | None:
-        """Half the timeout, so that a frozen rank is named before those that wait for it give up."""
+    def _rank_failure(self, rank: int, child: Child) -> RunError | None:
+        """Return an error if the rank has died or is frozen.
+
+        A rank counts as frozen after half the timeout, so that it is named before the ranks that wait for it time out.
+        """
         if (status := child.process.poll()) is not None:
             return Fault(child.exit_report()) if status else None
-        beat = self._mailbox.last_beat(rank)
-        if beat is None or beat != self._beats.get(rank, (None,))[0]:
-            self._beats[rank] = beat, time.monotonic()
-        if time.monotonic() - self._beats[rank][1] > self._timeout / 2:
+        beat = self._mailbox.last_heartbeat(rank)
+        if beat is None or beat != self._heartbeats.get(rank, (None,))[0]:
+            self._heartbeats[rank] = beat, time.monotonic()
+        if time.monotonic() - self._heartbeats[rank][1] > self._timeout / 2:
             return Fault(f"{child.name} has been frozen for {self._timeout / 2:g} s. Its log is {child.log}")
         return None
 
 
 def _lost_helper(nodes: list[_Status]) -> RunError | None:
-    """One that ends before training begins has most likely been given settings that it cannot run with."""
+    """Return an error if a vLLM server or an episode process has ended.
+
+    Before training begins that is no `Fault`, since the process most likely cannot run with its settings.
+    """
     if not (report := next((node.lost_helper for node in nodes if node.lost_helper), None)):
         return None
     return Fault(report) if any(node.training for node in nodes) and not would_recur(report) else RunError(report)
 
 
 def _first_cause(nodes: list[_Status], number: int | None) -> RunError:
-    """When a rank is lost, what the others report is only its echo."""
+    """Return the error that ended the job. A lost rank comes first, since it makes the other ranks fail too."""
     if lost := next((node.lost_rank for node in nodes if node.lost_rank), None):
         return lost
     _, error = min((node.report for node in nodes if node.report), key=lambda report: report[0])
@@ -145,7 +152,7 @@ def _first_cause(nodes: list[_Status], number: int | None) -> RunError:
 
 
 def _stopped(message: str, number: int | None) -> Stopped:
-    """With the exit status that a shell expects of a program that the signal has ended."""
+    """Return a `Stopped` with the exit status that a shell expects of a program that signal `number` has ended."""
     stopped = Stopped(message)
     if number not in (None, signal.SIGUSR1):
         stopped.exit_status = 128 + int(number or 0)

@@ -13,14 +13,15 @@ from megatron_easyppo.cluster.sharing import share
 from megatron_easyppo.errors import attempt, unwrap
 
 # The launcher notices a dead or frozen process, so this only has to outlast the slowest rollout, load or save.
-_PATIENCE = timedelta(hours=24)
+_LONG_TIMEOUT = timedelta(hours=24)
 JOIN_TIMEOUT = timedelta(minutes=30)
 _FAILURE_SECONDS = 10
 
 
 class World:
-    """Long waits happen on a gloo group of their own, never in a training collective, which has `timeout` seconds.
+    """One rank's connection to all trainer ranks, for waiting and for exchanging Python objects.
 
+    Long waits happen on a gloo group of their own, never in a training collective, which has `timeout` seconds.
     The default group is left to Megatron's checkpoints, which use it from a thread while training goes on.
     """
 
@@ -31,41 +32,44 @@ class World:
         self._store = store
         store.set(f"joined/{rank}", "")
         store.wait([f"joined/{other}" for other in range(size)], JOIN_TIMEOUT)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        self._patient: Any = dist.new_group(timeout=_PATIENCE)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_LONG_TIMEOUT)
+        self._long_wait_group: Any = dist.new_group(timeout=_LONG_TIMEOUT)
         self._timeout = timedelta(seconds=timeout)
-        self._punctual: Any = dist.new_group(timeout=self._timeout)
+        self._short_wait_group: Any = dist.new_group(timeout=self._timeout)
 
     def claim_device(self) -> None:
-        """For each thread that uses torch: it would otherwise take memory on the node's first GPU."""
+        """Select this rank's GPU. Each thread that uses torch must, or it would take memory on the node's first GPU."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
 
     def barrier(self) -> None:
-        """For ranks that are in step. If one stays away, the error names it."""
-        dist.monitored_barrier(self._punctual, self._timeout, wait_all_ranks=True)
+        """Wait for ranks that should arrive at about the same time. If one times out, the error names it."""
+        dist.monitored_barrier(self._short_wait_group, self._timeout, wait_all_ranks=True)
 
     def wait_for_all(self) -> None:
-        """For ranks that may be far apart, as after reading from disk or waiting for a server."""
-        dist.barrier(self._patient)
+        """Wait for ranks that may arrive much later, as after reading from disk or waiting for a server."""
+        dist.barrier(self._long_wait_group)
 
     def on_all[T](self, compute: Callable[[], T]) -> list[T]:
-        """Every rank's result, for ranks that are in step. If one raises a RunError, all do."""
-        outcomes: list[Any] = [None] * self._punctual.size()
+        """Run `compute` on every rank, and return all results. If it raises a RunError on one rank, all ranks do.
+
+        The ranks must call this at about the same time.
+        """
+        outcomes: list[Any] = [None] * self._short_wait_group.size()
         outcome = attempt(compute)
         self.barrier()
-        dist.all_gather_object(outcomes, outcome, group=self._punctual)
+        dist.all_gather_object(outcomes, outcome, group=self._short_wait_group)
         return [unwrap(outcome) for outcome in outcomes]
 
     def gather_from_few[T](self, own: list[T]) -> list[T]:
-        """All ranks' items on rank 0, where most have none. A collective would pad each rank's to the largest."""
+        """Gather all ranks' items on rank 0, when most ranks have none. A collective would pad all to the largest."""
         senders = [rank for rank, has_any in enumerate(self.on_all(lambda: bool(own))) if rank and has_any]
         if self.rank in senders:
-            dist.send_object_list([own], 0, self._punctual)
+            dist.send_object_list([own], 0, self._short_wait_group)
         gathered = list(own) if self.is_leader else []
         for rank in senders if self.is_leader else ():
             received: list[Any] = [None]
-            dist.recv_object_list(received, rank, self._punctual)
+            dist.recv_object_list(received, rank, self._short_wait_group)
             gathered += received[0]
         return gathered
 
@@ -75,17 +79,17 @@ class World:
         return unwrap(self.broadcast(attempt(compute) if self.is_leader else None))
 
     def broadcast(self, value: Any) -> Any:
-        """Rank 0's value, however long the others have to wait for it."""
-        return share(value, self._patient)
+        """Return rank 0's value on every rank, however long the others have to wait for it."""
+        return share(value, self._long_wait_group)
 
     def all_have_failed(self) -> bool:
-        """For a rank that has failed: whether the others soon say the same, and so can still work together with it.
+        """On a rank that has failed, return whether all ranks fail within a few seconds, and so can save together.
 
-        It goes through the store, since ranks that have not failed may be inside any collective.
+        This uses the store, since ranks that have not failed may be inside any collective.
         """
         self._store.add("failed", 1)
         deadline = time.monotonic() + _FAILURE_SECONDS
-        while self._store.add("failed", 0) < self._patient.size():
+        while self._store.add("failed", 0) < self._long_wait_group.size():
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.05)
@@ -93,7 +97,7 @@ class World:
 
 
 def host_store(address: str) -> dist.TCPStore:
-    """On a free port, and unlike torch's own, on one interface only."""
+    """Start the job's TCPStore on a free port. Unlike torch's default, it listens on one interface only."""
     listener = socket.create_server((address, 0), backlog=4096)
     port = listener.getsockname()[1]
     return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

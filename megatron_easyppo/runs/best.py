@@ -1,4 +1,4 @@
-"""The checkpoint with the best evaluation score. It follows from the metrics, so every release's runs have one."""
+"""The checkpoint with the best evaluation score. It is found from the metrics, also in runs of earlier releases."""
 
 import logging
 import math
@@ -12,14 +12,14 @@ from megatron_easyppo.runs.folder import RunFolder, step_of
 
 log = logging.getLogger(__name__)
 
-# A metric of every step since a resume or a fork changed how responses are scored: the first such step.
+# Once a resume or a fork has changed the scoring or an evaluation file, this metric holds the first step after that.
 COMPARABLE_SINCE = "reward/comparable_since"
 
 
 @dataclass(frozen=True)
 class Score:
     step: int
-    kind: tuple[int, tuple[str, ...]]  # only scores of one kind can be compared: since when, and on which files
+    kind: tuple[int, tuple[str, ...]]  # `comparable_since` and the files' names; only equal kinds can be compared
     value: float  # the mean of those files' mean rewards
 
 
@@ -50,22 +50,24 @@ def best_scores(rows: list[dict[str, float]], steps: Collection[int]) -> list[Sc
 
 
 def better_than(best: Score, rows: list[dict[str, float]]) -> str:
-    """A sentence on a higher score that has no checkpoint, if there is one."""
+    """Return a sentence on a step that scored higher than `best` but has no checkpoint, or an empty string."""
     peak = max((score for score in scores(rows) if score.kind == best.kind), key=lambda score: score.value)
     which = f"Step {peak.step}, which has no checkpoint," if peak.step else "The starting model"
     return f"{which} scored {peak.value:.3g}." if peak.value > best.value else ""
 
 
-def best_saved(run: RunFolder) -> list[Score]:
-    return best_scores(run.read_metrics(), set(map(step_of, run.complete_checkpoints())))
+def best_saved(run: RunFolder, rows: list[dict[str, float]]) -> list[Score]:
+    """Return the best score of each kind among the steps that have a checkpoint. `rows` are the run's metrics."""
+    return best_scores(rows, set(map(step_of, run.complete_checkpoints())))
 
 
 def best_checkpoint(run: RunFolder) -> str:
     """Return the path of the checkpoint that --best stands for."""
     if not run.complete_checkpoints():
-        raise UserError(f"--best needs a run folder with checkpoints, which {run.path} is not")
-    if not (best := best_saved(run)):
+        raise UserError(f"--best needs a run folder with checkpoints, but {run.path} has none")
+    rows = run.read_metrics()
+    if not (best := best_saved(run, rows)):
         raise UserError(f"no checkpoint of {run.path} has an evaluation score, so none is the best")
-    if caveat := better_than(best[-1], run.read_metrics()):
+    if caveat := better_than(best[-1], rows):
         log.warning("--best takes step %d, which scored %.3g. %s", best[-1].step, best[-1].value, caveat)
     return str(run.checkpoint(best[-1].step))

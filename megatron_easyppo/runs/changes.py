@@ -61,22 +61,23 @@ _BEFORE_THE_KEY_EXISTED: dict[str, Any] = {
 class Change:
     key: str
     description: str
-    part: str | None = None  # of the experiment: "method", "reward" or "task". None for tuning, hardware and the like.
+    # The part of the experiment that has changed: "method", "reward" or "task". None for tuning, hardware and the like.
+    part: str | None = None
 
 
 def saved_settings(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Like `flatten`, with no secrets: checkpoints of the first release hold them in the clear."""
+    """Return a checkpoint's flattened config, with its secrets removed: the first release stored them in the clear."""
     return _BEFORE_THE_KEY_EXISTED | settings_without_secrets(manifest["config"])
 
 
 def find_changes(manifest: dict[str, Any], config: Config) -> list[Change]:
-    """Each setting that differs from the checkpoint's, or whose source files do."""
+    """Return each setting whose value or source files differ from the checkpoint's."""
     before, now = saved_settings(manifest), flatten(config)
     # If the checkpoint has no record of its sources, the best evidence is what their files hold today.
     saved = manifest["sources"] if "sources" in manifest else read_sources(before)
     present, changes = read_sources(now), []
     for key, new in now.items():
-        old = new if key == "run.steps" and config.run.epochs else before.get(key, new)  # the data decides it then
+        old = new if key == "run.steps" and config.run.epochs else before.get(key, new)  # epochs set run.steps
         description = f"{key} was {old} and is now {new}"
         if key in CODE_KEYS and not _is_same_code(key, old, new, saved, present):
             if old == new and (edited := edited_files(key, saved, present)):
@@ -103,8 +104,11 @@ def _part_of_experiment(key: str, old: Any, new: Any, config: Config) -> str | N
 
 
 def _is_same_code(key: str, old: Any, new: Any, saved: Sources, present: Sources) -> bool:
-    """A file may move and be renamed. What counts is the function's name, and the content of its source files."""
-    if isinstance(old, dict):  # whose first pattern to match wins, so the order counts
+    """Whether two values of `key` name the same code.
+
+    A file may move and be renamed. What counts is the function's name, and the content of its source files.
+    """
+    if isinstance(old, dict):  # the first pattern that matches wins, so the order counts
         return list(old) == list(new) and all(_is_same_code(key, old[name], new[name], saved, present) for name in old)
     if isinstance(old, list):
         return len(old) == len(new) and all(
@@ -118,6 +122,6 @@ def _is_same_code(key: str, old: Any, new: Any, saved: Sources, present: Sources
     (old_source, old_function), (new_source, new_function) = old_parts, new_parts
     if old_function != new_function:
         return False
-    if not (old_files := saved.get(key, {}).get(old)):  # they are gone, and only their name is left to go by
+    if not (old_files := saved.get(key, {}).get(old)):  # the old files are gone, so only the names can be compared
         return Path(old_source).name == Path(new_source).name
     return list(old_files.values()) == list(present[key][new].values())

@@ -57,7 +57,7 @@ class Progress:
 
 
 def model_in(name: str) -> str:
-    """A run folder's latest checkpoint. Any other name stands for itself."""
+    """Return the latest checkpoint if `name` is a run folder, and otherwise `name` itself."""
     run = RunFolder(Path(name))
     if checkpoints := run.complete_checkpoints():
         return str(checkpoints[-1])
@@ -82,7 +82,10 @@ def _bases(config: Config, models: dict[str, ModelFolder], fingerprints: dict[st
 
 
 class Checkpoints:
-    """Every rank calls every method. The writing is done by a thread, from a copy in host memory."""
+    """Saves a run's checkpoints and deletes old ones. Every rank must call every method.
+
+    A background thread writes each checkpoint, from a copy in host memory.
+    """
 
     def __init__(
         self,
@@ -93,16 +96,17 @@ class Checkpoints:
         latest: Progress,
         inputs: dict[str, Any],
     ) -> None:
-        """`models` are those that the run began from: the actor's, and the critic's if that is another.
+        """`models` are the run's starting models: the actor's, and the critic's if it has its own.
 
         `inputs` are the manifest's entries on the data, code and weights that this job started with.
         """
         self._run, self._config, self._models, self._world = run, config, models, world
-        base_model = models["actor"].fingerprint if world.is_leader else None  # which alone writes the manifest
+        base_model = models["actor"].fingerprint if world.is_leader else None  # only rank 0 writes the manifest
         self._origin = {"base_model": base_model, **inputs, "config": flatten(config)}
         self._bases = _bases(config, models, inputs)
-        # In memory, like the model's description: the folder may be gone by the time of a save. A model that has a
-        # base leaves these to it, unless a whole critic began as its copy.
+        # The untrained tensors are kept in memory, because the starting model's folder may be gone by the time of a
+        # save. A model with frozen weights finds them in its base model, but a fully trained critic that began as a
+        # copy of the actor still needs the actor's.
         is_needed = {name: name not in self._bases for name in models}
         is_needed["actor"] |= "critic" in config.updates and "critic" not in {*models, *self._bases}
         self._untrained = {
@@ -116,15 +120,20 @@ class Checkpoints:
         self._writing: Future = self._thread.submit(lambda: None)
 
     def save(self, progress: Progress, parts: Mapping[str, Saveable], last_calm_step: int | None) -> None:
-        """Returns as soon as the parts may change again. The latest checkpoint up to `last_calm_step` is spared."""
+        """Start saving a checkpoint, and return as soon as the parts have been copied and may change again.
+
+        When old checkpoints are deleted, the latest one up to `last_calm_step` is kept.
+        """
         self.finish()
         started, draft = time.monotonic(), self._run.checkpoint(progress.step).with_suffix(_PARTIAL)
-        self._world.from_leader(lambda: self._explaining(draft, lambda: self._prepare(draft, list(parts))))
+        self._world.from_leader(lambda: self._handling_disk_errors(draft, lambda: self._prepare(draft, list(parts))))
         all_at_once, writers = self._memory_allows(sum(part.snapshot_bytes for part in parts.values())), {}
         for name, part in parts.items():
             writers[name] = part.snapshot()
             if not all_at_once:
-                self._writing = self._thread.submit(self._explaining, draft, lambda: self._write(draft, writers))
+                self._writing = self._thread.submit(
+                    self._handling_disk_errors, draft, lambda: self._write(draft, writers)
+                )
                 self.finish()
         counters = {name: part.counters for name, part in parts.items()}
 
@@ -134,15 +143,15 @@ class Checkpoints:
             if self._world.is_leader:
                 self._commit(draft, progress, counters, checksums)
                 self._delete_old(last_calm_step)
-                self.exports.catch_up()
+                self.exports.start_pending()
             dist.barrier()  # a rank that has failed reports only after this, and so cannot cut the commit short
             self.longest_save_seconds = max(self.longest_save_seconds, seconds := time.monotonic() - started)
             log.info("saved step %d in %.1f s", progress.step, seconds)
 
-        self._writing, self.latest = self._thread.submit(self._explaining, draft, complete), progress
+        self._writing, self.latest = self._thread.submit(self._handling_disk_errors, draft, complete), progress
 
     def finish(self) -> None:
-        """Wait for the save under way. In rounds, because a thread that has failed leaves the others waiting."""
+        """Wait for the running save. This polls, because a rank whose thread has failed leaves the others waiting."""
         while not self.poll():
             wait([self._writing], timeout=0.5)
 
@@ -151,12 +160,12 @@ class Checkpoints:
         return all(self._world.on_all(lambda: self._writing.done() and self._writing.result() is None))
 
     def close(self) -> None:
-        """For a rank that has failed alone: the others' threads may still complete the save with it."""
+        """Wait for the running save. If only this rank has failed, its thread may still complete the save."""
         wait([self._writing], self._config.run.hang_timeout_seconds)
         self.exports.close()
 
     def finish_exports(self, last_calm_step: int | None) -> None:
-        """After the run's last save."""
+        """After the run's last save, wait for the exports, and delete the checkpoints that were kept only for them."""
 
         def finish() -> None:
             self.exports.finish(self.latest.step)
@@ -186,7 +195,7 @@ class Checkpoints:
 
     @staticmethod
     def _write(draft: Path, writers: dict[str, Callable[[Path], None]]) -> None:
-        """Each copy is freed once it is on disk."""
+        """Write the parts' copies to disk, and free each as soon as it is written."""
         for name in list(writers):
             writers.pop(name)(draft / name)
         dist.barrier()
@@ -219,15 +228,15 @@ class Checkpoints:
 
     def _delete_old(self, last_calm_step: int | None) -> None:
         spared = [*self._run.pinned_checkpoints(), last_calm_step and self._run.checkpoint_up_to(last_calm_step)]
-        spared += self.exports.owed()
+        spared += self.exports.pending()
         if self._config.run.keep_best:
-            spared += [self._run.checkpoint(score.step) for score in best_saved(self._run)]
+            spared += [self._run.checkpoint(score.step) for score in best_saved(self._run, self._run.read_metrics())]
         for old in self._run.complete_checkpoints()[: -self._config.run.keep_last]:
             if old not in spared:
                 shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
 
-    def _explaining(self, draft: Path, write: Callable[[], None]) -> None:
-        """Turn the disk's refusal into a message, and give back the space that the draft has taken."""
+    def _handling_disk_errors(self, draft: Path, write: Callable[[], None]) -> None:
+        """Call `write`. If the disk refuses it, delete the partial checkpoint and raise an error that says why."""
         try:
             write()
         except (OSError, CheckpointException) as error:
@@ -240,5 +249,5 @@ class Checkpoints:
             raise RunError(
                 f"cannot write {draft.with_suffix('')}: is the disk ({free / 2**30:.1f} GiB free) or your quota full? "
                 f"The error was: {cause}"
-                + (f"\n{whole[-1]} is whole, and the same command goes on from there" if whole else "")
+                + (f"\n{whole[-1]} is whole, and the same command resumes from it" if whole else "")
             ) from None

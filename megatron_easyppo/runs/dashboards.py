@@ -1,4 +1,4 @@
-"""The metrics again, for TensorBoard and on request for Weights & Biases."""
+"""Logging of the metrics to TensorBoard, and to Weights & Biases if `run.wandb_project` is set."""
 
 import logging
 import secrets
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Dashboards:
-    """Weights & Biases is someone else's service, so no failure of it ends a run."""
+    """Writes each step's metrics to the dashboards. A failure of Weights & Biases never ends a run that has begun."""
 
     def __init__(self, run: RunFolder, config: Config, first_new_step: int) -> None:
         self._wandb = _open_wandb(run, config, is_resumed=first_new_step > 0) if config.run.wandb_project else None
@@ -33,7 +33,10 @@ class Dashboards:
         except Exception as error:
             if not self._wandb_has_failed:
                 log.warning(
-                    "Weights & Biases missed step %d, and may miss more (%s); metrics.jsonl has all", step, error
+                    "cannot log step %d to Weights & Biases (%s), and later steps may be missing there too; "
+                    "metrics.jsonl has every step",
+                    step,
+                    error,
                 )
             self._wandb_has_failed = True
 
@@ -46,7 +49,7 @@ class Dashboards:
 
 
 def _open_wandb(run: RunFolder, config: Config, is_resumed: bool) -> Any:
-    """A session that logs to the service, or else to the run folder alone, or else None."""
+    """Start a Weights & Biases session, offline if the service cannot be reached. Return None if that fails too."""
     import wandb
 
     try:

@@ -1,4 +1,4 @@
-"""Hugging Face folders of the actor, which a thread of rank 0 makes from checkpoints while the run trains on."""
+"""Exports of the actor as Hugging Face folders, which a thread of rank 0 makes from checkpoints during training."""
 
 import logging
 import shutil
@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 
 class Exports:
-    """What is owed follows from the folder, so a job also makes the exports that an earlier one was ended before."""
+    """Exports the checkpoints of every `every`th step.
+
+    The pending exports are found from the run folder, so a job also makes those that an earlier job left undone.
+    """
 
     def __init__(self, run: RunFolder, every: int) -> None:
         self._run = run
@@ -29,22 +32,22 @@ class Exports:
         for path in self._run.exports.glob(f"step_{'[0-9]' * 6}"):
             if step_of(path) > resumed_step:  # the run has been rolled back, and will have other weights in that step
                 path.rename(path.with_name(f"{path.name}_before_{time.strftime('%Y%m%d_%H%M%S')}"))
-        self.catch_up()
+        self.start_pending()
 
-    def owed(self) -> list[Path]:
-        """The checkpoints that are still to be exported, and so must not be deleted."""
+    def pending(self) -> list[Path]:
+        """Return the checkpoints that are still to be exported, and so must not be deleted."""
         due = (path for path in self._run.complete_checkpoints() if self._every and step_of(path) % self._every == 0)
         return [path for path in due if not self._run.export(step_of(path)).exists()]
 
-    def catch_up(self) -> None:
-        """Returns at once."""
+    def start_pending(self) -> None:
+        """Start the pending exports in the background thread."""
         if self._every:
-            self._thread.submit(lambda: self._export(self.owed()))
+            self._thread.submit(lambda: self._export(self.pending()))
 
     def finish(self, last_step: int) -> None:
-        """Wait for all that is owed, and for the run's last step."""
+        """Make the pending exports and that of the run's last step, and wait for them."""
         if self._every:
-            self._thread.submit(lambda: self._export([*self.owed(), self._run.checkpoint(last_step)])).result()
+            self._thread.submit(lambda: self._export([*self.pending(), self._run.checkpoint(last_step)])).result()
             if self._error:
                 raise RunError(f"the last step is saved, but an export failed: {self._error}")
 

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypedDict
 
 from megatron_easyppo.cluster.parallel_map import ParallelMap
 from megatron_easyppo.config import Config
 from megatron_easyppo.data.files import find_files
+from megatron_easyppo.data.prompts import Prompt
 from megatron_easyppo.weights.checksums import file_checksum
 from megatron_easyppo.weights.classifier import ClassifierFolder
 from megatron_easyppo.weights.fingerprint import weights_fingerprint
@@ -18,7 +20,7 @@ _PROBLEM_FILES = ("*/config.yaml", "*/*.cc", "*/*.cpp", "*/testdata/*")
 
 
 class Fingerprints(TypedDict):
-    """Entries of a checkpoint's manifest."""
+    """The hashes of a job's models and task files, as entries of a checkpoint's manifest."""
 
     base_weights: str
     critic_weights: str | None  # of critic.path, if the critic keeps some of that model's weights frozen
@@ -30,7 +32,7 @@ class Fingerprints(TypedDict):
 def take_fingerprints(
     config: Config, model: ModelFolder, parallel_map: ParallelMap, critic: ModelFolder | None = None
 ) -> Fingerprints:
-    """`critic` is the model that the critic starts from, if that is not the actor's."""
+    """Hash the job's models and task files. `critic` is the critic's starting model, if that is not the actor's."""
     task = config.task
     is_base = critic and not Trainable.of("critic", config, critic.architecture).is_whole
     searches_corpus = "search" in (*task.names, *task.tools) and not task.retriever_url and not config.run.replay
@@ -47,6 +49,18 @@ def take_fingerprints(
         else None,
         "reward_model": parallel_map(file_checksum, reward_model),
     }
+
+
+def eval_file_fingerprint(prompts: Iterable[Prompt]) -> str:
+    """Hash an evaluation file's problems with all their columns, since a reward may read any of them.
+
+    The hash does not depend on the file's path or on the chat template, which may write the date.
+    """
+    digest = hashlib.sha256()
+    for problem in (prompt.problem for prompt in prompts):
+        content = [problem.prompt, problem.tools, problem.answer, problem.columns]
+        digest.update(json.dumps(content, sort_keys=True, default=str).encode())
+    return digest.hexdigest()[:16]
 
 
 def _problems_checksum(folder: Path, parallel_map: ParallelMap) -> str:

@@ -30,7 +30,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.last_save = path / "last_save.json"
         self.lease = path / ".lease"
-        self.draft = path / ".mtp_head"  # for the servers of a running job
+        self.draft = path / ".mtp_head"  # the draft model for speculative decoding, while a job runs
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
@@ -38,7 +38,7 @@ class RunFolder:
         return self.logs / f"rank_{rank}.log"
 
     def server_log(self, index: int, part: int = 0) -> Path:
-        """A server that spans nodes has a part on each."""
+        """Return the path of a vLLM server's log. A server that spans nodes has a part, with its own log, on each."""
         return self.logs / (f"vllm_{index}_part_{part}.log" if part else f"vllm_{index}.log")
 
     def episodes_log(self, node: int) -> Path:
@@ -69,7 +69,7 @@ class RunFolder:
         return self.checkpoints / f"step_{step:06}"
 
     def complete_checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Return the checkpoints that have been written in full, oldest first."""
         paths = [path for path in self.checkpoints.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
         return sorted(paths, key=step_of)
 
@@ -84,16 +84,16 @@ class RunFolder:
         return _read_record(self.fork)
 
     def read_ending(self) -> dict[str, Any]:
-        """Empty unless the latest job has ended early, and could say why."""
+        """Return the record of why the latest job ended early. It is empty if that job did not, or left no record."""
         return _read_record(self.ending)
 
     def begin_job(self) -> None:
-        """Once nothing can refuse the job. An empty ending stands for one that is still to come."""
+        """Write an empty `ending.json`, which says that the job has passed its checks and has not yet ended."""
         self.rewrite(self.ending, b"{}\n")
 
     @contextmanager
     def recording_the_ending(self) -> Iterator[None]:
-        """Around a job, so that a report can tell what ended it. A resume that is refused leaves the run as it was."""
+        """Record the error that ends a job, for the report. A resume that is refused leaves the record as it was."""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
@@ -109,7 +109,9 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, float]]:
         rows = read_lines(self.metrics)
         if not all(isinstance(row.get("step"), int) for row in rows):
-            raise UserError(f"{self.metrics} holds a line that is not a step's metrics")
+            raise UserError(
+                f"{self.metrics} holds a line that is not a step's metrics: every line needs an integer `step`"
+            )
         return rows
 
     def is_in_use(self) -> bool:
@@ -128,7 +130,7 @@ class RunFolder:
                 yield
         except UserError:
             if is_new:
-                with suppress(OSError):  # which it raises unless the folder is empty
+                with suppress(OSError):  # rmdir raises this unless the folder is empty
                     self.path.rmdir()
             raise
 
@@ -152,7 +154,10 @@ def step_of(path: Path) -> int:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """None if there is no file. A line without its newline is being written, or was cut off."""
+    """Read a JSON Lines file, or return an empty list if there is no file.
+
+    A last line without its newline is skipped, since it is still being written or was cut off.
+    """
     lines = []
     for number, text in enumerate(path.read_bytes().splitlines(True) if path.exists() else (), 1):
         if text.endswith(b"\n") and text.strip():
@@ -172,7 +177,7 @@ def json_line(line: dict[str, Any]) -> str:
 
 
 def abridged(text: str, shown: int = _SHOWN_CHARACTERS) -> str:
-    """`shown` characters from each end."""
+    """Shorten a long text to `shown` characters from each end."""
     left_out = len(text) - 2 * shown
     if left_out < 100:
         return text

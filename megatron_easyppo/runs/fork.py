@@ -1,4 +1,4 @@
-"""A new run that begins at another's checkpoint. It takes a copy, and from then on is resumed like any other."""
+"""Forks: new runs that begin at a copy of another run's checkpoint, and are then resumed like any other run."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def starting_checkpoint(config: Config) -> Path | None:
-    """The run's own latest, or else the one that it is to be forked from."""
+    """Return the run's latest checkpoint, or else the one that `run.fork` names, or else None."""
     run, fork = RunFolder(Path(config.run.dir)), config.run.fork
     if own := run.complete_checkpoints():
         if fork and (origin := run.read_fork().get("fork")) != fork:
@@ -41,24 +41,28 @@ def starting_checkpoint(config: Config) -> Path | None:
 
 
 def is_inherited(checkpoint: Path, run: RunFolder) -> bool:
-    """Whether another run has written it."""
+    """Whether the checkpoint was written by another run, from which `run` is forked."""
     return checkpoint.parent != run.checkpoints or step_of(checkpoint) == run.read_fork().get("step")
 
 
 def inherit(checkpoint: Path, step: int, config: Config) -> None:
-    """The checkpoint, since its own run may delete it, and the metrics that led to it."""
+    """Copy the parent's checkpoint, which the parent may later delete, and its metrics so far into the fork."""
     run = RunFolder(Path(config.run.dir))
     # The checkpoint may be a link, and so may the folder that holds it.
     homes = (path.parents[1] for path in (checkpoint, checkpoint.resolve()) if path.parent.name == run.checkpoints.name)
     if not (rows := next((RunFolder(home).read_metrics() for home in homes), [])):
-        log.warning("%s has no run's metrics beside it, so the plots and the guard begin at step %d", checkpoint, step)
+        log.warning(
+            "no metrics.jsonl was found for %s, so the fork's plots and the collapse guard begin at step %d",
+            checkpoint,
+            step,
+        )
     draft = run.checkpoint(step).with_suffix(".partial")
     with writing(f"the copy of {checkpoint} in {run.path}"):
         shutil.rmtree(draft, ignore_errors=True)
         shutil.copytree(checkpoint, draft, copy_function=_link_or_copy)
         for folder, _, _ in draft.walk():  # a parent that is write-protected must not keep us from deleting our copy
             folder.chmod(folder.stat().st_mode | stat.S_IRWXU)
-        record_last_save(run, 0)  # or a kill before the rename would leave metrics that seem to have lost their save
+        record_last_save(run, 0)  # otherwise a kill before the rename would look like a lost checkpoint
         run.rewrite(run.metrics, b"")
         write_lines(run.metrics, (row for row in rows if row["step"] <= step))
         origin = {"fork": config.run.fork, "checkpoint": str(checkpoint), "step": step}
@@ -67,7 +71,7 @@ def inherit(checkpoint: Path, step: int, config: Config) -> None:
 
 
 def _link_or_copy(source: str, destination: str) -> None:
-    """A checkpoint's files never change, so two runs can share them."""
+    """Hard-link a file if possible. A checkpoint's files never change, so two runs can share them."""
     try:
         os.link(source, destination)
     except OSError:

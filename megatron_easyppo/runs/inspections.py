@@ -16,7 +16,7 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 @dataclass(frozen=True)
 class Part:
-    """Either a text that the model was shown, or a turn of its own with two numbers for each token."""
+    """A piece of a segment: text that the model was shown, or its own turn with each token's value and advantage."""
 
     text: str = ""
     tokens: list[str] = field(default_factory=list)
@@ -35,7 +35,10 @@ class InspectedEpisode:
 def segment_parts(
     decode: Decode, tokens: np.ndarray, mask: np.ndarray, values: np.ndarray, advantages: np.ndarray
 ) -> list[dict[str, Any]]:
-    """In turns, a text that the model was shown and the tokens that it sampled. The last two arrays are by action."""
+    """Split a segment into the texts that the model was shown and the tokens that it sampled, as fields of `Part`.
+
+    `values` and `advantages` have one entry for each action.
+    """
     edges = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(tokens)]
     parts: list[dict[str, Any]] = []
     actions = 0
@@ -50,7 +53,7 @@ def segment_parts(
 
 
 def _texts(tokens: Sequence[int], decode: Decode) -> list[str]:
-    """What each token after the first adds to the text. A character of several tokens belongs to the last of them."""
+    """Return the text that each token after the first adds. A character of several tokens belongs to the last."""
     texts, context, written = [], 0, 1  # tokens are decoded from `context` on, as a space depends on what precedes it
     for end in range(2, len(tokens) + 1):
         text = decode(list(tokens[context:end]))

@@ -13,12 +13,15 @@ DISCARDED = ".discarded"
 
 
 def record_last_save(run: RunFolder, step: int) -> None:
-    """Step 0 says that the run has saved nothing yet."""
+    """Record the step of the run's latest checkpoint. Step 0 means that the run has saved nothing yet."""
     write_lines(run.last_save, [{"step": step}])
 
 
 def require_last_save(run: RunFolder) -> None:
-    """A job runs every step after the latest checkpoint again, and would overwrite the results of saved steps."""
+    """Refuse a run that has lost its latest checkpoint.
+
+    A job runs every step after the latest checkpoint again, and would overwrite the results of saved steps.
+    """
     checkpoints = run.complete_checkpoints()
     latest = step_of(checkpoints[-1]) if checkpoints else 0
     logged = int(max((row["step"] for row in run.read_metrics()), default=0))
@@ -39,14 +42,14 @@ def require_last_save(run: RunFolder) -> None:
 
 
 def how_to_fall_back(checkpoint: Path) -> str:
-    """For a run's latest checkpoint, when it is damaged."""
+    """Return the advice on how to discard a run's latest checkpoint, for when that is damaged."""
     earlier = RunFolder(checkpoint.parents[1]).complete_checkpoints()[:-1]
     going_back = f"go back to {earlier[-1].name}" if earlier else "start the run again, as it has no other checkpoint"
     return f"Or, to {going_back}, run:\n  {shlex.join(['mv', str(checkpoint), str(checkpoint.with_suffix(DISCARDED))])}"
 
 
 def _last_scheduled_save(run: RunFolder, logged: int) -> int:
-    """For a folder with no record, as the first release wrote them: what its config says must have been saved."""
+    """Infer the last saved step from the config, for a folder of the first release, which has no `last_save.json`."""
     try:
         schedule = yaml.safe_load(run.config.read_bytes())["run"]
         every, last = schedule["save_every"], schedule["steps"]

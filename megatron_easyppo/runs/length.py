@@ -14,7 +14,7 @@ from megatron_easyppo.runs.folder import RunFolder
 class RunLength:
     steps: int  # with epochs and dynamic sampling, which takes more prompts than it keeps, the run may end sooner
     epoch_prompts: int
-    prompts: float = math.inf  # that the run may draw in all
+    prompts: float = math.inf  # the number of prompts that the run may draw in all
     replayed_steps: int = 0  # the length of the run that a replay repeats, whose learning rates it must have
 
     @classmethod
@@ -30,7 +30,7 @@ class RunLength:
         return progress.step >= self.steps or progress.data_position >= self.prompts
 
     def steps_left(self, progress: Progress, config: Config) -> float:
-        """With dynamic sampling, at the pace of the steps so far."""
+        """Return the steps left, for the learning rate schedule. With dynamic sampling, this is an estimate."""
         left: float = (self.replayed_steps or self.steps) - progress.step
         if config.rollout.dynamic_sampling and progress.step and not self.replayed_steps:
             left = min(left, (self.prompts - progress.data_position) * progress.step / progress.data_position)
@@ -38,6 +38,9 @@ class RunLength:
 
 
 def _steps_of_the_run_in(batches: Path) -> int:
-    """`batches` is a run folder, or one of its alarms. Returns 0 if they have been copied away from their run."""
+    """Return `run.steps` of the run that saved `batches`, which is a run folder or one of its alarms.
+
+    Return 0 if the batches have been copied away from their run.
+    """
     run = RunFolder(batches.parents[1] if batches.parent.name == "alarms" else batches)
     return load_config([str(run.config)], "stored").run.steps if run.config.exists() else 0

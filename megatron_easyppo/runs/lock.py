@@ -23,19 +23,22 @@ HEARTBEAT_SECONDS = 2.0
 
 
 def is_held(path: Path) -> bool:
-    """By the heartbeat alone, with room for clocks that differ and a file system that caches."""
+    """Whether a job holds the lease, judged by its heartbeat, with a margin for clock skew and file system caches."""
     return time.time() - _last_heartbeat(path) < 2 * LEASE_SECONDS
 
 
 @contextmanager
 def hold(path: Path) -> Iterator[None]:
-    """The lease of a job that was killed is taken over: at once on its own node, and elsewhere when it expires."""
+    """Hold the lease during the block.
+
+    The lease of a job that was killed is taken over at once on its own node, and on other nodes when it expires.
+    """
 
     def exit_if_overtaken(_: object) -> None:
-        """Two jobs would spoil each other's files, so nothing more is saved. The ranks end with this process."""
+        """Exit without saving if another job has taken the lease, since the two would corrupt each other's files."""
         if (owner := lease.owner) and owner.token != lease.token:
             print(f"error: this job stalled, and another has taken over {path.parent}", file=sys.stderr, flush=True)
-            os._exit(RunError.exit_status)
+            os._exit(RunError.exit_status)  # the ranks end with this process
 
     def holder_is_alive() -> bool:
         # filelock never breaks a lease that names no owner, as a crash just after the file's creation leaves it.
@@ -65,14 +68,14 @@ def hold(path: Path) -> Iterator[None]:
 
 
 def _last_heartbeat(path: Path) -> float:
-    """0 if nobody holds the lease."""
+    """Return the time at which the lease was last touched, or 0 if nobody holds it."""
     with suppress(OSError), path.open("rb") as file:  # only opening a file makes NFS refresh its attributes
         return os.fstat(file.fileno()).st_mtime
     return 0
 
 
 def _holder_is_suspended(lease: SoftFileLease) -> bool:
-    """A launcher that was suspended with Ctrl-Z has no heartbeat, but its ranks go on writing."""
+    """Whether the holder was suspended on this node, as by Ctrl-Z. It has no heartbeat, but its ranks still write."""
     if not (owner := lease.owner) or _host_of(owner.hostname) != socket.gethostname():
         return False
     with suppress(psutil.Error):
@@ -81,5 +84,5 @@ def _holder_is_suspended(lease: SoftFileLease) -> bool:
 
 
 def _host_of(recorded_name: str) -> str:
-    """In a container, filelock adds the process namespace to the host's name."""
+    """Return the host's name without the process namespace, which filelock adds to it in a container."""
     return recorded_name.partition("?")[0]

@@ -12,7 +12,7 @@ from megatron_easyppo.runs.folder import RunFolder
 
 class MetricsLog:
     def __init__(self, run: RunFolder, config: Config, resumed_step: int, scoring_has_changed: bool) -> None:
-        """Steps after `resumed_step` are about to run again, so their rows go; with no checkpoint, step 0's too."""
+        """Open the log, and drop the rows after `resumed_step`, which will run again. A new run drops step 0 too."""
         first_new_step = resumed_step + 1 if resumed_step else 0
         self._run, self.rows = run, [row for row in run.read_metrics() if row["step"] < first_new_step]
         since = first_new_step if scoring_has_changed else comparable_since(self.rows[-1] if self.rows else {})
@@ -25,9 +25,9 @@ class MetricsLog:
         return any(name.startswith("eval/") for name in self._row_so_far(step))
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
-        """Reaches the disk before the step's checkpoint does, so a checkpoint never lacks its row.
+        """Write a step's metrics. They reach the disk before the step's checkpoint, so no checkpoint lacks its row.
 
-        More metrics for the last step join its row.
+        Further metrics for the last step are merged into its row.
         """
         earlier = self._row_so_far(step)
         row = {"step": step} | dict(sorted((earlier | metrics | self._in_every_row).items()))

@@ -1,4 +1,4 @@
-"""What a probe of the critic's gradient found for each prompt, and what that adds up to."""
+"""The results of a probe of the critic's gradient: each prompt's gradient norm, and statistics of those norms."""
 
 import logging
 import statistics
@@ -9,7 +9,7 @@ from megatron_easyppo.runs.folder import RunFolder, write_lines
 
 log = logging.getLogger(__name__)
 
-_NAMED = 3
+_MOST_NAMED_PROMPTS = 3  # the number of prompts that `dominating` returns
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class PromptGradient:
     return_std: float
     weight: float
     actions: int
-    grad_norm: float  # of its part of the whole batch's loss, without the weight
+    grad_norm: float  # the gradient norm of this prompt's part of the batch's loss, without the weight
 
     def norm(self, weighted: bool) -> float:
         return self.grad_norm * self.weight if weighted else self.grad_norm
@@ -29,18 +29,26 @@ def save_probe(run: RunFolder, step: int, prompts: list[PromptGradient]) -> None
         return
     with writing(str(run.probe(step))):
         write_lines(run.probe(step), map(asdict, prompts))
-    log.info("step %d: the critic's gradient is dominated %s; %s", step, *(describe(prompts, w) for w in (False, True)))
+    log.info(
+        "step %d: the prompts that dominate the critic's gradient are %s without the prompt weights, and %s with them",
+        step,
+        _list_dominating(prompts, weighted=False),
+        _list_dominating(prompts, weighted=True),
+    )
 
 
 def dominating(prompts: list[PromptGradient], weighted: bool) -> list[tuple[PromptGradient, float]]:
-    """The largest few, each with its share of the squared norms. Independent noises add up in squares."""
+    """Return the prompts with the largest gradients, each with its share of the sum of squared norms.
+
+    The norms are squared because the variances of independent noises add up.
+    """
     total = sum(prompt.norm(weighted) ** 2 for prompt in prompts) or 1
-    largest = sorted(prompts, key=lambda prompt: -prompt.norm(weighted))[:_NAMED]
+    largest = sorted(prompts, key=lambda prompt: -prompt.norm(weighted))[:_MOST_NAMED_PROMPTS]
     return [(prompt, prompt.norm(weighted) ** 2 / total) for prompt in largest]
 
 
 def correlation(prompts: list[PromptGradient], weighted: bool) -> float | None:
-    """Spearman's, between the standard deviation of the returns and the norm. None if either does not vary."""
+    """Return Spearman's correlation of the returns' standard deviation with the norm, or None if one is constant."""
     try:
         return statistics.correlation(
             [prompt.return_std for prompt in prompts], [prompt.norm(weighted) for prompt in prompts], method="ranked"
@@ -49,6 +57,5 @@ def correlation(prompts: list[PromptGradient], weighted: bool) -> float | None:
         return None
 
 
-def describe(prompts: list[PromptGradient], weighted: bool) -> str:
-    names = ", ".join(f"{prompt.prompt_id} ({share:.0%})" for prompt, share in dominating(prompts, weighted))
-    return f"{'with' if weighted else 'without'} the weights by {names}"
+def _list_dominating(prompts: list[PromptGradient], weighted: bool) -> str:
+    return ", ".join(f"{prompt.prompt_id} ({share:.0%})" for prompt, share in dominating(prompts, weighted))

@@ -1,4 +1,4 @@
-"""The checkpoint that a job goes on from, and whether what has changed since allows it to."""
+"""The checkpoint that a job resumes from, and whether the changes since that checkpoint allow the resume."""
 
 import os
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ _HARM_TO_THE_CRITIC = {
 }
 _LENGTH_LIMITS = ("rollout.max_response_tokens", "data.max_prompt_tokens")
 _TRAINABLE_KEYS = ("own_layers", "freeze", "lora_rank", "lora_alpha", "lora_target_modules")  # of a model's section
-# Each has its entry in the manifest, the key that names its files, and the part of the experiment that they make.
+# Each row has an entry of the manifest, the config key that names its files, and their part of the experiment.
 _FINGERPRINTED_FILES = [
     ("corpus", "task.corpus", "task"),
     ("problems", "task.problems_dir", "task"),
@@ -44,8 +44,8 @@ _FINGERPRINTED_FILES = [
 class ResumePoint:
     path: Path
     manifest: dict[str, Any]
-    is_inherited: bool  # from another run, so that this one has no saved step of its own yet
-    changes: list[str]  # to the settings and the model's description; the run can bear them
+    is_inherited: bool  # whether it is the parent's checkpoint, in a fork that has saved no step of its own yet
+    changes: list[str]  # the allowed changes to the settings and to the model's config and tokenizer files
     has_same_rewards: bool  # whether an episode from before would be played and scored as it was
 
     @property
@@ -53,11 +53,20 @@ class ResumePoint:
         return Progress(self.manifest["step"], self.manifest["data_position"])
 
     def has_same_evaluation(self, config: Config) -> bool:
-        """Whether its scores can be compared with this job's. A replay scores nothing."""
+        """Whether the settings let earlier scores be compared with this job's. A replay scores nothing."""
         if config.run.replay:
             return True
         before, now = self.manifest["config"], flatten(config)
         return self.has_same_rewards and all(before[key] == now[key] for key in ("eval.temperature", "eval.top_p"))
+
+    @property
+    def eval_data(self) -> dict[str, str]:
+        """The fingerprint of each evaluation file that the run has used, by name. Earlier releases recorded none."""
+        return self.manifest.get("eval_data", {})
+
+    def edited_eval_files(self, eval_data: dict[str, str]) -> list[str]:
+        """Return the names of the evaluation files that held other problems when the run last used them."""
+        return [name for name, now in eval_data.items() if self.eval_data.get(name, now) != now]
 
     def is_at_the_end(self, config: Config) -> bool:
         epoch_prompts = self.manifest.get("epoch_prompts", self.manifest["data"]["count"])
@@ -67,7 +76,10 @@ class ResumePoint:
 
     @classmethod
     def find(cls, config: Config, model: ModelFolder) -> "ResumePoint | None":
-        """Makes the checks that take no time. A damaged checkpoint is an error, never a reason to start again."""
+        """Find the checkpoint to resume from, if any, and make the checks that need no large files.
+
+        A damaged checkpoint is an error, never a reason to start again.
+        """
         if not (saved := open_starting_checkpoint(config)):
             return None
         assert saved.manifest
@@ -81,19 +93,19 @@ class ResumePoint:
             then, now = ("a", "none") if "critic" in manifest else ("no", "one")
             raise UserError(
                 f"the run of {path} has {then} critic, but advantage.estimator={config.advantage.estimator} with "
-                f"critic.loss={config.critic.loss or 'null'} has {now}: give the run's own method, "
-                f"or {_way_out(config)}, perhaps from model.path={path}"
+                f"critic.loss={config.critic.loss or 'null'} has {now}: use the method that the run began with, "
+                f"or {_how_to_begin_anew(config)}, perhaps from model.path={path}"
             )
         _require_same_trainable_weights(path, config)
         files = model.files_that_differ(saved)
         if files and model.tokenizer.get_vocab() != saved.tokenizer.get_vocab():
             raise UserError(
                 f"the run of {path} began with another vocabulary than model.path now holds; "
-                f"{path} has its copies of {', '.join(files)}"
+                f"these files differ from the checkpoint's copies: {', '.join(files)}"
             )
         unchanged = {"run.dir", "run.fork"} if inherited else set()
         has_hash = manifest.get("critic_weights")  # then it is the weights that must stay, wherever they are
-        if has_hash or _place_of(saved_settings(manifest)["critic.path"]) == _place_of(config.critic.path):
+        if has_hash or _absolute_path(saved_settings(manifest)["critic.path"]) == _absolute_path(config.critic.path):
             unchanged.add("critic.path")
         changes = [change for change in find_changes(manifest, config) if change.key not in unchanged]
         descriptions = [change.description for change in changes] + [f"the model's {n} has changed" for n in files]
@@ -104,7 +116,7 @@ class ResumePoint:
         return point
 
     def verify_checksums(self, config: Config, parallel_map: ParallelMap) -> None:
-        """Reads the whole checkpoint, so every node or rank calls this."""
+        """Verify the checkpoint's files. Every node or rank must call this, since they share the reading."""
         with _offering_to_fall_back(self.path, config):
             verify_checkpoint(self.path, parallel_map)
 
@@ -116,13 +128,13 @@ class ResumePoint:
         if (critic := fingerprints["critic_weights"]) and self.manifest["critic_weights"] != critic:
             raise UserError(
                 f"the critic of {self.path} was trained over other frozen weights than critic.path now holds "
-                f"({config.critic.path}). Put back the model that it began from, or {_way_out(config)}"
+                f"({config.critic.path}). Put back the model that it began from, or {_how_to_begin_anew(config)}"
             )
         self._refuse_unless_accepted(changes := self.changed_files(fingerprints), config)
         return [change.description for change in changes]
 
     def changed_files(self, fingerprints: Fingerprints) -> list[Change]:
-        """Among those of the reward model, the corpus and the problems."""
+        """Return the changes to the files of the reward model, the search corpus and the judge's problems."""
         changes = []
         for entry, key, part in _FINGERPRINTED_FILES:
             then, now = self.manifest.get(entry), fingerprints.get(entry)
@@ -135,7 +147,7 @@ class ResumePoint:
         before = self.manifest["data"]
         if before["prompts"] == data["prompts"]:
             return [] if before["answers"] == data["answers"] else ["the answers of data.train have changed"]
-        counts = f"{before['count']} then, {data['count']} now"
+        counts = f"{before['count']} prompts before, {data['count']} now"
         change = Change("data.train", f"the prompts of data.train, or their order, have changed ({counts})")
         self._refuse_unless_accepted([change], config)
         return [change.description]
@@ -149,24 +161,27 @@ class ResumePoint:
             if change.key in harm:
                 refused[change.key] = f"{change.description}: {harm[change.key]}"
             elif change.part and not self.is_inherited:  # a fork is there to try another method, reward or task
-                refused[change.key] = f"{change.description}: the run would go on with another {change.part}"
+                refused[change.key] = f"{change.description}: the run would continue with another {change.part}"
         if not refused:
             return
         run = config.run
         action = f"fork the run in {run.fork}" if self.is_inherited and run.fork else f"resume the run in {run.dir}"
-        ways = [f"undo {'these changes' if len(refused) > 1 else 'this change'}", _way_out(config)]
+        ways = [f"undo {'these changes' if len(refused) > 1 else 'this change'}", _how_to_begin_anew(config)]
         if not self.is_inherited and refused.keys().isdisjoint(harm):
-            ways.append(f"change run.dir and set run.fork={self.path} to go on in a fork")
+            ways.append(f"change run.dir and set run.fork={self.path} to continue in a fork")
         accepted = ", ".join([*run.accept_changes, *refused])
         raise UserError(
             f"cannot {action}:\n"
             + "".join(f"  {reason}\n" for reason in refused.values())
-            + f"Either {', or '.join(ways)}, or go on regardless with 'run.accept_changes=[{accepted}]'"
+            + f"Either {', or '.join(ways)}, or continue regardless with 'run.accept_changes=[{accepted}]'"
         )
 
 
 def open_starting_checkpoint(config: Config) -> ModelFolder | None:
-    """Its small files are verified before they are parsed, so that damage to them is not taken for a change."""
+    """Open the checkpoint that the job starts from, if there is one.
+
+    Its small files are verified before they are parsed, so that damage to them is not taken for a changed setting.
+    """
     if not (path := starting_checkpoint(config)):
         return None
     with _offering_to_fall_back(path, config):
@@ -182,7 +197,10 @@ def open_starting_checkpoint(config: Config) -> ModelFolder | None:
 
 
 def _require_same_trainable_weights(checkpoint: Path, config: Config) -> None:
-    """A checkpoint has the optimizer's state for exactly what trained, so not even run.accept_changes lifts this."""
+    """Refuse a change to which weights train.
+
+    A checkpoint has optimizer state only for the weights that trained, so not even run.accept_changes allows this.
+    """
     for name in config.updates:
         saved = ModelFolder(checkpoint, critic=name == "critic")
         then, now = saved.base and saved.base.trainable, Trainable.of(name, config, saved.architecture)
@@ -195,7 +213,8 @@ def _require_same_trainable_weights(checkpoint: Path, config: Config) -> None:
         raise UserError(
             f"the run of {checkpoint} trains other weights of the {name} than this job would: "
             + ", ".join(f"{key} was {before[key]} and is now {settings[key]}" for key in changed)
-            + f". Undo that, or {_way_out(config)} from the models that `megatron-easyppo convert` exports from there"
+            + f". Undo that, or {_how_to_begin_anew(config)} "
+            "from the models that `megatron-easyppo convert` exports from this checkpoint"
         )
 
 
@@ -213,14 +232,14 @@ def _another_model(checkpoint: Path, manifest: dict[str, Any], config: Config) -
     return UserError(
         f"the run of {checkpoint} began from another model ({saved_settings(manifest)['model.path']}) "
         f"than model.path now holds ({config.model.path}): their weights differ. "
-        f"Name the model that it began from, or {_way_out(config)}"
+        f"Name the model that it began from, or {_how_to_begin_anew(config)}"
     )
 
 
-def _place_of(name: str | None) -> str | None:
-    """A config has a path in full only while it exists."""
+def _absolute_path(name: str | None) -> str | None:
+    """Return the absolute form of a path. A config makes a path absolute only if the path exists."""
     return name and os.path.normpath(Path(name).expanduser().absolute())
 
 
-def _way_out(config: Config) -> str:
+def _how_to_begin_anew(config: Config) -> str:
     return f"change run.dir{' and set run.fork=null' if config.run.fork else ''} to begin a new run"

@@ -20,7 +20,7 @@ def is_due(every: int, step: int) -> bool:
 
 
 class Saver:
-    """Every rank calls every method."""
+    """Decides when to save a checkpoint. Every rank must call every method."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def save_if_due(self, progress: Progress, may_be_the_best: bool = False) -> None:
-        """A step `may_be_the_best` if it has a trained actor and an evaluation."""
+        """Save the step if it is due. A step `may_be_the_best` if it has a trained actor and an evaluation."""
         config, step, is_last = self._config, progress.step, self._length.is_over(progress)
         self._checkpoints.poll()  # so that a failed save ends the job now
         # A job with a time limit has to know how long a save takes.
@@ -61,9 +61,9 @@ class Saver:
 
     @contextmanager
     def saving_on_failure(self, progress: Progress) -> Iterator[None]:
-        """Whatever ends the block, be it a failure or a shutdown request, the models are saved as those of `progress`.
+        """If an error or a shutdown request ends the block, save the models as the checkpoint of `progress`.
 
-        That is impossible only if an optimizer has changed them meanwhile, or if a rank is lost or has not failed.
+        Nothing is saved if an optimizer has changed a model meanwhile, or if some rank is lost or has not failed.
         """
         counters = self._counters()
         try:
@@ -79,8 +79,8 @@ class Saver:
                 log.exception("step %d could not be saved", progress.step)
                 raise error from None
             if isinstance(error, RunError):
-                raise type(error)(f"{error}\n{self._how_to_go_on(progress)}") from None
-            log.info(self._how_to_go_on(progress))
+                raise type(error)(f"{error}\n{self._how_to_resume(progress)}") from None
+            log.info(self._how_to_resume(progress))
             raise
 
     def _is_due_by_the_clock(self) -> bool:
@@ -90,10 +90,10 @@ class Saver:
     def _counters(self) -> list[dict[str, int]]:
         return [part.counters for part in self._parts.values()]
 
-    def _how_to_go_on(self, progress: Progress) -> str:
+    def _how_to_resume(self, progress: Progress) -> str:
         if self._length.is_over(progress):
             return "The last step is saved, and `megatron-easyppo eval` can score it"
-        return f"Step {progress.step} is saved, and the same command goes on from there"
+        return f"Step {progress.step} is saved, and the same command resumes the run from there"
 
     def _save(self, progress: Progress, wait: bool) -> None:
         with showing("saving"):

@@ -16,7 +16,7 @@ from typing import Any
 from megatron_easyppo.config.values import names_mcp_servers
 from megatron_easyppo.weights.checksums import file_checksum
 
-# For each key that names a user's code: by that name, the checksum of each of its files, the one that it names first.
+# {config key: {name of the user's code: {path: checksum}}}. The named file comes first, and then what it imports.
 Sources = dict[str, dict[str, dict[str, str]]]
 
 CODE_KEYS = (
@@ -29,7 +29,7 @@ _PARENTS_ON_THE_PATH = 4
 
 
 def read_sources(settings: dict[str, Any]) -> Sources:
-    """`settings` is a flattened config."""
+    """Hash the source files of the user's code that `settings`, a flattened config, names."""
     sources: Sources = {}
     for key in CODE_KEYS:
         value = settings[key]
@@ -40,13 +40,13 @@ def read_sources(settings: dict[str, Any]) -> Sources:
 
 
 def edited_files(key: str, then: Sources, now: Sources) -> list[str]:
-    """Those of a key's files that have changed, gone or been added."""
+    """Return the source files of `key` that have been edited, removed or added."""
     old, new = ({entry for files in own.get(key, {}).values() for entry in files.items()} for own in (then, now))
     return sorted({path for path, _ in old ^ new})
 
 
 def split_name(key: str, name: str | None) -> tuple[str, str] | None:
-    """The file or module, and the function or class in it. None if the name is that of something built in."""
+    """Split a name into its file or module, and its function or class. Return None for a built-in name."""
     if not name or (key == "task.tools" and names_mcp_servers(name)):
         return None
     if key == "task.reward" and (":" not in name or name.endswith(".py")):
@@ -67,7 +67,7 @@ def _files_of(source: str) -> list[Path]:
     else:
         package = source.partition(".")[0]
         files = _module_files(source, _installed_in(package))[::-1]
-    for file in files:  # which grows meanwhile
+    for file in files:  # the loop appends to this list
         tree = _parse(file)
         folders += _added_to_the_path(tree, file)
         for module, level in _imports(tree):
@@ -83,13 +83,13 @@ def _files_of(source: str) -> list[Path]:
 
 
 def _editable_installs() -> list[str]:
-    """Not from `sys.path`, which differs between a launcher and its ranks."""
+    """Return the folders of editable installs. They are not taken from `sys.path`, which differs between processes."""
     lists = [file for folder in site.getsitepackages() for file in sorted(Path(folder).glob("*.pth"))]
     return [line for file in lists for line in file.read_text().splitlines() if line.startswith("/")]
 
 
 def _is_users_folder(folder: str) -> bool:
-    """Installed libraries are not followed: they are large, and an upgrade is no edit."""
+    """Whether a folder has no installed libraries, which are not hashed: they are large, and an upgrade is no edit."""
     return bool(folder) and not any(Path(folder).glob("*.dist-info"))
 
 
@@ -103,7 +103,7 @@ def _installed_in(package: str) -> list[str]:
 
 
 def _module_files(module: str, folders: list[str]) -> list[Path]:
-    """What importing it would run: each package's `__init__.py`, and then the module, as far as they exist."""
+    """Return the files that importing `module` would run: each package's `__init__.py`, and then the module."""
     files = []
     for part in module.split("."):
         if not part or not (spec := PathFinder.find_spec(part, folders)):
@@ -115,7 +115,7 @@ def _module_files(module: str, folders: list[str]) -> list[Path]:
 
 
 def _parse(file: Path) -> ast.Module:
-    """A file that is not valid Python imports nothing. Whatever loads it will report the mistake."""
+    """Parse a file. Invalid Python counts as an empty module, since whatever imports it will report the mistake."""
     with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
         return ast.parse(file.read_bytes())
     return ast.Module([], [])

@@ -15,7 +15,7 @@ SPANNING = {"rollout.tensor_parallel": 2, "rollout.nodes_per_server": 2}
 
 
 def spelt(devices):
-    """As in "a0 b3": the node's letter, and the GPU unless it is the CPU."""
+    """Write devices as in "a0 b3": each node's letter, and the GPU's index unless the device is a CPU."""
     return " ".join(f"{'abcd'[device.node]}{'' if device.gpu is None else device.gpu}" for device in devices)
 
 

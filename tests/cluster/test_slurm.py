@@ -40,7 +40,7 @@ def slurm(tmp_path_factory):
 
 @pytest.fixture
 def folder(tmp_path):
-    """To submit from. Its .venv is the only way to the command."""
+    """A folder to submit jobs from. The command can only be found through its .venv."""
     (folder := tmp_path / "my project's $HOME").mkdir()
     (folder / ".venv").symlink_to(sys.prefix)
     return folder
@@ -87,7 +87,7 @@ def compute_score(solution_str, **_):
 
 
 def kill_the_processes_on_node2(folder):
-    """All that run in the job's folder there, but not Slurm's own."""
+    """Kill the processes on node 2 that run in the job's folder, except Slurm's own."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             is_of_the_job = Path(process.cwd()) == folder and not process.name().startswith("slurm")

@@ -52,7 +52,7 @@ def test_bfloat16_resumes_from_its_fp32_weights(settings, tmp_path):
 
 
 def die_while_saving(moment, job):
-    """SIGKILL during step 3's save, when the next batch has already been submitted."""
+    """Kill the rank during step 3's save, when the next batch has already been submitted."""
 
     def die_in(owner, name):
         original = getattr(owner, name)
@@ -140,7 +140,7 @@ def rewrite_rows(path, change):
     [
         ("run.seed", 1, "run.seed was 0 and is now 1: the saved data position"),
         ("advantage.gamma", 0.9, "advantage.gamma was 1.0 and is now 0.9: the saved critic"),
-        ("data.train", None, r"the prompts of data.train, or their order, have changed \(5 then, 4 now\)"),
+        ("data.train", None, r"the prompts of data.train, or their order, have changed \(5 prompts before, 4 now\)"),
     ],
 )
 def test_a_change_that_voids_the_saved_state_is_refused_until_it_is_accepted(resumable, unbroken, key, value, message):

@@ -42,13 +42,13 @@ def find(settings):
 
 
 def manifest_of(settings):
-    """As much of a manifest as `find_changes` reads."""
+    """Return the entries of a manifest that `find_changes` reads."""
     saved = flatten(config_from(settings))
     return {"config": saved, "sources": read_sources(saved)}
 
 
 def other_experiment(manifest, settings):
-    """The keys that make it one."""
+    """Return the changed keys that make the run another experiment."""
     return [change.key for change in find_changes(manifest, config_from(settings)) if change.part]
 
 

@@ -122,6 +122,26 @@ def test_the_best_checkpoint_and_the_exports_outlast_the_latest(settings, tmp_pa
     assert "linear schedule now ends in step 6 instead of 5" in printed and saved_steps(run) == ["step_000006"]
 
 
+def score_less_in_every_step(job):
+    job.sampling.evaluation.run = lambda step, *_: {"eval/heldout/reward": 1 - step / 10}
+
+
+def test_scores_from_before_an_edit_to_an_evaluation_file_are_not_compared_with_later_ones(settings, tmp_path):
+    settings |= {"run.save_every": 0, "run.keep_last": 1, "run.keep_best": True, "eval.every": 1}
+    run, rows = settings["run.dir"], read_jsonl(settings["data.eval"])
+    train(settings | {"run.steps": 2}, score_less_in_every_step)
+
+    settings["data.eval"] = write_jsonl(tmp_path / "moved/heldout.jsonl", rows)
+    assert "reward/comparable_since" not in train(settings | {"run.steps": 3}, score_less_in_every_step)[-1]
+
+    # The edit is noticed even if a job that evaluates nothing comes between.
+    write_jsonl(settings["data.eval"], [row | {"answer": 77} for row in rows])
+    train(settings | {"run.steps": 4, "eval.every": 0})
+    assert train(settings | {"run.steps": 7}, score_less_in_every_step)[-1]["reward/comparable_since"] == 5
+    assert saved_steps(run) == ["step_000002", "step_000004", "step_000007"]
+    assert best_checkpoint(RunFolder(run)).endswith("step_000004")  # which the last job has scored on the edited file
+
+
 def test_eval_lets_the_critic_choose_and_keeps_earlier_results(settings, unbroken, tmp_path, cpu_environment):
     (run := settings["run.dir"]).mkdir()
     (run / "eval.json").write_text("as the first release wrote it")
