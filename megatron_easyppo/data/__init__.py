@@ -1,1 +1,1 @@
-"""From an entry of data.train or data.eval to its files, their rows, and the tokens that the model is shown."""
+"""Reading the entries of data.train and data.eval: their files, their rows, and the prompts' token ids."""

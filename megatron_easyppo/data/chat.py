@@ -1,4 +1,4 @@
-"""Prompts and observations as token ids. What the model wrote never passes through here, so it keeps its own ids."""
+"""Encoding prompts and observations as token ids. The model's own turns keep their sampled ids, and are not encoded."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from megatron_easyppo.data.conversation import Chat, Observation, ToolCall, Tool
 
 _TURN, _REPLY = "what-the-model-wrote", "what-the-task-replied"
 _END_OF_A_CALL = "<|eom_id|>"  # Llama 3.1 may end a tool call with this, in place of its usual end of a turn
-_TAIL_TOKENS = 16  # of an observation that is cut: enough for a closing tag, or for the name of an exception
+_TAIL_TOKENS = 16  # kept from the end of an observation that is cut: enough for a closing tag or an exception's name
 _FRAMING_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token", "sep_token", "cls_token", "mask_token")
 _ELEMENT = re.compile(r"(?P<opening>\s*<(?P<name>\w+)>)(?P<content>.*)(?P<closing></(?P=name)>\s*)", re.DOTALL)
 
@@ -41,7 +41,7 @@ class ChatFormat:
 
     @cached_property
     def reply_opening(self) -> str:
-        """What the template writes of the model's message, which some begin with the tag that opens its reasoning."""
+        """The text with which the chat template itself begins the model's message: "<think>" or nothing."""
         return "<think>" if self.render("?").rstrip().endswith("<think>") else ""
 
     def render(self, prompt: Chat, tools: Sequence[dict[str, Any]] = ()) -> str:
@@ -61,7 +61,7 @@ class ChatFormat:
         return self._template([*question, turn]).removeprefix(before).removesuffix(after)
 
     def encode_prompts(self, rendered: list[str]) -> list[list[int]]:
-        """A template writes its own BOS token, and so does a prompt that had one applied beforehand."""
+        """Tokenise rendered prompts without doubling the BOS token, which a chat template or the prompt may write."""
         options = {"add_special_tokens": not self.has_template, "return_attention_mask": False, "verbose": False}
         twice = [self.tokenizer.bos_token_id] * 2
         return [ids[1:] if ids[:2] == twice else ids for ids in self.tokenizer(rendered, **options)["input_ids"]]
@@ -70,7 +70,7 @@ class ChatFormat:
         return self.tokenizer.decode([token for token in tokens if token not in self._hidden_ids])
 
     def decode_turn(self, tokens: list[int], stop_tokens: list[int]) -> str:
-        """A final stop token is no part of the text, unless it closes a tag that the text opens, as </answer> may."""
+        """A turn's text. A final stop token is left out, unless it closes a tag that the text opens, like </answer>."""
         if tokens[-1] not in stop_tokens:
             return self.decode(tokens)
         text, ending = self.decode(tokens[:-1]), self.decode(tokens[-1:])
@@ -80,33 +80,36 @@ class ChatFormat:
     def encode_observation(
         self, observation: Observation, last_token: int, max_tokens: int, request: str = ""
     ) -> list[int]:
-        """The tokens between a turn that ended in `last_token` and the next. `request` is added whole."""
+        """The tokens between a turn that ended in `last_token` and the next turn.
+
+        The observation is cut to `max_tokens`. `request`, such as a request for a summary, is appended uncut.
+        """
 
         def shortened(text: str) -> list[int]:
-            return self._shortened(self._encode(self._defused(whole_characters(text))), max_tokens)
+            return self._shortened(self._encode(self._escaped(whole_characters(text))), max_tokens)
 
         request_tokens = self._encode(f"\n\n{request}\n") if request else []
         if observation.role is None:
             return shortened(observation.text) + request_tokens
         single = {"role": observation.role, "content": observation.text}
         messages = [
-            message | {"content": self._defused(self.tokenizer.decode(shortened(message["content"])))}
+            message | {"content": self._escaped(self.tokenizer.decode(shortened(message["content"])))}
             for message in (observation.messages if isinstance(observation, ToolResults) else [single])
         ]
         messages[-1]["content"] += self.tokenizer.decode(request_tokens)
         return self.encode_after_a_turn(self.render_after_a_turn(messages), last_token)
 
     def render_before_a_turn(self, messages: list[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> str:
-        """As `render`, for a turn that has been taken. Some templates refuse to prompt for one before any user has."""
+        """Like `render`, for a turn already taken. It works with no user message, which some templates refuse."""
         if not self.has_template or any(message["role"] == "user" for message in messages):
             return self.render(messages, tools)
         later = [{"role": "assistant", "content": _TURN}, *as_messages("?")]
         return self._template(messages + later, tools).partition(_TURN)[0] + (self.reply_opening and "<think>\n")
 
     def render_after_a_turn(self, messages: list[dict[str, Any]]) -> str:
-        """From the end of one turn's text to the beginning of the next one's, with `messages` in between.
+        """The text from the end of one turn to the beginning of the next, with `messages` in between.
 
-        It is rendered apart, because a template that is given a whole conversation may rewrite earlier turns.
+        It is rendered separately, because a template that is given a whole conversation may rewrite earlier turns.
         """
         if not self.has_template:
             return "".join(f"\n\n{message['content']}" for message in messages) + "\n\n"
@@ -118,13 +121,13 @@ class ChatFormat:
         return self._after_a_turn(messages)
 
     def encode_after_a_turn(self, rendered: str, last_token: int) -> list[int]:
-        """A model that has ended its own message with `last_token` is not shown a second end."""
+        """Tokenise the text after a turn, without repeating the end-of-turn token if the model has sampled it."""
         tokens = self._encode(rendered)
         has_an_end = self.has_template and bool(tokens) and tokens[0] in self._added_ids
         return tokens[1:] if has_an_end and last_token in (tokens[0], self._end_of_a_call) else tokens
 
     def as_plain_text(self, text: str) -> str:
-        """An agent's message may quote a tool's output, which must not be able to end that message or begin another."""
+        """Break up control tokens, so that a tool's output that an agent quotes cannot end or begin a message."""
         return self._control.sub(_broken_up, text)
 
     def _role_markers(self) -> list[str]:
@@ -151,8 +154,8 @@ class ChatFormat:
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _defused(self, text: str) -> str:
-        """A tool's output may spell a special token, such as the one that ends a message.
+    def _escaped(self, text: str) -> str:
+        """Break up the special tokens that a tool's output spells, such as the one that ends a message.
 
         The tags that a task puts around the whole output, such as <information>, stay as they are.
         """
@@ -183,5 +186,5 @@ def _broken_up(token: re.Match[str]) -> str:
 
 
 def whole_characters(text: str) -> str:
-    """A tool's output may hold half a character, on which a tokenizer fails."""
+    """Replace the lone surrogates that a tool's output may hold, because a tokenizer fails on them."""
     return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""What goes wrong between a prompt and the chat template: a template applied twice, and parts that it leaves out."""
+"""Checks of prompts against the chat template: is it applied twice, and does it leave out a part of the prompt?"""
 
 import re
 from functools import lru_cache
@@ -32,7 +32,7 @@ class ChatReview:
         self._assistant_header = header if any(map(str.isalpha, header)) else None
 
     def review(self, problem: Problem, shown: Chat) -> list[str]:
-        """Warnings that each follow the words "3 of 10 rows". `shown` is what the task made of the row's prompt."""
+        """A row's warnings, each worded to follow "3 of 10 rows". `shown` is the prompt as the task presents it."""
         messages = as_messages(shown)
         self._refuse_rendered_prompt(problem.prompt, shown)
         outline = tuple((message["role"], bool(message.get("tool_calls"))) for message in messages)
@@ -66,7 +66,7 @@ class ChatReview:
         return None
 
     def _control_tokens_in(self, conversation: str) -> list[str]:
-        """A template may also write tags such as <think>, which an instruction is free to mention."""
+        """The added tokens that mark this conversation's messages, except tags like <think> that a prompt may name."""
         added = {token.content for token in self._format.tokenizer.added_tokens_decoder.values()}
         closing_tags = {token for token in added if token.startswith("</")}
         tags = (closing_tags | {tag.replace("</", "<") for tag in closing_tags}) - set(self._format.hidden_tokens)
@@ -93,7 +93,7 @@ class ChatReview:
         ]
 
     def _render_outline(self, outline: Outline, has_tools: bool) -> str | None:
-        """With placeholders for the texts, since a template may trim or escape the real ones."""
+        """Render a conversation of this shape with placeholder texts, since a template may trim or escape real ones."""
         messages = [
             {"role": role, "content": _placeholder(index), "tool_calls": [_TOOL_CALL] if has_calls else None}
             for index, (role, has_calls) in enumerate(outline)

@@ -17,13 +17,13 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # trans
 
 
 def template_sources(tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """A tokenizer may have several templates, such as another one for prompts with tools."""
+    """The source text of each of the tokenizer's chat templates. It may have a separate one for prompts with tools."""
     template = tokenizer.chat_template or {}
     return list(template.values()) if isinstance(template, dict) else [template]
 
 
 def require_usable_arguments(names: Iterable[str], tokenizer: PreTrainedTokenizerBase, apply_template: bool) -> None:
-    """Jinja ignores a value that the template does not read, so a misspelt name would have no effect."""
+    """Refuse the names in data.template_args that would have no effect, since Jinja ignores them silently."""
     for name in names:
         if not (apply_template and tokenizer.chat_template):
             reason = "the model has no chat template" if apply_template else "data.apply_chat_template is false"
@@ -41,7 +41,7 @@ def require_usable_arguments(names: Iterable[str], tokenizer: PreTrainedTokenize
 
 
 def for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates ask whether a message has `tool_calls` at all, and expect a call's arguments as an object."""
+    """The message as chat templates expect it: no null fields, no empty `tool_calls`, and arguments as objects."""
     message = {name: value for name, value in message.items() if value is not None}
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
@@ -49,7 +49,7 @@ def for_template(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's API writes them as JSON text."""
+    """The tool call with its arguments as an object. OpenAI's API writes them as JSON text."""
     if isinstance(call.get("function"), dict):
         return call | {"function": _with_parsed_arguments(call["function"])}
     if isinstance(arguments := call.get("arguments"), str):

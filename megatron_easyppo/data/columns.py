@@ -1,4 +1,4 @@
-"""Problems from rows, with the columns recognised by the usual conventions."""
+"""Turning the rows of a data file into problems. Columns are recognised by their usual names."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -35,19 +35,19 @@ _UNREAD_LIST = re.compile(r"""\s*\[\s*(\{\s*)?["'].*\]\s*$""", re.DOTALL)
 
 @dataclass(frozen=True)
 class ReadRow:
-    number: int  # of its line, or of the row in a format that has no lines
+    number: int  # the line number, or the row number in a format that has no lines
     problem: Problem
-    unused_columns: dict[str, Any]  # none if data.prompt_template has chosen the columns
-    warnings: list[str]  # each follows the words "3 of 10 rows"
+    unused_columns: dict[str, Any]  # empty if data.prompt_template has chosen the columns
+    warnings: list[str]  # each is worded to follow "3 of 10 rows"
 
 
 def read_problems(path: Path, config: DataConfig, needs_answer: Callable[[str], bool]) -> Iterator[tuple[int, Problem]]:
-    """Each with its line or row number."""
+    """Yield the file's problems, each with its line or row number."""
     return ((row.number, row.problem) for row in ProblemReader(path, config, needs_answer))
 
 
 class ProblemReader:
-    """Reads one file. `needs_answer` is asked about a data source."""
+    """Reads the problems of one file. `needs_answer` tells whether the rows of a data source must have an answer."""
 
     def __init__(self, path: Path, config: DataConfig, needs_answer: Callable[[str], bool]) -> None:
         if config.prompt_template and config.prompt_key:
@@ -82,7 +82,7 @@ class ProblemReader:
         answer_column = _column(row, "answer", config.answer_key, ANSWER_KEYS, self._needs_answer(str(source)))
         answer = answer_column.value if answer_column else None
         if answer_column:
-            _require_unseen(answer_column, prompt_columns)
+            _require_hidden_answer(answer_column, prompt_columns)
         if self._rows.delimiter:
             self._require_clear_cells(prompt_columns, answer)
 
@@ -126,7 +126,10 @@ class ProblemReader:
         return read_chat(column.value), [column]
 
     def _review_prompt(self, prompt: Chat, columns: list[Column], unused: dict[str, Any]) -> list[str]:
-        """Refuses a row with an image, audio or video, unless the user has chosen its columns one by one."""
+        """The warnings about a row's prompt.
+
+        A row with an image, audio or video is refused, unless data.prompt_template chooses the columns to show.
+        """
         media = media_column(unused)
         if media and not self._template:
             raise ValueError(
@@ -158,7 +161,10 @@ class ProblemReader:
 
 
 def _column(row: dict[str, Any], role: str, chosen: str | None, usual: Sequence[str], required: bool) -> Column | None:
-    """An empty column is an error, not a reason to try the next."""
+    """The column that the user has `chosen`, or else the first of the `usual` ones that the row has.
+
+    If a required column is empty, that is an error, and the next name is not tried.
+    """
     keys = [chosen] if chosen else usual
     if found := find(row, keys):
         if required and (found.value is None or (isinstance(found.value, str) and not found.value.strip())):
@@ -170,7 +176,8 @@ def _column(row: dict[str, Any], role: str, chosen: str | None, usual: Sequence[
         ]
         unwrap = f", or if {wrapped[0]!r} holds the rows, save that list alone" if wrapped and role == "prompt" else ""
         raise ValueError(
-            f"no {role} column: looked for {', '.join(keys)} and found {', '.join(row)}; set data.{role}_key{unwrap}"
+            f"the row has no {role} column: looked for {', '.join(keys)} and found {', '.join(row)}; "
+            f"set data.{role}_key{unwrap}"
         )
     return None
 
@@ -188,7 +195,7 @@ def _instruction_and_input(row: dict[str, Any]) -> list[Column]:
     return [given] if instruction.value.strip() in str(given.value) else [instruction, given]
 
 
-def _require_unseen(answer: Column, prompt_columns: list[Column]) -> None:
+def _require_hidden_answer(answer: Column, prompt_columns: list[Column]) -> None:
     for column in prompt_columns:
         if f"{answer.name}.".startswith(f"{column.name}.") or column.name.startswith(f"{answer.name}."):
             raise ValueError(

@@ -1,9 +1,11 @@
-"""The files behind a file's name, a folder, a glob or a hub data set."""
+"""Finding the data files that an entry names: a file, a folder, a glob or a hub data set."""
 
 import glob
 import logging
+import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatron_easyppo.config.loading import SHIPPED, user_path
@@ -16,7 +18,7 @@ SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _HUB = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?(/(?P<pattern>.*))?")
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _UNREAD = (".zst", ".ndjson", ".arrow", ".bz2", ".xz", ".xlsx")
-_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # the `datasets` library's
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # `datasets` metadata
 
 
 def suffix_of(path: Path) -> str:
@@ -28,12 +30,15 @@ def stem_of(path: Path) -> str:
 
 
 def named_files(entries: list[str]) -> dict[str, Path]:
-    """By each file's stem, which gains its folder's name where two are alike."""
+    """The entries' files by name. A name is the file's stem, prefixed with its folder's name if two stems are equal."""
     paths = [path for entry in entries for path in find_files(entry)]
     stems = Counter(map(stem_of, paths))
     names = [stem_of(path) if stems[stem_of(path)] == 1 else f"{path.parent.name}_{stem_of(path)}" for path in paths]
     if repeated := [str(path) for path, name in zip(paths, names, strict=True) if names.count(name) > 1]:
-        raise UserError(f"these data files have the same name, so results would be mixed: {', '.join(repeated)}")
+        raise UserError(
+            "these data files have the same name, so their prompt ids and metrics would be mixed up: "
+            f"{', '.join(repeated)}; rename them, and list each file only once"
+        )
     return dict(zip(names, paths, strict=True))
 
 
@@ -44,11 +49,35 @@ def find_files(entry: str) -> list[Path]:
         if path.is_file():
             return [path]
         if path.is_dir():
-            return _one_split(entry, path, _data_among(entry, list(path.iterdir())))
+            return _from_folder(entry, path)
     if glob.has_magic(entry):
         return _data_among(entry, [Path(name) for name in glob.iglob(str(user_path(entry)), recursive=True)])  # noqa: PTH207
     hint = f"; a hub data set is written hf://datasets/{entry}" if re.fullmatch(r"[\w.-]+/[\w-]+", entry) else ""
     raise UserError(f"the data file {entry} does not exist{hint}")
+
+
+def _from_folder(entry: str, folder: Path) -> list[Path]:
+    """The data files directly in a local folder. Those in its subfolders are not read, and the user is told so."""
+    paths = sorted(folder.iterdir())
+    if nested := next(_data_in_subfolders(paths), None):
+        notice = (
+            f"the data files in its subfolders, such as {nested.relative_to(folder)}, are not read; "
+            "to read them, name each subfolder as an entry of its own, or choose files with a glob"
+        )
+        if not any(map(_is_data_file, paths)) and not _is_problem_set(paths):
+            raise UserError(f"{entry} holds no data file at its top level, and {notice}")
+        log.warning("%s: %s", entry, notice)
+    return _one_split(entry, folder, _data_among(entry, paths))
+
+
+def _data_in_subfolders(paths: list[Path]) -> Iterator[Path]:
+    """The data files at any depth below those of `paths` that are folders. Hidden folders are skipped."""
+    for path in paths:
+        if path.name.startswith(".") or not path.is_dir():
+            continue
+        for parent, subfolders, names in os.walk(path):
+            subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+            yield from (Path(parent, name) for name in sorted(names) if _has_data_name(Path(name)))
 
 
 def _from_hub(entry: str) -> list[Path]:
@@ -63,18 +92,28 @@ def _from_hub(entry: str) -> list[Path]:
 
 
 def _data_among(entry: str, paths: list[Path]) -> list[Path]:
-    shown = [path for path in paths if not path.name.startswith(".") and path.name not in _NOT_DATA]
-    if found := sorted(path for path in shown if suffix_of(path) in SUFFIXES and path.is_file()):
-        if unread := [path.name for path in shown if path.suffix.lower() in _UNREAD]:
+    if found := sorted(filter(_is_data_file, paths)):
+        if unread := [path.name for path in paths if path.suffix.lower() in _UNREAD and not path.name.startswith(".")]:
             log.warning("%s: left out %d files in a format that is not read, such as %s", entry, len(unread), unread[0])
         return found
-    is_problem_set = any((path / "statement.txt").is_file() for path in paths)
-    hint = "; tools/prepare_data.py makes one from Frontier-CS problem folders" if is_problem_set else ""
+    hint = "; tools/prepare_data.py makes one from Frontier-CS problem folders" if _is_problem_set(paths) else ""
     raise UserError(f"{entry} holds no data file ({', '.join(SUFFIXES)}){hint}")
 
 
+def _is_data_file(path: Path) -> bool:
+    return _has_data_name(path) and path.is_file()
+
+
+def _has_data_name(path: Path) -> bool:
+    return suffix_of(path) in SUFFIXES and not path.name.startswith(".") and path.name not in _NOT_DATA
+
+
+def _is_problem_set(paths: list[Path]) -> bool:
+    return any((path / "statement.txt").is_file() for path in paths)
+
+
 def _one_split(entry: str, folder: Path, paths: list[Path]) -> list[Path]:
-    """Or a run would quietly train on its test set."""
+    """Refuse a folder that holds both training files and others, so that a run cannot train on its test set."""
     names = [str(path.relative_to(folder)) for path in paths]
     kinds = {bool(_TRAINING.search(name)): name for name in names}
     if len(kinds) > 1:

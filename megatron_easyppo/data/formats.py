@@ -1,4 +1,4 @@
-"""The rows of a file, one at a time, so that memory does not grow with the file."""
+"""Reading a data file one row at a time, so that memory does not grow with the file."""
 
 import csv
 import gzip
@@ -18,12 +18,12 @@ import pyarrow.parquet
 from megatron_easyppo.data.files import SUFFIXES, suffix_of
 from megatron_easyppo.data.json_rows import RowTooLarge, json_rows
 from megatron_easyppo.data.lookup import has_column
-from megatron_easyppo.data.values import TOO_DEEP, parsed, require_sound
+from megatron_easyppo.data.values import TOO_DEEP, parsed, require_valid
 from megatron_easyppo.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
-_NOT_UTF8 = "not UTF-8 text; save the file as UTF-8"
+_NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
 
 type Rows = Iterator[tuple[int, Any]]
 
@@ -37,11 +37,11 @@ class RowReader:
     path: Path
     max_megabytes: float
     keys: Sequence[str]  # a table's header is recognised by having one of these columns
-    wanted: str  # the same in words, for messages
-    delimiter: str | None = None  # of a table, once its header is found
+    wanted: str  # names those columns in the message about a missing header
+    delimiter: str | None = None  # set once the header of a CSV or TSV file is found
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each row with its number, from 1."""
+        """Yield each row with its line or row number, counted from 1."""
         readers = {".jsonl": self._jsonl, ".json": self._json, ".csv": self._table, ".tsv": self._table}
         if (read := (readers | {".parquet": self._parquet}).get(suffix_of(self.path))) is None:
             raise UserError(f"{self.path}: a data file's name must end in one of {', '.join(SUFFIXES)}")
@@ -50,7 +50,7 @@ class RowReader:
                 if not isinstance(row, dict):
                     raise self._refusal(number, f"expected an object with named columns, not a {type(row).__name__}")
                 try:
-                    require_sound(row)
+                    require_valid(row)
                 except ValueError as error:
                     raise self._refusal(number, str(error)) from None
                 yield number, row
@@ -78,8 +78,8 @@ class RowReader:
                 for number, line in enumerate(iter(lambda: file.readline(self._limit + 1), ""), 1):
                     if len(line) > self._limit:
                         raise self._too_large(number)
-                    yield line.removeprefix("\ufeff")  # files that were joined have one in the middle
-            except UnicodeDecodeError as error:  # for a whole block of the file, which begins in the next line
+                    yield line.removeprefix("\ufeff")  # concatenated files have byte-order marks in the middle
+            except UnicodeDecodeError as error:  # raised for a whole block of bytes, which begins in the next line
                 raise self._refusal(number + 1 + error.object.count(b"\n", 0, error.start), _NOT_UTF8) from None
 
     def _jsonl(self) -> Rows:
@@ -91,7 +91,11 @@ class RowReader:
                 raise self._refusal(number, TOO_DEEP) from None
             except ValueError as error:
                 reason = f"each line must be one JSON object ({getattr(error, 'msg', error)})"
-                hint = "; name a file with one array .json" if line.lstrip().startswith("[") else ""
+                hint = (
+                    "; if the file is one JSON array, rename it to end in .json"
+                    if line.lstrip().startswith("[")
+                    else ""
+                )
                 raise self._refusal(number, reason + hint) from None
 
     def _json(self) -> Rows:
@@ -123,7 +127,8 @@ class RowReader:
             for cells in reader:
                 if "".join(cells[len(header) :]).strip():
                     raise ValueError(
-                        f"{len(cells)} cells under {len(header)} columns; quote text with a {self.delimiter!r}"
+                        f"the row has {len(cells)} cells under {len(header)} columns; "
+                        f"put quotation marks around any cell that contains {self.delimiter!r}"
                     )
                 if not padded and any(re.search(r"[^\s]\t.*\n.*[^\s]\t", cell) for cell in cells):
                     raise ValueError("a quoted cell seems to span several rows; write the file as CSV or JSONL")
@@ -144,7 +149,10 @@ class RowReader:
             raise self._refusal(number, str(error)) from None
 
     def _find_header(self) -> tuple[int, str, list[str]]:
-        """It may follow a title. Of the delimiters under which a line is a header, the one that gives most columns."""
+        """The header's line number, delimiter and column names. A title may come before the header.
+
+        If a line is a header under several delimiters, the one that gives the most columns is chosen.
+        """
         lines, alone = list(islice(self._lines(), _HEADER_WITHIN_ROWS)), None
         for number, line in enumerate(lines, 1):
             splits = {d: [cell.strip() for cell in next(csv.reader([line], delimiter=d), [])] for d in _DELIMITERS}
@@ -183,7 +191,7 @@ class RowReader:
 
 
 def _floats_as_written(value: Any, kind: pyarrow.DataType) -> Any:
-    """72.3 in 32 bits would become 72.30000305175781 in Python's 64."""
+    """Read 16-bit and 32-bit floats as their shortest decimals, so that 72.3 does not become 72.30000305175781."""
     if isinstance(value, float) and kind in (pyarrow.float16(), pyarrow.float32()):
         shortest = float(str(np.float16(value) if kind == pyarrow.float16() else np.float32(value)))
         # A large whole number such as 2**30 is exact as it is, unless it stands for a round one such as 1e11.

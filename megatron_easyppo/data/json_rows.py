@@ -8,7 +8,7 @@ from typing import IO, Any
 import ijson
 
 from megatron_easyppo.data.lookup import find, has_column
-from megatron_easyppo.data.values import HALF_A_CHARACTER, MAX_DEPTH, TOO_DEEP
+from megatron_easyppo.data.values import LONE_SURROGATE, MAX_DEPTH, TOO_DEEP
 
 _PIECE_CHARACTERS = 2**16
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
@@ -24,7 +24,7 @@ class RowTooLarge(ValueError):
 
 
 def json_rows(file: IO[str], max_characters: int, keys: Sequence[str]) -> Iterator[Any]:
-    """A row has one of the columns in `keys`, which tells a table's rows from its columns."""
+    """Yield the file's rows. A row has one of the columns in `keys`, which tells a table's rows from its columns."""
     try:
         for value, is_in_array in _Parser(file, max_characters).values():
             yield from [value] if is_in_array or not isinstance(value, dict) else _rows_of_object(value, keys)
@@ -64,7 +64,7 @@ class _Parser:
             try:
                 parser.send(_as_standard_json(piece).encode())
             except UnicodeDecodeError:
-                raise ValueError(HALF_A_CHARACTER) from None
+                raise ValueError(LONE_SURROGATE) from None
             finally:
                 yield from events  # even before an error, so that it is reported for the right row
             events.clear()
@@ -89,22 +89,21 @@ class _Parser:
 
 
 def _as_standard_json(text: str) -> str:
-    """Python writes NaN and Infinity, which ijson refuses."""
+    """Rewrite what Python's `json` writes but ijson refuses or misreads: NaN, Infinity and lone surrogates."""
     if any(constant in text for constant in _CONSTANTS):
         text = _STRING_OR_CONSTANT.sub(lambda token: _CONSTANTS.get(token[0], token[0]), text)
-    # ijson refuses the second half of a character by itself, but would make another character of the first half.
+    # ijson refuses a lone low surrogate, but would misread a lone high one. So a high one is made a low one.
     return _LONE_HIGH_SURROGATE.sub(lambda escape: escape[1] or r"\udc00", text)
 
 
 def _rows_of_object(table: dict[str, Any], keys: Sequence[str]) -> Iterator[Any]:
-    """The names in the comments are pandas' for each layout."""
+    """The rows that a top-level object holds. The comments give pandas' name for each layout, its `orient`."""
     values = list(table.values())
     names_columns = has_column(table, keys)
-    if not names_columns and isinstance(table.get("data"), list) and "schema" in table:  # "table"
+    has_data_list = not names_columns and isinstance(table.get("data"), list)
+    if has_data_list and "schema" in table:  # "table"
         yield from table["data"]
-    elif (
-        not names_columns and isinstance(table.get("data"), list) and isinstance(table.get("columns"), list)
-    ):  # "split"
+    elif has_data_list and isinstance(table.get("columns"), list):  # "split"
         yield from (_named(table["columns"], cells) for cells in table["data"])
     elif not names_columns and values and all(isinstance(row, dict) and has_column(row, keys) for row in values):
         yield from values  # "index"
@@ -117,7 +116,7 @@ def _rows_of_object(table: dict[str, Any], keys: Sequence[str]) -> Iterator[Any]
 
 
 def _holds_whole_columns(table: dict[str, Any], keys: Sequence[str]) -> bool:
-    """A single row may also have only nested columns, such as a list of messages and a list of answers."""
+    """Whether the object is a table stored by column, and not one row whose values all happen to be nested."""
     values = list(table.values())
     if not values or find(table, [key for key in keys if "." in key and key not in table]):
         return False

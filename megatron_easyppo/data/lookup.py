@@ -1,4 +1,4 @@
-"""A row's columns by name, in any letter case. A dot in a name reaches into a nested column."""
+"""Looking up a row's columns by name, in any letter case. A dot in a name reaches into a nested column."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -18,7 +18,7 @@ def folded(name: Any) -> str:
 
 
 def find(row: dict[str, Any], keys: Sequence[str]) -> Column | None:
-    """The first of the keys that the row has. An exact name comes before one in another letter case."""
+    """The column for the first of `keys` that the row has. An exact name is preferred to another letter case."""
     names = _by_folded_name(tuple(row))
     for key in keys:
         if (name := key if key in row else names.get(folded(key))) is not None:

@@ -1,4 +1,4 @@
-"""A prompt's messages and tools, from the spellings of OpenAI, ShareGPT and others to the one that templates take."""
+"""Converting messages and tools from the formats of OpenAI, ShareGPT and others to the one that chat templates take."""
 
 import json
 import re
@@ -45,7 +45,7 @@ def read_chat(prompt: Any) -> Chat:
 
 
 def holds_messages(value: Any) -> bool:
-    """Whether it is a message, a list of them, or the JSON text of either."""
+    """Whether the value is a message, a list of messages, or the JSON text of either."""
     first = next(iter(_as_list(value)), None)
     return isinstance(first, dict) and has_column(first, _ROLE_KEYS) and has_column(first, _CONTENT_KEYS)
 
@@ -65,7 +65,7 @@ def with_system_message(prompt: Chat, text: str) -> Chat:
 
 
 def read_objects(value: Any) -> list[dict[str, Any]] | None:
-    """Tools or tool calls: one or a list, each perhaps as JSON text. None if the value is something else."""
+    """Read one or a list of tools or tool calls, each perhaps as JSON text. Returns None for any other value."""
     if is_empty(value) or (isinstance(value, str) and value.strip() in ("[]", "{}", "null")):
         return []
     objects = [parsed(item) for item in _as_list(value)]
@@ -84,7 +84,7 @@ def _read_message(message: Any) -> dict[str, Any]:
     if (role := _ROLES.get(folded(name))) is None:
         raise ValueError(f"a message has the role {name!r}, which is none of system, user, assistant and tool")
     if media := media_column(message):
-        raise ValueError(f"a message has {media!r}, but {TEXT_ONLY}")
+        raise ValueError(f"a message has an image, audio or video under {media!r}, but {TEXT_ONLY}")
 
     content = find(message, _CONTENT_KEYS)
     if folded(name) == "function_call" and content and (functions := read_objects(content.value)):  # ShareGPT's form

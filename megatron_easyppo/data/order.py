@@ -1,4 +1,4 @@
-"""The order in which training meets its prompts. It follows from a position alone, so a resume needs no more."""
+"""The order of the training prompts. It depends only on the seed and the position, so a resume needs no other state."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Order:
-    """An endless mix of parts, each of which is an endless series of its own shuffled epochs."""
+    """An endless weighted mix of parts (files or data sources), each shuffled anew for each of its own epochs."""
 
     def __init__(self, parts: Sequence[np.ndarray], weights: Sequence[float], seed: int) -> None:
         """Each part lists the indices of its prompts. The weights are above 0."""
@@ -18,10 +18,10 @@ class Order:
         self._shuffles: dict[int, tuple[int, np.ndarray]] = {}  # by part, its latest epoch and that epoch's order
 
     def indices(self, position: int, count: int) -> list[int]:
-        return [self._draw(part, number) for part, number in self._turns(position, position + count)]
+        return [self._draw(part, number) for part, number in self._schedule(position, position + count)]
 
-    def _turns(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """For each position: its part, and how many prompts that part has given before.
+    def _schedule(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """For each position, yield the part that supplies its prompt, and how many prompts that part supplied before.
 
         A part's nth prompt is due at the time (n + 1/2) / share, so any stretch has each part in nearly its share.
         """

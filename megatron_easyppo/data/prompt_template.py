@@ -1,4 +1,4 @@
-"""`data.prompt_template`: a prompt from several columns. It is not `str.format`, which would misread LaTeX."""
+"""`data.prompt_template` builds a prompt from several columns. It avoids `str.format`, which would misread LaTeX."""
 
 import re
 from string import ascii_uppercase
@@ -50,7 +50,7 @@ class PromptTemplate:
         return columns
 
     def fill(self, columns: list[Column]) -> Chat:
-        """A column of messages stands for its last user message, and the other messages are kept."""
+        """Build the prompt. A column of messages fills in its last user message, and its other messages are kept."""
         if all(is_empty(column.value) for column in columns):
             raise ValueError("every column in data.prompt_template is empty")
         chats = {column.name: read_chat(column.value) for column in columns if holds_messages(column.value)}
@@ -77,12 +77,12 @@ def _field_of(part: re.Match[str]) -> str | None:
 
 
 def _key_of(field: str) -> str:
-    """`options[0]` is another way to write `options.0`."""
+    """The column name in a field of the template. `options[0]` is another way to write `options.0`."""
     return re.sub(r"\['?([^\[\]']+)'?\]", r".\1", field.strip().removesuffix(_LETTERED))
 
 
 def _text_of(column: Column, field: str) -> str:
-    """A list gives a line for each item, and an object such as {"A": ..., "B": ...} a labelled line for each."""
+    """A column's value as text: a line for each item of a list, and a labelled line for each item of an object."""
     is_lettered = field.strip().endswith(_LETTERED)
     value = parsed(column.value) if is_lettered else column.value
     if is_empty(value):
@@ -94,7 +94,7 @@ def _text_of(column: Column, field: str) -> str:
     if isinstance(value, dict):
         return "\n".join(f"{label}. {_line(item, column, label)}" for label, item in value.items() if item is not None)
     if is_lettered:
-        raise ValueError(f"data.prompt_template can letter only a list, which the column {column.name!r} is not")
+        raise ValueError(f"data.prompt_template uses {_LETTERED} on the column {column.name!r}, which is not a list")
     items = value if isinstance(value, list) else [value]
     return "\n".join(_line(item, column, index) for index, item in enumerate(items) if item is not None)
 

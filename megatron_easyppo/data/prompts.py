@@ -21,7 +21,7 @@ class Prompt:
 
 
 class PromptFile:
-    """One file's prompts, in a temporary file that all share. A prompt costs 24 bytes of memory."""
+    """One data file's prompts, kept in a temporary file that all data files share. Each costs 24 bytes of memory."""
 
     def __init__(self, path: Path, spool: Any) -> None:
         self.path, self._spool = path, spool
@@ -30,7 +30,7 @@ class PromptFile:
         self.sources: Counter[str] = Counter()
         self.by_source: dict[str, array[int]] = defaultdict(partial(array, "i"))  # the indices of the prompts
         self.warnings: Counter[str] = Counter()  # the number of rows that each warning concerns
-        self.unseen_columns: dict[str, None] = {}  # the names of those with text that the model is not shown, in order
+        self.unseen_columns: dict[str, None] = {}  # an ordered set of the columns whose text the model is not shown
         self.rows_with_unseen_text = 0
 
     def append(self, name: str, tokens: list[int], pickled_problem: bytes, source: str) -> None:

@@ -1,4 +1,4 @@
-"""The model's turn as a chat message, with its reasoning and its tool calls. transformers' response parser reads it."""
+"""Parsing the model's turn into its content, reasoning and tool calls, with transformers' response parser."""
 
 import json
 import re
@@ -49,9 +49,9 @@ _NAME_IN_A_CALL = re.compile(r'(?:"name"\s*:\s*"|<function=|<tool_call>(?=\w))([
 _EXAMPLE = ToolCall("example_tool", {"text": "a b"})
 
 NO_TOOL_CALLS = (
-    "this model's chat template does not show tools, or writes their calls in a form that cannot be read; the forms "
-    "of Qwen2.5, Qwen3, Qwen3.5, GLM-4.5 and Llama 3.1 can, and so can any that the tokenizer's response_template "
-    "describes"
+    "this model's chat template does not show tools, or writes their calls in a form that cannot be read; the "
+    "supported forms are those of Qwen2.5, Qwen3, Qwen3.5, GLM-4.5 and Llama 3.1, and any that the tokenizer's "
+    "response_template describes"
 )
 
 
@@ -71,7 +71,7 @@ class ReplyParser:
         return self._with_calls is not None
 
     def parse(self, text: str, tools: Sequence[dict[str, Any]] = ()) -> Reply:
-        """Calls are looked for only if there are `tools`. If one is malformed, the reply has a single failed call."""
+        """Parse a turn. Tool calls are read only if there are `tools`, and any malformed one gives one failed call."""
         text = self._chat.reply_opening + text
         if not (tools and self._with_calls):
             return self._without_calls(text)
@@ -92,7 +92,7 @@ class ReplyParser:
 
     @cached_property
     def _with_calls(self) -> ResponseTemplate | None:
-        """The first form that reads back a call that the chat template has written."""
+        """The first response template that can parse a tool call as the chat template writes it, or None."""
         forms = (_JSON_IN_TAGS, _PARAMETERS_IN_TAGS, _KEYS_AND_VALUES_IN_TAGS, _BARE_JSON)
         templates = [_template(_TEXT_FIELDS | {"tool_calls": form | {"repeats": True}}) for form in forms]
         for template in filter(None, [*templates, getattr(self._chat.tokenizer, "response_template", None)]):
@@ -116,7 +116,7 @@ def _read(text: str, template: ResponseTemplate, tools: Sequence[dict[str, Any]]
 
 
 def _with_references_resolved(tool: dict[str, Any]) -> dict[str, Any]:
-    """The parser gives an argument the type of its schema, but does not follow a `$ref`, as a nested model has."""
+    """Inline each `$ref` in a tool's schema, since the parser takes argument types from it but follows no `$ref`."""
 
     def resolved(schema: Any, definitions: dict[str, Any]) -> Any:
         match schema:
@@ -143,7 +143,7 @@ def _tool_call(name: Any, arguments: Any) -> ToolCall:
 
 
 def _describe(error: Exception) -> str:
-    """For the model to read. The parser's own messages quote the whole call, and speak of its templates."""
+    """Why a tool call could not be parsed, in words for the model. The parser's own message would quote the call."""
     cause = error.__cause__ or error
     if isinstance(cause, json.JSONDecodeError):
         return f"it is not valid JSON ({cause})"

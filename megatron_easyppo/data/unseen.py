@@ -9,7 +9,7 @@ from megatron_easyppo.data.conversation import Chat, as_messages, question_of
 from megatron_easyppo.data.lookup import folded
 from megatron_easyppo.data.values import is_empty, parsed
 
-TEXT_ONLY = "only text is trained on"
+TEXT_ONLY = "the trainer handles only text"
 
 _MEDIA_NAME = re.compile(
     r"((decoded|input|question)_)?(image|img|picture|photo|video|audio)s?(_?(\d+|urls?|paths?|files?|bytes|base64|data))?"
@@ -61,7 +61,7 @@ def media_column(row: dict[str, Any]) -> str | None:
 
 
 def unseen_text_columns(columns: dict[str, Any], question: Chat, shown: Chat, answer: Any) -> list[str]:
-    """The names of those that are not in the prompt, and hold neither a solution nor a description of the row."""
+    """The names of the columns whose text is not in the prompt, and is neither a solution nor metadata."""
     candidates = {
         name: texts for name, value in columns.items() if (texts := _question_texts(name, value, question, answer))
     }
@@ -98,7 +98,7 @@ def _question_texts(name: str, value: Any, question: Chat, answer: Any) -> list[
 
 
 def _lists_the_options(name: str, value: Any, answer: Any) -> bool:
-    """`answers` are options, and not other spellings of the answer, if the answer is a letter or an index into them."""
+    """Whether the column is `answers` and lists options, as it does if the answer is a letter or an index into it."""
     if name.lower() != "answers" or not isinstance(options := parsed(value), list) or len(options) < 2:
         return False
     return bool(re.fullmatch(r"[A-J\d]", str(answer))) and str(answer) not in map(str, options)

@@ -1,4 +1,4 @@
-"""The values in a row, whichever format they came from."""
+"""Checking and parsing the values in a row, whichever file format they came from."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 MAX_DEPTH = 64
 TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
-HALF_A_CHARACTER = "the row holds half of a character (a lone surrogate such as \\ud83d); remove it"
+LONE_SURROGATE = "the row holds half of a character (a lone surrogate such as \\ud83d); remove it"
 
 _STRUCTURE_START = re.compile(r"""\s*(\[\s*)?\{\s*["']|\s*\[\s*["']""")
 
@@ -33,22 +33,22 @@ def parsed(value: Any) -> Any:
     structure = _structure_in(value.strip())
     if not isinstance(structure, list | dict):
         return value
-    require_sound(structure)
+    require_valid(structure)
     return structure
 
 
-def require_sound(value: Any, depth: int = 0) -> None:
+def require_valid(value: Any, depth: int = 0) -> None:
     """Refuse nesting that would overflow the stack, and text that JSON can spell but no tokenizer or file can hold."""
     if isinstance(value, str):
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise ValueError(HALF_A_CHARACTER) from None
+            raise ValueError(LONE_SURROGATE) from None
     elif isinstance(value, dict | list | tuple):
         if depth >= MAX_DEPTH:
             raise ValueError(TOO_DEEP)
         for child in (*value, *value.values()) if isinstance(value, dict) else value:
-            require_sound(child, depth + 1)
+            require_valid(child, depth + 1)
 
 
 def without_nulls(value: Any) -> Any:

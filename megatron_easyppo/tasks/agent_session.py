@@ -1,4 +1,4 @@
-"""What a task's `run` is given: its way to the policy, for one episode."""
+"""The session through which a task's `run` samples from the policy during one episode."""
 
 import json
 from contextlib import closing
@@ -23,7 +23,7 @@ class Address:
 
 
 class ChatError(Exception):
-    """The model could not be asked. `code` is the API's, such as "context_length_exceeded" or "episode_ended"."""
+    """A request to the model failed. `code` is the API's, such as "context_length_exceeded" or "episode_ended"."""
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
@@ -49,16 +49,16 @@ class AgentSession:
 
     def reward(self, value: float) -> None:
         """Pay a reward for the turn that ended last. It adds to what `run` returns."""
-        self._tell("reward", Score.of(value).reward)
+        self._send_control("reward", Score.of(value).reward)
 
     def _begin(self) -> None:
-        self._tell("begin", None)
+        self._send_control("begin", None)
 
     async def _run_default_loop(self) -> None:
         await self._post("/episode/default_loop", {}, self._address.control_key)
 
-    def _tell(self, action: str, argument: Any) -> None:
-        """It waits for the worker, so that no later call can overtake it."""
+    def _send_control(self, action: str, argument: Any) -> None:
+        """Send a control request to the episode worker. It blocks, so that no later call can overtake it."""
         with closing(HTTPConnection(LOOPBACK, self._address.port)) as connection:
             headers = _authorization(self._address.control_key)
             connection.request("POST", f"/episode/{action}", json.dumps(argument), headers)
@@ -68,9 +68,8 @@ class AgentSession:
         import aiohttp  # a login node imports this module too, and should answer at once
 
         url, no_limit = f"http://{LOOPBACK}:{self._address.port}{route}", aiohttp.ClientTimeout()
-        data = json.dumps(body, ensure_ascii=False).encode(
-            errors="replace"
-        )  # a tool's output may hold half a character
+        # A tool's output may hold a lone surrogate, which UTF-8 cannot encode.
+        data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
         async with aiohttp.request("POST", url, data=data, headers=_authorization(key), timeout=no_limit) as response:
             return _checked(await response.json())
 

@@ -1,4 +1,4 @@
-"""Calls from many episodes, gathered into one call at a time."""
+"""Gathering the requests of many episodes into batches, of which one is processed at a time."""
 
 import math
 from collections.abc import Callable

@@ -15,7 +15,7 @@ from megatron_easyppo.user_code import load_function
 
 log = logging.getLogger(__name__)
 
-# By name, so that a worker imports only what its own tasks need.
+# These are import paths, so that a process imports only what its own tasks need.
 _BUILT_IN = {
     "math": "math:Math",
     "math_python": "math:MathWithPython",
@@ -53,7 +53,7 @@ class Tasks:
         return found
 
     def has_a_scorer(self, name: str) -> bool:
-        """Only an agent can do without one."""
+        """Whether the task has a scoring method, or the config a reward. Only an agent can do without both."""
         return _has_a_scorer(type(self.by_name[name]), self._config)
 
     def scores_groups(self, name: str) -> bool:
@@ -61,7 +61,7 @@ class Tasks:
         return has_the_method and not self._config.replaces_the_tasks_rewards
 
     def start(self, names: Sequence[str] = ()) -> dict[str, str | None]:
-        """Start the named tasks, or all of them. Returns what each says of itself."""
+        """Start the named tasks, or all of them. Returns the line that each one's `start` gives for `check` to show."""
         findings = {}
         for name in names or self.by_name:
             try:
@@ -96,7 +96,7 @@ class Tasks:
 
 
 def takes_turns(task: Task) -> bool:
-    """Whether the default loop has replies to the model's turns."""
+    """Whether the task replies to the model's turns, so that an episode may have several."""
     return type(task).observe is not Task.observe or (isinstance(task, BuiltInTask) and task.answers_tool_calls)
 
 

@@ -34,7 +34,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """The reason is saved with the episode, and a client's error often quotes its URL."""
+        """Classify an error. Secrets are removed from its text, which may quote a URL and is saved with the episode."""
         while isinstance(error, BaseExceptionGroup):  # as a task group raises, whose own message names no cause
             error = error.exceptions[0]
         reason = without_secrets(f"{type(error).__name__}: {error}")
@@ -64,7 +64,7 @@ async def with_retries[T](
 
 
 def is_transient_status(status: int) -> bool:
-    """A timeout, a rate limit or a server's own error."""
+    """Whether an HTTP status reports a timeout, a rate limit or a server error."""
     return status in (408, 429) or status >= 500
 
 

@@ -1,4 +1,4 @@
-"""What a task is."""
+"""The `Task` base class, and the extra methods of the built-in tasks."""
 
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 class Task:
-    """`observe`, `score` and `score_group` run in whichever process is free, so they rely on their arguments alone.
+    """A task builds the prompt, replies to the model's turns, and scores an episode.
+
+    `observe`, `score` and `score_group` run in whichever process is free, so they must rely on their arguments alone.
 
     Each may be `async`. A task with a `run` of its own is an agent, which has a process to itself for each episode.
     """
@@ -57,18 +59,18 @@ class Task:
 
 
 class BuiltInTask(Task):
-    """What our own tasks add. None of it is public."""
+    """The base class of the built-in tasks. Nothing that it adds to `Task` is public."""
 
     instruction = ""
-    answers_tool_calls = False  # in place of `observe`
-    idle_response = ""  # well formed, and no solution
+    answers_tool_calls = False  # whether it replies to native tool calls, in place of `observe`
+    idle_response = ""  # a well-formed response that solves nothing
 
     @property
     def needs_answer(self) -> bool:
         return not self._config.replaces_the_tasks_rewards
 
     def program_seconds(self, problem: Problem) -> float:
-        """How long a call may rightly wait for programs. Their own limits end them, as wrong answers."""
+        """The seconds added to a call's time limit for running programs, which have time limits of their own."""
         return 0
 
     def tool_schemas(self, problem: Problem) -> list[dict[str, Any]]:
@@ -76,11 +78,11 @@ class BuiltInTask(Task):
         return problem.tools
 
     def warnings(self, problem: Problem) -> list[str]:
-        """What the user should know about a row that `prompt` accepts. Each follows the words "3 of 10 rows"."""
+        """Warnings about a row that `prompt` accepts, each worded to follow "3 of 10 rows"."""
         return []
 
     def server_query(self, turn: Turn) -> str | None:
-        """What the turn asks of a server that takes batches. Such a turn goes to `observe_queries`, not `observe`."""
+        """The turn's query to a retrieval server, if any. Such a turn goes to `observe_queries`, not to `observe`."""
         return None
 
     def observe_queries(self, queries: list[str]) -> list[Observation]:
@@ -88,5 +90,6 @@ class BuiltInTask(Task):
         raise NotImplementedError
 
     def _reward(self, share: float) -> float:
+        """Map a score between 0 and 1 onto task.reward_range."""
         lowest, highest = self._config.reward_range
         return highest if share >= 1 else lowest + max(share, 0) * (highest - lowest)

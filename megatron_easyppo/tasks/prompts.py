@@ -57,7 +57,7 @@ class Prompts:
         self._require_visible_stop_strings()
         if config.task.tools and not ReplyParser(self.format).reads_tool_calls:
             raise UserError(f"the tools task needs another model.path, as {NO_TOOL_CALLS}")
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (as long as the prompts last)
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (it stays open as long as the prompts last)
         read = cache(self._read_file)
         try:
             self.train = {name: read(name, path) for name, path in named_files(config.data.train).items()}
@@ -65,7 +65,9 @@ class Prompts:
             self.eval = {name: read(name, path) for name, path in evaluated.items()}
             self._spool.flush()
         except OSError as error:
-            raise UserError(f"the prompts cannot be kept in {tempfile.gettempdir()} (set TMPDIR): {error}") from None
+            raise UserError(
+                f"the prompts cannot be kept in {tempfile.gettempdir()}: {error}; set TMPDIR to another folder"
+            ) from None
         self.mix = Mix(self.train, config.data.weights if self.train else {}, config.run.seed)
 
         files = [*self.train.values(), *self.eval.values()]
@@ -76,7 +78,10 @@ class Prompts:
         return self.mix.prompts(position, count)
 
     def training_summary(self) -> dict[str, Any]:
-        """Changes with the problems, but not with their files' names or a chat template that writes the date."""
+        """The number of training prompts, and hashes of the prompts and of the answers.
+
+        The hashes do not depend on the files' names, nor on the chat template, which may write the date.
+        """
         prompts, answers = hashlib.sha256(), hashlib.sha256()
         for prompt in (prompt for file in self.train.values() for prompt in file):
             prompts.update(json.dumps(prompt.problem.prompt, sort_keys=True, default=str).encode())
@@ -97,10 +102,12 @@ class Prompts:
                 )
             return
         if window > positions:
-            raise UserError(f"task.max_context_tokens exceeds the model's max_position_embeddings ({positions})")
+            raise UserError(
+                f"task.max_context_tokens exceeds the model's max_position_embeddings ({window} > {positions})"
+            )
         if all(map(is_agent, self.tasks.by_name.values())):  # they manage their own contexts
             return
-        # After a compaction: what was kept, a turn, and what the next compaction needs.
+        # The context must hold what a compaction keeps, one more turn, and what the next compaction needs.
         turns, observations, request = 2, 1, 0
         if task.compaction == "summary":
             turns, observations, request = 3, 2, len(self.format.encode_prompts([task.summary_request])[0])
@@ -126,7 +133,7 @@ class Prompts:
             encoded = self.format.encode_prompts([text for _, text, *_ in rows])
             for (number, _, problem, source), tokens in zip(rows, encoded, strict=True):
                 if not tokens or max(tokens) >= self._vocab_size:
-                    beyond = f"holds token {max(tokens, default=0)}, but the model has only {self._vocab_size}"
+                    beyond = f"holds token {max(tokens, default=0)}, but the model has only {self._vocab_size} tokens"
                     raise UserError(f"{where(path, number)}: the prompt {beyond if tokens else 'has no tokens'}")
                 if len(tokens) > limit:
                     file.overlong += 1
@@ -144,7 +151,7 @@ class Prompts:
         return file
 
     def _rendered(self, file: PromptFile) -> Iterator[list[tuple[int, str, bytes, str]]]:
-        """Numbers, texts, pickled problems and data sources, in batches for the tokenizer's threads."""
+        """Yield batches of (row number, rendered prompt, pickled problem, data source) for the tokenizer's threads."""
         rows: list[tuple[int, str, bytes, str]] = []
         size = 0
         for row in ProblemReader(file.path, self._config.data, self.tasks.needs_answer):

@@ -1,4 +1,4 @@
-"""Passages for a query. A passage is its title in quotes, a line break, and its text."""
+"""Retrieval from a local BM25 index or a server. A passage is its title in quotes, a line break, and its text."""
 
 import hashlib
 import json
@@ -55,7 +55,10 @@ class RetrievalServer:
         return f"the retriever at {self._url} answers"
 
     def search(self, queries: list[str], count: int) -> list[list[str]]:
-        """Search-R1's server is not safe for simultaneous requests. The time limit begins once the lock is held."""
+        """The best `count` passages for each query.
+
+        Search-R1's server is not safe for simultaneous requests, so a lock is held. The wait for it is not timed.
+        """
         distinct = list(dict.fromkeys(queries))
         body = {"queries": distinct, "topk": count, "return_scores": True}  # it fails unless it is asked for scores
         timeout = self._timeout + _SECONDS_PER_FURTHER_QUERY * (len(distinct) - 1)
@@ -69,10 +72,10 @@ class RetrievalServer:
 
 
 class Index:
-    """BM25, built once for each state of the corpus's files, and mapped into every worker's memory."""
+    """A BM25 index. It is built once for each version of the corpus's files, and memory-mapped by every process."""
 
     def __init__(self, corpus: list[str]) -> None:
-        import bm25s  # it takes a second
+        import bm25s  # importing it takes a second
 
         files = [path for entry in corpus for path in find_files(entry)]
         state = [
@@ -119,7 +122,7 @@ def _build(files: list[Path], folder: Path) -> None:
         index.save(draft, corpus=passages, show_progress=False)
         draft.rename(folder)
     except OSError:
-        if not folder.exists():  # or another job was first
+        if not folder.exists():  # if it exists, another job built it first
             raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -128,7 +131,9 @@ def _build(files: list[Path], folder: Path) -> None:
 def _read_passages(path: Path) -> Iterator[str]:
     for number, row in RowReader(path, _MAX_PASSAGE_MEGABYTES, _TEXT_KEYS, "text"):
         if not has_column(row, _TEXT_KEYS):
-            raise UserError(f"{where(path, number)}: a passage needs contents or text; found {', '.join(row)}")
+            raise UserError(
+                f"{where(path, number)}: a passage needs contents or text as a column, but the row has {', '.join(row)}"
+            )
         contents, title, text = (_as_text(value_of(row, key)) for key in ("contents", "title", "text"))
         is_titled = "\n" in contents and contents.lstrip('"').startswith(title)
         if contents or text:
@@ -136,7 +141,7 @@ def _read_passages(path: Path) -> Iterator[str]:
 
 
 def _as_text(value: Any) -> str:
-    """Some corpora, such as HotpotQA's, hold a passage as a list of its sentences."""
+    """A column's value as text. Some corpora, such as HotpotQA's, hold a passage as a list of its sentences."""
     if is_empty(value):
         return ""
     return " ".join(str(sentence).strip() for sentence in value) if isinstance(value, list) else str(value)

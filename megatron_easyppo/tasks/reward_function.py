@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from megatron_easyppo.data.conversation import Problem, Turn
+from megatron_easyppo.data.conversation import Problem, Turn, as_messages
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.interface import Task
 from megatron_easyppo.user_code import load_function
@@ -17,15 +17,14 @@ def _response(_task: Task, _problem: Problem, turns: list[Turn]) -> str:
 
 
 def _extra_info(_task: Task, problem: Problem, turns: list[Turn]) -> Any:
-    """verl adds `num_turns`, in which it counts the prompt, each turn of the model and each observation."""
+    """The row's `extra_info` with verl's `num_turns`, which counts the prompt, the turns and the observations."""
     count = 1 + len(turns) + sum(turn.observation is not None for turn in turns)
     return {"num_turns": count} | problem.extra_info if isinstance(problem.extra_info, dict) else problem.extra_info
 
 
 def conversation_of(task: Task, problem: Problem, turns: list[Turn]) -> list[dict[str, Any]]:
     """The prompt's messages, then the model's turns and the observations."""
-    prompt = task.prompt(problem)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages = list(as_messages(task.prompt(problem)))
     for turn in turns:
         messages.append({"role": "assistant", "content": turn.text})
         if turn.observation:  # never as the assistant's words, even where it went on inside the model's message
@@ -69,7 +68,7 @@ def _arguments_for(signature: inspect.Signature) -> dict[str, _Argument]:
     # A decorator's `**kwargs` passes everything on to a function that was written for verl, so it gets no more.
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
         arguments |= _VERL_ARGUMENTS
-    on_offer = f"it is called by keyword, with those that it names of {', '.join(_ARGUMENTS)}"
+    on_offer = f"the function is called by keyword, and its parameters may be any of {', '.join(_ARGUMENTS)}"
     try:
         signature.bind(**arguments)
     except TypeError as error:

@@ -25,14 +25,14 @@ _SCORE_SECONDS = 10**6  # the caller applies task.timeout_seconds, which is at m
 
 class RewardServer:
     def __init__(self, url: str) -> None:
-        """`url` is the server's own, that of its OpenAI API, or that of its route for classification."""
+        """`url` may be the server's base URL, or may end in /v1 or /classify."""
         parts = urlsplit(url)
         base_path = parts.path.rstrip("/").removesuffix(_ROUTE).removesuffix("/v1")
         self._url = with_route(parts._replace(path=base_path).geturl(), _ROUTE)
         self._shown_url = without_secrets(self._url)
 
     async def score(self, messages: list[dict[str, Any]]) -> float:
-        """The model's raw output. An outage is a ConnectionError, and any other failure a UserError."""
+        """The reward model's raw output. An outage raises ConnectionError, and any other failure UserError."""
         return self._score_in(await self._classify(messages, _SCORE_SECONDS))
 
     async def describe(self) -> str:
@@ -64,7 +64,7 @@ class RewardServer:
 
 
 def _in_openai_form(message: dict[str, Any]) -> dict[str, Any]:
-    """vLLM refuses a tool call that has no id, or whose arguments are not JSON text. A prompt's calls may be so."""
+    """Give each of a message's tool calls an id, and its arguments as JSON text, because vLLM requires both."""
     calls = []
     for number, call in enumerate(message.get("tool_calls") or ()):
         function = call.get("function") or call

@@ -23,21 +23,24 @@ from megatron_easyppo.tasks.processes.starter import ProcessStarter
 from megatron_easyppo.tasks.scores import Score
 from megatron_easyppo.tasks.tools.task import Tools
 
-_USUAL_WORKERS = 16
+_MAX_DEFAULT_WORKERS = 16
 _MAX_QUERIES_PER_REQUEST = 256
 
 
 def worker_count(config: TaskConfig) -> int:
-    return config.workers or min(len(os.sched_getaffinity(0)), _USUAL_WORKERS)
+    return config.workers or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_WORKERS)
 
 
 class TaskRunner:
-    """Its coroutines run on this process's lasting event loop. Building it refuses code that cannot be called."""
+    """Calls a run's rewards, tools and agents in task processes. Building it raises if their code cannot be called.
+
+    Its coroutines must run on this process's long-lived event loop.
+    """
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
         self.tasks = Tasks(config)
-        # Here, where a slow MCP server blocks no event loop.
+        # The tools are listed now, while a slow MCP server cannot block an event loop.
         self.tool_names = [
             name for task in self.tasks.by_name.values() if isinstance(task, Tools) for name in task.list_tools()
         ]
@@ -52,7 +55,7 @@ class TaskRunner:
         self._pools: dict[MethodName, ProcessPool] = {}
         self._agents: dict[str, AgentPool] = {}  # by task
         try:
-            self.findings = event_loop.run(self._start())  # what each task says of itself
+            self.findings = event_loop.run(self._start())  # by task, the line that its `start` returned
         except BaseException:
             self.close()
             raise
@@ -67,7 +70,7 @@ class TaskRunner:
         return await self._with_retries(partial(self._call_in_process, MethodName("observe", name), problem, turns))
 
     async def run_agent(self, problem: Problem, address: Address) -> Score | Failure | None:
-        """What the task's `run` returns. It has no time limit here, and is ended by cancelling it."""
+        """Call an agent's `run`, and return its result. There is no time limit here: cancel the call to end it."""
         return await self._agents[self.tasks.name_for(problem.data_source)].play(problem, address)
 
     async def score(self, problem: Problem, episodes: list[list[Turn]]) -> list[Score | Failure]:
@@ -90,7 +93,7 @@ class TaskRunner:
 
     async def _start(self) -> dict[str, str | None]:
         size = min(worker_count(self._config), self._config.calls_at_once)
-        # Apart from the limit on calls, or open episodes could leave none for the tools that they wait for.
+        # Agents have their own limit. If they shared the one on calls, they could starve the tools that they wait for.
         open_episodes = asyncio.Semaphore(self._config.calls_at_once)
         for name, task in self.tasks.by_name.items():
             if is_agent(task):
@@ -111,7 +114,7 @@ class TaskRunner:
             yield from (MethodName(method, name) for method in task.methods)
         elif takes_turns(task):
             yield MethodName("observe", name)
-        if self.tasks.has_a_scorer(name) and not self._config.local_reward_model:  # which the ranks run
+        if self.tasks.has_a_scorer(name) and not self._config.local_reward_model:  # the ranks run a local one
             yield self._reward_of(name)
 
     def _reward_of(self, task: str) -> MethodName:
@@ -125,7 +128,7 @@ class TaskRunner:
     async def _answer_tool_calls(
         self, name: str, task: Tools, problem: Problem, turn: Turn
     ) -> ToolResults | Failure | None:
-        """The calls are made one after another, each with a time limit and retries of its own."""
+        """Make a turn's tool calls one after another, each with its own time limit and retries."""
         messages, reward = [], 0.0
         result: Observation | Failure
         for call in turn.tool_calls:

@@ -1,4 +1,4 @@
-"""What a reward returns, checked."""
+"""The validated result of a reward function."""
 
 import math
 import numbers

@@ -20,19 +20,19 @@ from megatron_easyppo.tasks.failures import is_transient_status
 
 
 def with_route(url: str, route: str) -> str:
-    """The route goes before the URL's query, which may hold a key."""
+    """Append a route to the URL's path. The query string, which may hold an API key, is kept."""
     parts = urlsplit(url)
     return parts._replace(path=parts.path.rstrip("/") + route).geturl()
 
 
 async def fetch_json(url: str, body: Any = None, *, timeout: float) -> Any:
-    """A GET, or with a body a POST. An outage or a rate limit is a ConnectionError, so the call is tried again.
+    """Send a GET, or a POST if there is a body. An outage or a rate limit raises ConnectionError, which is retried.
 
     It uses no proxy. Clusters often set one for the internet, which cannot reach their own nodes.
     """
     parts, headers = urlsplit(url), {}
     credentials, _, host = parts.netloc.rpartition("@")
-    if credentials:  # they leave the URL, which errors quote
+    if credentials:  # they move from the URL to a header, because errors quote the URL
         pair = unquote(f"{parts.username}:{parts.password or ''}")
         headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
     url = parts._replace(netloc=host).geturl()

@@ -1,4 +1,4 @@
-"""A row may expect other tools, or another way to call them, than its task has."""
+"""Checks for rows that expect other tools, or another way to call them, than their task has."""
 
 from megatron_easyppo.data.conversation import Chat, Problem, as_messages, mentions
 from megatron_easyppo.data.lookup import value_of
@@ -11,7 +11,7 @@ _OWN_TASK = "set task.name or task.by_source to the tools task, or to a task of 
 
 
 def review_tool_protocol(task: Task, problem: Problem, shown: Chat) -> list[str]:
-    """Refuses a prompt that would teach two protocols. A warning follows the words "3 of 10 rows"."""
+    """Refuse a row that would teach two tool protocols. Returns warnings, worded to follow "3 of 10 rows"."""
     if is_agent(task):
         return []
     if not takes_turns(task):
@@ -26,7 +26,7 @@ def review_tool_protocol(task: Task, problem: Problem, shown: Chat) -> list[str]
 
 
 def _has_built_in_protocol(task: Task) -> bool:
-    """A user's subclass that replies by itself may know the row's tools."""
+    """Whether a built-in `observe` answers the task's calls. A user's own `observe` may know the row's tools."""
     return (
         isinstance(task, BuiltInTask)
         and bool(task.stop)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 import subprocess
 import sys
@@ -114,12 +115,12 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "prompt,answer\nAdd 1, 2,3", "line 2: 3 cells under 2 columns"),
+        ("a.csv", "prompt,answer\nAdd 1, 2,3", "line 2: the row has 3 cells under 2 columns"),
         ("a.csv", 'prompt,answer\n"Add,3\nb,4', "line 2: a quotation mark is unpaired"),
         ("a.csv", "prompt;answer\nHalve 3;1,5", "line 2: .*read in two ways"),
         ("a.csv", "prompt;answer\nHalve 2469;1\N{NO-BREAK SPACE}234,5", "line 2: .*read in two ways"),
         ("a.csv", "prompt,answer\nAdd 1 and 2,3\nTotal,3", "line 3: .*row of totals"),
-        ("a.csv", "prompt,answer,\nAdd 1,000,3", "line 2: 3 cells under 2 columns"),
+        ("a.csv", "prompt,answer,\nAdd 1,000,3", "line 2: the row has 3 cells under 2 columns"),
         ("a.csv", "prompt,answer\nName one,['a' 'b']", "line 2: .*looks like a list"),
         ("a.csv", "prompt,answer\nAdd,#N/A", "line 2: the answer is #N/A"),
         ("a.tsv", 'prompt\tanswer\n"To be\t1\nb\t2\nAdd 5"\t3', "line 2: .*span several rows"),
@@ -164,6 +165,21 @@ def test_folders_globs_and_hub_data_sets(tmp_path, monkeypatch):
             load(f"{prefix}*.csv")
     with pytest.raises(UserError, match="did not provide the data set some/other"):
         load("hf://datasets/some/other")
+
+
+def test_data_in_the_subfolders_of_a_local_folder_is_never_skipped_silently(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("megatron_easyppo"), "propagate", True)
+    for name in ("a.jsonl", ".cache/b.jsonl", "notes/.old/c.jsonl", "notes/state.json", "notes/d.txt"):
+        tiny.write_jsonl(tmp_path / name, [json.loads(GOOD)])
+    assert list(load(tmp_path).train) == ["a"] and "subfolders" not in caplog.text
+
+    tiny.write_jsonl(tmp_path / "more/2024/e.jsonl", [json.loads(GOOD)])
+    notice = "the data files in its subfolders, such as more/2024/e.jsonl, are not read"
+    assert list(load(tmp_path).train) == ["a"] and notice in caplog.text
+
+    (tmp_path / "a.jsonl").unlink()
+    with pytest.raises(UserError, match=f"holds no data file at its top level, and {notice}"):
+        load(tmp_path)
 
 
 MEASURE_LOADING = """

@@ -69,10 +69,10 @@ def test_half_a_character_is_refused_in_any_column(tmp_path, suffix, text):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", b'{"prompt": "a"}\n' * 3000 + b'{"prompt": "caf\xe9"}', "line 3001: not UTF-8"),
-        ("a.json", b'[{"prompt": "caf\xe9"}]', "caf': not UTF-8"),
-        ("a.csv", "prompt\na".encode("utf-16"), "line 1: not UTF-8"),
-        ("a.csv", "prompt;answer\na;1\N{NO-BREAK SPACE}2".encode("latin-1"), "line 2: not UTF-8"),
+        ("a.jsonl", b'{"prompt": "a"}\n' * 3000 + b'{"prompt": "caf\xe9"}', "line 3001: the text is not UTF-8"),
+        ("a.json", b'[{"prompt": "caf\xe9"}]', "caf': the text is not UTF-8"),
+        ("a.csv", "prompt\na".encode("utf-16"), "line 1: the text is not UTF-8"),
+        ("a.csv", "prompt;answer\na;1\N{NO-BREAK SPACE}2".encode("latin-1"), "line 2: the text is not UTF-8"),
         ("a.json", b'[{"prompt": "a"}, {"prompt": "b"}, {"prompt": b}]', "row 3: the row is not valid JSON"),
         ("a.json", b'[{"prompt": "a"}', "row 2: the row is not valid JSON"),
         ("a.json", b'{"prompt": {"0": "' + b"a" * 2**21, 'max_row_megabytes .*orient="records"'),

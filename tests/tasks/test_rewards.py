@@ -94,7 +94,7 @@ def test_only_what_may_pass_is_tried_again(own_pool, tmp_path, failure, calls):
         (None, "is not a Python file"),
         ("def other(): pass", "has no function score"),
         ("import no_such_module", "ModuleNotFoundError"),
-        ("def score(response, answer): pass", "missing a required argument: 'response'.*names of data_source"),
+        ("def score(response, answer): pass", "missing a required argument: 'response'.*any of data_source"),
         ("def score(ground_truth, response=''): pass", "would not see the response"),
     ],
 )

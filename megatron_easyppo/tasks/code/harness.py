@@ -14,7 +14,7 @@ from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from pathlib import Path
 from typing import IO, Any
 
-BROKEN_TESTS = 3  # an exit status
+BROKEN_TESTS = 3  # the exit status when the tests themselves are at fault
 _LAZY = (Iterator, KeysView, ValuesView, ItemsView)  # they cross as lists
 _PLAIN = {
     "builtins": ("set", "frozenset", "complex", "bytearray", "range", "int", "float", "str", "list", "tuple", "dict"),

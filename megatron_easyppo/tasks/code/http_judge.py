@@ -10,7 +10,7 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.services import request_json, server_lock, with_route
 
 _REQUEST_SECONDS = 20
-_PATIENCE_SECONDS = 300  # for a verdict, for every so many submissions that may be queued at the judge
+_VERDICT_SECONDS = 300  # the wait for a verdict, for every _SUBMISSIONS that may be queued at the judge
 _SUBMISSIONS = 16
 _LOCK_WAIT_SECONDS = 300  # allowed for the submissions of other workers, each of which takes milliseconds
 _LONGEST_POLL_SECONDS = 2
@@ -27,7 +27,7 @@ __attribute__((used, section(".preinit_array"))) static void (*easyppo_first)() 
 class HttpJudge:
     def __init__(self, url: str, concurrency: int) -> None:
         self._url = url
-        self._patience = _PATIENCE_SECONDS * math.ceil(concurrency / _SUBMISSIONS)
+        self._verdict_seconds = _VERDICT_SECONDS * math.ceil(concurrency / _SUBMISSIONS)
 
     @cached_property
     def _names(self) -> set[str]:
@@ -42,12 +42,12 @@ class HttpJudge:
         return f"the judge at {self._url} has {len(self._names)} problems"
 
     def require(self, name: str) -> None:
-        """An unknown problem would end one of the server's workers for good."""
+        """Refuse a problem that the judge lacks, since submitting it would end one of the server's workers for good."""
         if name not in self._names:
             raise ValueError(f"the judge at {self._url} has no problem {name!r}")
 
     def longest_seconds(self, name: str) -> float:
-        return _LOCK_WAIT_SECONDS + self._patience + 2 * _REQUEST_SECONDS
+        return _LOCK_WAIT_SECONDS + self._verdict_seconds + 2 * _REQUEST_SECONDS
 
     def judge(self, name: str, code: str) -> dict[str, float]:
         result = self._result(self._submit(name, code))
@@ -58,13 +58,13 @@ class HttpJudge:
         raise ConnectionError(f"the judge at {self._url} failed on problem {name}: {result.get('error')!s:.300}")
 
     def _submit(self, name: str, code: str) -> int:
-        """The server can give two simultaneous submissions one number, and with it one result."""
+        """Submit the code under a lock, since the server can give two simultaneous submissions the same number."""
         with server_lock(self._url):
             return self._ask("/submit", {"pid": name, "lang": "cpp", "code": _PRELUDE + code})["sid"]
 
     def _result(self, submission: int) -> dict[str, Any]:
-        """The first final answer is the only one: the server then forgets it."""
-        deadline, pause = time.monotonic() + self._patience, 0.1
+        """Poll for a submission's verdict. The server returns it only once, and then forgets it."""
+        deadline, pause = time.monotonic() + self._verdict_seconds, 0.1
         while time.monotonic() < deadline:
             time.sleep(pause)
             try:
@@ -73,13 +73,13 @@ class HttpJudge:
             except UserError as error:  # a server that was restarted
                 raise ConnectionError(f"the judge lost a submission: {error}") from None
             pause = min(2 * pause, _LONGEST_POLL_SECONDS)
-        raise TimeoutError(f"the judge at {self._url} gave no verdict within {self._patience} s")
+        raise TimeoutError(f"the judge at {self._url} gave no verdict within {self._verdict_seconds} s")
 
     def _ask(self, route: str, body: Any = None) -> Any:
         return request_json(with_route(self._url, route), body, timeout=_REQUEST_SECONDS)
 
 
 def _case_score(case: dict[str, Any]) -> float:
-    """The server also believes a ratio that a checker only quotes from the contestant's output."""
+    """A test case's score. It is 0 if the server may have taken it from a "Ratio" in the contestant's own output."""
     is_rejected = case.get("msg", "").startswith(("wrong ", "FAIL ", "unexpected eof"))
     return 0 if is_rejected or "Ratio" in case.get("output", "") else case["scoreRatio"]

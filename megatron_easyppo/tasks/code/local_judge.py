@@ -22,12 +22,12 @@ _CHECK = Limits(10, 2048 * MEBIBYTE)
 _INTERACTOR_FACTOR = 4
 _COMPILE = "g++ -O2 -pipe -std=gnu++17 -I. main.cpp -o main && cat main"
 _TESTLIB_PLACES = ("testlib.h", "judge/include/testlib.h")  # beside the folder of problems
-_VERDICTS = (0, 1, 2, 4, 7, 8)  # testlib's exit statuses, but for 3, with which a checker blames itself
+_VERDICTS = (0, 1, 2, 4, 7, 8)  # testlib's exit statuses except 3, with which a checker reports its own failure
 
 
 class _Verdict(NamedTuple):
     score: float
-    blames_itself: bool = False  # as published checkers also do for a contestant's malformed output
+    reports_failure: bool = False  # published checkers also report their own failure for malformed output
     crashed: bool = False
 
 
@@ -44,11 +44,11 @@ class _Checker:
     def verdict(self, outcome: Outcome) -> _Verdict:
         if outcome.exceeded or outcome.status >= 128:
             return _Verdict(0, crashed=True)
-        blames_itself = outcome.status not in _VERDICTS
+        reports_failure = outcome.status not in _VERDICTS
         if self.word + b": " not in (message := outcome.stdout or outcome.stderr):
-            return _Verdict(float(outcome.status == 0), blames_itself)
+            return _Verdict(float(outcome.status == 0), reports_failure)
         ratio = re.search(self.word + rb": +(-?\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)", message)
-        return _Verdict(max(float(ratio[1]), 0), blames_itself) if ratio else _Verdict(0, crashed=True)
+        return _Verdict(max(float(ratio[1]), 0), reports_failure) if ratio else _Verdict(0, crashed=True)
 
 
 class LocalJudge:
@@ -84,16 +84,14 @@ class LocalJudge:
         verdicts = [play(built.stdout, checker, case) for case in problem.cases]
         if all(verdict.crashed for verdict in verdicts):
             raise ValueError(f"the checker of problem {name} crashed on every case")
-        failures = fmean(verdict.blames_itself or verdict.crashed for verdict in verdicts)
+        failures = fmean(verdict.reports_failure or verdict.crashed for verdict in verdicts)
         return {"score": fmean(verdict.score for verdict in verdicts), "compiled": True, "checker_failures": failures}
 
     def _find_testlib(self, problem: ProblemFolder) -> Path | None:
         usual = [problem.judge.parent / "testlib.h", *(self._problems.parent / name for name in _TESTLIB_PLACES)]
         places = [self._testlib] if self._testlib else usual
-        if (
-            not (found := next((path for path in places if path.is_file()), None))
-            and b"testlib.h" in problem.judge.read_bytes()
-        ):
+        found = next((path for path in places if path.is_file()), None)
+        if not found and b"testlib.h" in problem.judge.read_bytes():
             raise ValueError(
                 f"{problem.judge} needs testlib.h, which is not at {' or '.join(map(str, places))}; set task.testlib"
             )
@@ -108,10 +106,9 @@ def _build(files: dict[str, bytes]) -> Outcome:
 
 
 def _checker(source: Path, testlib: Path | None) -> _Checker:
-    """Built once for all workers and jobs."""
-    files = {path.name: path.read_bytes() for path in sorted(source.parent.glob("*.h"))} | {
-        "main.cpp": source.read_bytes()
-    }
+    """Compile a checker, or load it from the cache on disk that all processes and jobs share."""
+    headers = {path.name: path.read_bytes() for path in sorted(source.parent.glob("*.h"))}
+    files = headers | {"main.cpp": source.read_bytes()}
     library = {"testlib.h": testlib.read_bytes()} if testlib else {}
     digest = hashlib.sha256(
         repr((_COMPILE, os.uname().machine, os.confstr("CS_GNU_LIBC_VERSION"), files, library)).encode()
@@ -132,7 +129,7 @@ def _checker(source: Path, testlib: Path | None) -> _Checker:
 
 
 def _contestant_limits(case: Case) -> Limits:
-    """One process with one thread, so that the limits on a process are the limits on the program."""
+    """The contestant gets one process with one thread, so that the per-process limits bound the whole program."""
     return Limits(case.cpu_seconds, case.memory_bytes, processes=1, output_bytes=_OUTPUT_BYTES)
 
 
@@ -147,7 +144,7 @@ def _contestant(binary: bytes, case: Case) -> Program:
     return Program(["./main"], _contestant_limits(case), {"main": binary}, deep_stack=True)
 
 
-def _referee(checker: _Checker, case: Case, limits: Limits, output: bytes) -> Program:
+def _checker_program(checker: _Checker, case: Case, limits: Limits, output: bytes) -> Program:
     files = {"main": checker.binary, "in": case.input.read_bytes(), "out": output, "ans": case.answer.read_bytes()}
     # An interactor must live to give its verdict, even if it writes to a contestant that has already ended.
     return Program(["sh", "-c", "trap '' PIPE; exec ./main in out ans"], limits, files, deep_stack=True)
@@ -156,9 +153,11 @@ def _referee(checker: _Checker, case: Case, limits: Limits, output: bytes) -> Pr
 def _run_and_check(binary: bytes, checker: _Checker, case: Case) -> _Verdict:
     if not (contestant := run(_contestant(binary, case), case.input.read_bytes())).succeeded:
         return _Verdict(0)
-    return checker.verdict(run(_referee(checker, case, _CHECK, contestant.stdout)))
+    return checker.verdict(run(_checker_program(checker, case, _CHECK, contestant.stdout)))
 
 
 def _interact(binary: bytes, checker: _Checker, case: Case) -> _Verdict:
-    contestant, interactor = converse(_contestant(binary, case), _referee(checker, case, _interactor_limits(case), b""))
+    contestant, interactor = converse(
+        _contestant(binary, case), _checker_program(checker, case, _interactor_limits(case), b"")
+    )
     return checker.verdict(interactor) if contestant.succeeded else _Verdict(0)

@@ -27,7 +27,7 @@ class ProblemFolder:
 
     @classmethod
     def read(cls, folder: Path) -> "ProblemFolder":
-        """Real configs have keys that no judge reads, so unknown ones are let through."""
+        """Read the folder's config.yaml. Unknown keys are ignored, since published configs have some."""
         path = folder / "config.yaml"
         try:
             config = yaml.safe_load(path.read_bytes())
@@ -40,7 +40,7 @@ class ProblemFolder:
         except OSError as error:
             raise ValueError(f"{path} cannot be read: {error.strerror}") from None
         except KeyError as error:
-            raise ValueError(f"{path} lacks {error}") from None
+            raise ValueError(f"{path} lacks the key {error}") from None
         except (yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is not a problem's config: {error}") from None
 

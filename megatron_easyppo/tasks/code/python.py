@@ -32,7 +32,7 @@ class Python:
         return Program([self._interpreter, "-u", *arguments], self.limits, contents, _installation(self._interpreter))
 
     def output_of(self, code: str) -> str:
-        """What it prints, then its error or the limit that ended it."""
+        """Run the code. Returns what it printed, followed by its error or the limit that ended it."""
         outcome = run(self.program(["main.py"], {"main.py": textwrap.dedent(unfenced(code)).strip()}))
         output = (outcome.stdout + outcome.stderr).decode(errors="replace")
         if len(output) > 2 * _SHOWN_CHARACTERS:
@@ -42,7 +42,7 @@ class Python:
 
 @cache
 def _installation(interpreter: str) -> tuple[str, ...]:
-    """The folders of its programs and libraries, but not the whole prefix: that may be a home or a project."""
+    """The interpreter's folders that the sandbox may read. Its whole prefix could be a home folder or a project."""
     try:
         prefixes = subprocess.check_output(
             [interpreter, "-Ic", "import sys; print(sys.prefix); print(sys.base_prefix)"], text=True

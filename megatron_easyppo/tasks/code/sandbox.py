@@ -43,7 +43,7 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Limits:
-    """Time and memory are for each process."""
+    """A sandboxed program's resource limits. Those on time and memory apply to each of its processes."""
 
     cpu_seconds: float
     memory_bytes: int  # of address space
@@ -52,7 +52,7 @@ class Limits:
 
     @property
     def wall_seconds(self) -> float:
-        """Generous, or rewards would depend on the machine's load."""
+        """The limit on wall-clock time. It is generous, so that rewards do not depend on the machine's load."""
         return 3 * self.cpu_seconds + 2
 
 
@@ -78,29 +78,35 @@ class Outcome:
 
 
 def run(program: Program, stdin: bytes = b"") -> Outcome:
-    with _holding(stdin) as source, _Box(program, source) as box:
+    with _temporary_file(stdin) as source, _Sandbox(program, source) as box:
         return box.wait()
 
 
 def converse(first: Program, second: Program) -> tuple[Outcome, Outcome]:
-    """Each in a sandbox of its own, reading what the other writes."""
+    """Run two programs in separate sandboxes, each reading what the other writes."""
     with ExitStack() as boxes:
         with _pipe() as (from_first, to_second), _pipe() as (from_second, to_first):
-            one = boxes.enter_context(_Box(first, from_second, to_second))
-            other = boxes.enter_context(_Box(second, from_first, to_first))
+            one = boxes.enter_context(_Sandbox(first, from_second, to_second))
+            other = boxes.enter_context(_Sandbox(second, from_first, to_first))
         return one.wait(), other.wait()
 
 
-class _Box(ExitStack):
+class _Sandbox(ExitStack):
     def __init__(self, program: Program, stdin: IO[bytes], stdout: IO[bytes] | None = None) -> None:
         super().__init__()
         if not (bwrap := shutil.which("bwrap")):
             raise UserError(f"the sandbox cannot start: there is no bwrap. {_REMEDY}")
         self._limits, self._started = program.limits, time.monotonic()
-        self._stdout, self._stderr, self._report = (self.enter_context(_holding(b"")) for _ in range(3))
-        files = {name: self.enter_context(_holding(content)).fileno() for name, content in program.files.items()}
+        self._stdout, self._stderr, self._report = (self.enter_context(_temporary_file(b"")) for _ in range(3))
+        files = {name: self.enter_context(_temporary_file(content)).fileno() for name, content in program.files.items()}
         self._process = subprocess.Popen(
-            [bwrap, "--json-status-fd", str(self._report.fileno()), *_walls(program, files), *_within_limits(program)],
+            [
+                bwrap,
+                "--json-status-fd",
+                str(self._report.fileno()),
+                *_isolation_options(program, files),
+                *_within_limits(program),
+            ],
             stdin=stdin,
             stdout=stdout or self._stdout,
             stderr=self._stderr,
@@ -129,7 +135,7 @@ class _Box(ExitStack):
         return Outcome(status, stdout, stderr, exceeded)
 
 
-def _walls(program: Program, files: dict[str, int]) -> list[str]:
+def _isolation_options(program: Program, files: dict[str, int]) -> list[str]:
     room = program.limits.output_bytes + sum(map(len, program.files.values())) + MEBIBYTE
     return [
         *("--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL"),
@@ -142,7 +148,10 @@ def _walls(program: Program, files: dict[str, int]) -> list[str]:
 
 
 def _within_limits(program: Program) -> list[str]:
-    """`timeout` is process 1: it passes on the program's CPU time, and whatever else is left ends with it."""
+    """The program's command, wrapped in `timeout` and `prlimit`.
+
+    `timeout` is process 1 of the sandbox: it passes on the program's CPU time, and all other processes end with it.
+    """
     limits, seconds = program.limits, math.ceil(program.limits.cpu_seconds)
     wanted = {
         "as": limits.memory_bytes,
@@ -161,7 +170,10 @@ def _within_limits(program: Program) -> list[str]:
 
 
 def _unprivileged() -> dict[str, Any]:
-    """Root is exempt from the limit on processes. A container's root that has no other user to become is not root."""
+    """The Popen options that run the sandbox as `nobody` if we are root, whom the limit on processes does not bind.
+
+    A container's root that has no other user to become needs none, since it is not the host's root.
+    """
     ranges = (map(int, line.split()) for line in Path("/proc/self/uid_map").read_text().splitlines())
     if os.geteuid() == 0 and any(start <= _NOBODY < start + count for start, _, count in ranges):
         return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []}
@@ -169,7 +181,7 @@ def _unprivileged() -> dict[str, Any]:
 
 
 @contextmanager
-def _holding(content: bytes) -> Iterator[IO[bytes]]:
+def _temporary_file(content: bytes) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryFile() as file:
         file.write(content)
         file.seek(0)

@@ -39,7 +39,7 @@ def reference_text(answer: Any) -> str:
 
 
 def is_unusual_number(reference: str) -> bool:
-    """Whether it is a number that a response would spell in another way, as with 025, 25.0 or 2.5E+01."""
+    """Whether the reference is a number that a response would spell in another way, such as 025, 25.0 or 2.5E+01."""
     text = _normalised(reference)
     folded = "".join(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").split())
     return bool(_ANY_NUMBER.fullmatch(folded)) and not _PLAIN_NUMBER.fullmatch(text)

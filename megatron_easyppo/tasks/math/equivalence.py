@@ -77,7 +77,7 @@ def _is_arithmetic(equation: Relation) -> bool:
 
 
 def _is_a_condition(relation: Relation) -> bool:
-    """Whether it is an equation like 5x - 7y = 0, as opposed to a result like m + n = 17 or 12 + 5 = 17."""
+    """Whether the relation is an equation like 5x - 7y = 0, and not a result like m + n = 17 or 12 + 5 = 17."""
     if relation.signs != ["="] or _is_arithmetic(relation) or re.match("[a-zA-Z]{3,} ", relation.sides[0]):
         return False
     terms = re.sub(r"_\{[^{}]*\}|\([^()]*\)", "", relation.sides[0])
@@ -117,7 +117,7 @@ def _is_a_range(answer: Answer) -> bool:
 
 
 def _names_unknowns(values: Group) -> bool:
-    """Whether it is like "x = 1, y = 2", in which the order counts, and unlike "x_1 = 1, x_2 = 2"."""
+    """Whether the list is like "x = 1, y = 2", in which the order counts, and unlike "x_1 = 1, x_2 = 2"."""
     names = {part.sides[0].partition("_")[0] for part in values.parts if isinstance(part, Relation)}
     return len(names) > 1
 
@@ -145,7 +145,7 @@ def _same_relation(answer: Relation, reference: Relation) -> bool:
 
 
 def _same_subject(one: str, other: str) -> bool:
-    """A function f(x) is also written y, and a root x_1 is also written x."""
+    """Whether two equations' left sides name the same thing. f(x) is also written y, and x_1 is also written x."""
     short, long = sorted((one, other), key=len)
     return short in (long, re.sub(r"_\{\d\}$", "", long), re.sub(r"^[a-z]\(x\)$", "y", long))
 
@@ -178,7 +178,7 @@ def _same_value(answer: str, reference: str, is_a_time: bool) -> bool:
 
 
 def _is_words(letters: str) -> bool:
-    """Whether the order of its letters counts, as in ABC or "east", and unlike in xy, cab or mgh."""
+    """Whether the order of the letters counts, as in ABC or "east", and unlike in the products xy, cab or mgh."""
     if len(letters) < 2 or not letters.isalpha():
         return False
     if len(letters) == 2:

@@ -1,4 +1,4 @@
-"""Where a text gives its final answer. Every pattern here takes time in proportion to the text."""
+"""Finding the final answer in a text. Every pattern here takes time in proportion to the text's length."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -155,7 +155,7 @@ def _last_formula(text: str) -> str:
 
 
 def _is_a_value(formula: str) -> bool:
-    """A letter alone, as in "the value of $x$", only names something."""
+    """Whether the formula states a value. A letter alone, as in "the value of $x$", only names something."""
     return bool(re.search(r"[\dπ]|\\[a-zA-Z[]|\$[^$]{2}|\\\([^\\]{4}", formula))
 
 
@@ -199,7 +199,7 @@ def _goes_on(text: str, start: int, word: re.Match[str]) -> bool:
 
 
 def _bare_formula(text: str, start: int, end: int) -> Iterator[_Span]:
-    """It loses the punctuation of the sentence around it."""
+    """Yield the formula in text[start:end], if there is one, without the punctuation of the sentence around it."""
     content = text[start:end].lstrip(" \t,)*/").rstrip(" \t\r,(-*/=")
     if sum(map(content.count, ")]}")) > sum(map(content.count, "([{")):
         content = re.sub(r"[)}]$", "", content)

@@ -30,6 +30,7 @@ _PROGRAM = re.compile(
 )
 _LIST_OF_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _WORD = re.compile(r"(?<!\S)(?!and\b|or\b)[a-zA-Z]{2,}(?=[.,:;]?(?!\S))")
+_MISSING_VALUE = "which stands for a missing or invalid value; correct the row or remove it"
 _OTHER_TASK = "if this row is not mathematics, give its data source another task with task.by_source"
 
 
@@ -40,10 +41,10 @@ def answer_text(answer: Any) -> str:
         raise ValueError(f"the math task needs a number or text as the answer, not {reprlib.repr(answer)}{advice}")
     if isinstance(answer, float):
         if not math.isfinite(answer):
-            raise ValueError(f"the answer is {answer}")
+            raise ValueError(f"the answer is {answer}, {_MISSING_VALUE}")
         answer = f"{Decimal(repr(answer)):f}"  # as LaTeX, 1e-07 would be a multiple of e
     if str(answer).strip().lower() in _NO_ANSWER:
-        raise ValueError(f"the answer is {answer}")
+        raise ValueError(f"the answer is {answer}, {_MISSING_VALUE}")
     return str(answer)
 
 
@@ -82,7 +83,7 @@ def refuse_program(text: str) -> None:
 
 
 def is_sentence(reference: str) -> bool:
-    """Whether it has several words, beyond a unit after a number."""
+    """Whether the reference has several words, other than a unit after a number."""
     if re.fullmatch(r"\S*\d\S*(?: \(?[a-z]+\)?){0,4}\.?", reference):
         return False
     return len(_WORD.findall(reference)) > 2 or bool(re.match(r"[a-zA-Z]+ [a-z]{2,}(?<! or)(?<! and) \$?\d", reference))
@@ -104,7 +105,7 @@ def _marked_answer(text: str) -> str | None:
 
 
 def _without_list(text: str) -> str:
-    """Some data sets keep each answer in a list, which becomes text when it is saved in a table."""
+    """Unwrap an answer such as "['17']". Some data sets keep each answer in a list, which a table saves as text."""
     if number := re.fullmatch(r"\[\s*(-?[\d.]+)\s*\]", text):
         return number[1]
     if not _LIST_OF_TEXT.fullmatch(text):

@@ -34,7 +34,7 @@ def parse(text: str) -> Answer:
 
 
 def depth(text: str) -> int:
-    """How deeply its brackets are nested."""
+    """How deeply the text's brackets are nested."""
     level = deepest = 0
     for bracket in re.finditer(_BRACKET, text):
         level = level + 1 if bracket["opens"] else max(level - 1, 0)

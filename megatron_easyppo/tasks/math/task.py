@@ -110,7 +110,7 @@ class MathWithPython(Math):
         return Observation(f"\n<output>\n{output.strip()}\n</output>\n")
 
     def score(self, problem: Problem, turns: list[Turn]) -> float:
-        """A number in a program is no answer."""
+        """Judge the turns without their programs, so that a number in a program does not count as the answer."""
         return super().score(problem, [Turn(_without_programs(turn.text)) for turn in turns])
 
 

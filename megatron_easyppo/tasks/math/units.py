@@ -1,4 +1,4 @@
-"""Which end of an answer is a unit, and which is a variable."""
+"""Separating an answer's value from its unit, without taking a variable for a unit."""
 
 import re
 import string
@@ -96,12 +96,12 @@ class Quantity(NamedTuple):
     units: frozenset[str]  # the known ones; a word such as "apples" adds none
 
     def has_units_like(self, other: "Quantity") -> bool:
-        """Either may leave units out, since the question often names them."""
+        """Whether the units agree. Either answer may leave units out, since the question often names them."""
         return self.units <= other.units or other.units <= self.units
 
 
 def quantity(answer: str) -> Quantity:
-    """A normalised answer, parted from its unit. The base of a numeral counts as its unit."""
+    """Split a normalised answer into its value and its units. The base of a numeral counts as its unit."""
     if (numeral := _BASE.fullmatch(answer)) and not re.fullmatch("[A-F]", numeral[1]):
         return Quantity(numeral[1], frozenset([f"base {numeral[2] or numeral[3]}"]))
     value, words = answer, []
@@ -125,7 +125,7 @@ def belongs_to_a_number(word: str) -> bool:
 
 
 def is_product(letters: str) -> bool:
-    """Whether they follow each other in the alphabet, as the variables in abc or xyz do."""
+    """Whether the letters follow each other in the alphabet, as the variables in abc or xyz do."""
     return letters in string.ascii_lowercase
 
 
@@ -148,7 +148,7 @@ def _unit_words(last: re.Match[str], before: str) -> list[str] | None:
 
 
 def _is_a_word(letters: str) -> bool:
-    """As opposed to a product of variables, such as ab or xyz."""
+    """Whether the letters are a word, and not a product of variables such as ab or xyz."""
     if _known_unit(letters) or _SHORT_WORD.fullmatch(letters):
         return True
     return len(letters) > 3 and bool(re.search("[aeiou]", letters)) and not is_product("".join(sorted(letters)))

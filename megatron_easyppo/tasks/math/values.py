@@ -33,7 +33,7 @@ _UNREADABLE = re.compile(r"\d \d|\d ?_|\\text|(?<![\\a-zA-Z])[a-zA-Z]{6}|!!|\\gc
 
 
 def equal(first: str, second: str) -> bool:
-    """A formula that cannot be evaluated equals nothing."""
+    """Whether two formulas have the same value. One that cannot be evaluated equals nothing."""
     pairs = list(_paired_values(first, second))
     if pairs and all(_is_close(one, other) for one, other in pairs):
         return True
@@ -67,7 +67,7 @@ def _is_rounded(text: str, pairs: list[tuple[sympy.Expr, sympy.Expr]]) -> bool:
 
 
 def _paired_values(first: str, second: str) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
-    """The values of both at the sample points that lie in the domain of both."""
+    """The values of the two formulas at each sample point at which both are defined."""
     for (lowest, _), one, other in zip(_SAMPLE_RANGES, _values(first), _values(second), strict=True):
         if one is None or other is None:
             continue
@@ -111,7 +111,7 @@ def _parse(text: str) -> sympy.Expr | None:
 
 
 def _for_parser(text: str) -> str:
-    """Another spelling for what the parser would misread."""
+    """Rewrite the notations that the LaTeX parser would misread."""
     text = re.sub(r"\\text\{ ?([a-zA-Z]) ?\}", r" \1", _without_thousands(text))
     text = re.sub(r"(\d+)\.(\d*)\\(?:overline|bar|dot) ?\{?(\d+)\}?", _repeating_decimal, text)
     text = _MIXED_NUMBER.sub(_mixed_number, text)

@@ -1,4 +1,4 @@
-"""An agent's process. It plays one episode at a time, so its code may block, and may keep the key in a global."""
+"""An agent's process. It runs one episode at a time, so its code may block, and may keep the API key in a global."""
 
 import asyncio
 import os
@@ -18,38 +18,38 @@ from megatron_easyppo.tasks.agent_session import Address, AgentSession
 from megatron_easyppo.tasks.failures import Failure
 from megatron_easyppo.tasks.scores import Score
 
-ENDING = signal.SIGINT  # it cancels the episode's `run`, whose `finally` blocks can then release what it holds
+CANCEL_SIGNAL = signal.SIGINT  # it cancels the episode's `run`, whose `finally` blocks can then release what it holds
 
-_SECONDS_FOR_IDLE_THREADS = 0.2  # to end, once their pool has been shut down
+_SECONDS_FOR_IDLE_THREADS = 0.2  # how long threads get to end, once their pool has been shut down
 
 type Run = Callable[[Problem, AgentSession], Coroutine[Any, Any, Any]]
 
 
 @dataclass(frozen=True)
-class Played:
+class AgentOutcome:
     result: Score | Failure | None
-    has_left_work: bool  # a process, thread or task, which could find the next episode's key and sample into it
+    has_left_work: bool  # whether a process, thread or task still runs, which could sample into the next episode
 
 
 class AgentRunner:
-    """It is built once the task has started, so the processes and threads that `start` has launched may stay."""
+    """Runs an agent's episodes. The processes and threads that the task's `start` has already launched may stay."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._loop = asyncio.Runner()  # it lasts, so a client that the task keeps works in every episode
+        self._loop = asyncio.Runner()  # one loop for all episodes, so a client that the task keeps works in each
         self._task: asyncio.Task[Any] | None = None
         self._lasting_children = own_children()
         self._lasting_threads = set(threading.enumerate())
         adopt_orphans()
         mark_descendants()
-        signal.signal(ENDING, self._cancel)
+        signal.signal(CANCEL_SIGNAL, self._cancel)
         # Clusters often set a proxy, to which clients would send the episode's requests and its key.
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         if bypassed != "*":
             os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, [bypassed, LOOPBACK]))
 
-    def play(self, problem: Problem, address: Address) -> Played:
-        """The next episode finds the working directory and the environment as this one did."""
+    def play(self, problem: Problem, address: Address) -> AgentOutcome:
+        """Run one episode, and then restore the working directory and the environment variables."""
         variables = dict(os.environ)
         self._loop.get_loop().set_default_executor(executor := ThreadPoolExecutor())
         result: Score | Failure | None
@@ -62,7 +62,7 @@ class AgentRunner:
         os.environ.clear()
         os.environ.update(variables)
         executor.shutdown(wait=False, cancel_futures=True)
-        return Played(result, self._has_left_work())
+        return AgentOutcome(result, self._has_left_work())
 
     def _has_left_work(self) -> bool:
         deadline = time.monotonic() + _SECONDS_FOR_IDLE_THREADS

@@ -1,4 +1,4 @@
-"""The processes in which a task's `run` plays its episodes. Each has one episode at a time, and stays for the next."""
+"""The processes that run an agent's episodes. Each runs one episode at a time, and is reused for the next."""
 
 import asyncio
 import os
@@ -10,15 +10,15 @@ from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.agent_session import Address
 from megatron_easyppo.tasks.failures import CRASH, Failure
-from megatron_easyppo.tasks.processes.agent_child import ENDING, Played
+from megatron_easyppo.tasks.processes.agent_child import CANCEL_SIGNAL, AgentOutcome
 from megatron_easyppo.tasks.processes.handle import ProcessSource, SourceEdited, TaskProcess
 from megatron_easyppo.tasks.scores import Score
 
-_SECONDS_TO_TIDY_UP = 5  # for an agent whose episode was ended for it
+_SECONDS_TO_TIDY_UP = 5  # how long a cancelled agent gets to clean up
 
 
 class AgentPool:
-    """It is built and used on one event loop."""
+    """Gives each of an agent's episodes a process of its own. It must be built and used on one event loop."""
 
     def __init__(self, source: ProcessSource, cores: int, open_episodes: asyncio.Semaphore) -> None:
         self._source = source
@@ -30,10 +30,10 @@ class AgentPool:
     async def wait_until_started(self) -> dict[str, str | None]:
         """Start the first process. Returns its task's description, or raises what is wrong with its code."""
         self._idle.append(process := await self._source.start())
-        return process.greeting.findings
+        return process.startup.findings
 
     async def play(self, problem: Problem, address: Address) -> Score | Failure | None:
-        """Cancelling it ends the agent, and every process that the agent has started."""
+        """Run one episode. Cancelling the call ends the agent, and every process that the agent has started."""
         has_ended = asyncio.Event()
         self._tasks.add(task := asyncio.create_task(self._play(problem, address, has_ended)))
         task.add_done_callback(self._tasks.discard)
@@ -43,7 +43,7 @@ class AgentPool:
             has_ended.set()
 
     async def close(self) -> None:
-        """Agents that are tidying up may finish. The starter ends the processes."""
+        """Let agents finish their clean-up, then close the connections. The `ProcessStarter` ends the processes."""
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=_SECONDS_TO_TIDY_UP + 1)
         for task in self._tasks:
@@ -62,12 +62,12 @@ class AgentPool:
                 return Failure(Failure.of(error).reason, is_transient=True)
             if not process:
                 return None
-            played = await self._play_in(process, problem, address, has_ended)
-            if played.has_left_work or has_ended.is_set():
+            outcome = await self._play_in(process, problem, address, has_ended)
+            if outcome.has_left_work or has_ended.is_set():
                 await process.kill()
             else:
                 self._idle.append(process)
-            return played.result
+            return outcome.result
 
     async def _free_process(self, has_ended: asyncio.Event) -> TaskProcess | None:
         if not self._has_an_idle_process():
@@ -81,18 +81,20 @@ class AgentPool:
             self._idle.pop()
         return bool(self._idle)
 
-    async def _play_in(self, process: TaskProcess, problem: Problem, address: Address, ended: asyncio.Event) -> Played:
+    async def _play_in(
+        self, process: TaskProcess, problem: Problem, address: Address, ended: asyncio.Event
+    ) -> AgentOutcome:
         reply = asyncio.create_task(process.channel.call("play", problem, address))
         ending = asyncio.create_task(ended.wait())
         try:
             await asyncio.wait([reply, ending], return_when=asyncio.FIRST_COMPLETED)
             if not reply.done():
                 with suppress(ProcessLookupError):
-                    os.kill(process.pid, ENDING)
+                    os.kill(process.pid, CANCEL_SIGNAL)
             return await asyncio.wait_for(reply, _SECONDS_TO_TIDY_UP)
         except (ChannelClosed, TimeoutError):
             await asyncio.to_thread(kill_marked, process.pid)
-            return Played(CRASH, has_left_work=True)
+            return AgentOutcome(CRASH, has_left_work=True)
         finally:
             reply.cancel()
             ending.cancel()

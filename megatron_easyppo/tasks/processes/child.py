@@ -1,6 +1,6 @@
-"""A task process. The user's function has its main thread, as it would in a script of its own.
+"""The code of a task process. The user's function runs in the main thread, as it would in a script of its own.
 
-Its one event loop lasts, so a client that the user's code keeps works in every call.
+The process keeps one event loop, so a client that the user's code keeps works in every call.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.data.conversation import Problem
 from megatron_easyppo.tasks.agent_session import Address
 from megatron_easyppo.tasks.failures import Failure
-from megatron_easyppo.tasks.processes.agent_child import AgentRunner, Played
+from megatron_easyppo.tasks.processes.agent_child import AgentOutcome, AgentRunner
 from megatron_easyppo.tasks.processes.methods import Method, MethodName
 
 # Libraries that take long to import, and open nothing as they do, so that later processes can inherit them.
@@ -28,32 +28,32 @@ _CLIENT_LIBRARIES = (
 
 
 @dataclass(frozen=True)
-class Greeting:
+class StartupInfo:
     is_async: bool
     sources: dict[str, int]  # the checksums of the user's files, as this process has imported them
-    findings: dict[str, str | None]  # what each task that it has started says of itself
+    findings: dict[str, str | None]  # by task, the line that its `start` returned
     client_libraries: list[str]
 
 
-class _OneAtATime:
-    """It starts the task, and then plays an agent's episodes or makes the calls of a function that is not `async`."""
+class _SerialHandler:
+    """Starts the task, and then runs an agent's episodes, or the calls of a function that is not `async`, in turn."""
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
         self._loop = asyncio.Runner()  # for a decorator that hides an `async` function
         self.method: Method | None = None
-        self.play: Callable[[Problem, Address], Played]
+        self.play: Callable[[Problem, Address], AgentOutcome]
 
     def pid(self) -> int:
         return os.getpid()
 
-    def start(self, name: MethodName) -> Greeting:
+    def start(self, name: MethodName) -> StartupInfo:
         self.method = method = Method(name, self._config)
         libraries = [library for library in _CLIENT_LIBRARIES if _is_in_use(library.removesuffix(".resources"))]
         if name.method == "run":
             self.play = AgentRunner(method.function).play
             libraries.append("aiohttp")  # for `session.chat`
-        return Greeting(method.is_async, method.sources, method.findings, libraries)
+        return StartupInfo(method.is_async, method.sources, method.findings, libraries)
 
     def call(self, problem: Problem, argument: Any) -> Any:
         assert self.method
@@ -66,8 +66,8 @@ class _OneAtATime:
             return Failure.of(error)
 
 
-class _ManyAtOnce:
-    """It makes the calls of an `async` function."""
+class _AsyncHandler:
+    """Runs the calls of an `async` function concurrently."""
 
     def __init__(self, method: Method) -> None:
         self._method = method
@@ -78,7 +78,7 @@ class _ManyAtOnce:
         os._exit(0)  # a normal exit would wait for the user's tasks and threads
 
     async def ping(self) -> None:
-        """That it answers shows that no call is blocking the event loop."""
+        """Do nothing. A reply shows the pool that no call is blocking the event loop."""
 
     async def call(self, problem: Problem, argument: Any) -> Any:
         try:
@@ -88,7 +88,7 @@ class _ManyAtOnce:
 
 
 def _is_in_use(library: str) -> bool:
-    """A module of the user's own may have a library's name, as `agents` often does."""
+    """Whether the installed library is imported, and not a user's module of the same name, such as `agents`."""
     file = getattr(sys.modules.get(library), "__file__", None) or ""
     return "-packages/" in file or (bool(file) and library.partition(".")[0] in sys.stdlib_module_names)
 
@@ -97,8 +97,8 @@ def serve(connection: socket.socket, config: TaskConfig) -> None:
     """Answer the pool's calls until it closes the connection."""
     # If a child that the user's code forks kept the connection open, this process's crash would go unnoticed.
     os.register_at_fork(after_in_child=connection.close)
-    handler = _OneAtATime(config)
+    handler = _SerialHandler(config)
     while not (handler.method and handler.method.is_async):
         if not answer_next_call(connection, handler):
             return
-    asyncio.run(_ManyAtOnce(handler.method).serve(connection))
+    asyncio.run(_AsyncHandler(handler.method).serve(connection))

@@ -13,7 +13,7 @@ from megatron_easyppo.cluster.channel import Channel, ChannelClosed
 from megatron_easyppo.cluster.descendants import kill_tree
 from megatron_easyppo.cluster.host_memory import free_host_bytes
 from megatron_easyppo.errors import UserError
-from megatron_easyppo.tasks.processes.child import Greeting
+from megatron_easyppo.tasks.processes.child import StartupInfo
 from megatron_easyppo.tasks.processes.methods import MethodName
 from megatron_easyppo.tasks.processes.starter import ProcessStarter
 
@@ -25,7 +25,7 @@ class Call:
     arguments: tuple[Any, ...]
     seconds: float  # its time limit
     result: asyncio.Future[Any] = field(default_factory=asyncio.Future)
-    most_in_its_process: float = math.inf
+    max_calls_in_process: float = math.inf
 
     def finish(self, result: Any) -> None:
         if not self.result.done():  # or its caller has been cancelled
@@ -36,13 +36,13 @@ class Call:
 class TaskProcess:
     channel: Channel
     pid: int
-    greeting: Greeting
+    startup: StartupInfo
     calls: set[Call] = field(default_factory=set)  # under way, or lost with the process
     has_frozen: bool = False
 
     @classmethod
     async def start(cls, name: MethodName, starter: ProcessStarter, libraries: list[str]) -> Self:
-        """Waits, with no time limit, until the user's code is imported and the task has started."""
+        """Start a process, and wait with no time limit until it has imported the user's code and started the task."""
         channel = await Channel.open(await starter.start_process(libraries), None)
         try:
             return cls(channel, await channel.call("pid"), await channel.call("start", name))
@@ -53,11 +53,11 @@ class TaskProcess:
             raise
 
     def has_room_for(self, call: Call) -> bool:
-        return all(len(self.calls) < each.most_in_its_process for each in (call, *self.calls))
+        return all(len(self.calls) < each.max_calls_in_process for each in (call, *self.calls))
 
     async def answers_within(self, seconds: float) -> bool:
-        """Whether it has an event loop, and no call is blocking that."""
-        if not self.greeting.is_async:
+        """Whether the process has an event loop that answers a ping in time, so that no call is blocking it."""
+        if not self.startup.is_async:
             return False
         try:
             await asyncio.wait_for(self.channel.call("ping"), seconds)
@@ -65,7 +65,7 @@ class TaskProcess:
             return False
         return True
 
-    def most_copies(self, present: int) -> int:
+    def max_copies(self, present: int) -> int:
         """How many processes like this one the node has room for, the `present` ones included."""
         try:
             if any(str(link.readlink()).startswith("/dev/nvidia") for link in Path(f"/proc/{self.pid}/fd").iterdir()):
@@ -86,20 +86,22 @@ class SourceEdited(Exception):
 
 
 class ProcessSource:
-    """It starts the processes of one method, all of which must run the same code."""
+    """Starts the processes of one method, and checks that all of them run the same version of the user's code."""
 
     def __init__(self, name: MethodName, starter: ProcessStarter) -> None:
         self._name = name
         self._starter = starter
-        self._first: Greeting | None = None
+        self._first: StartupInfo | None = None
 
     async def start(self) -> TaskProcess:
         process = await TaskProcess.start(
             self._name, self._starter, self._first.client_libraries if self._first else []
         )
-        self._first = self._first or process.greeting
-        for file, checksum in process.greeting.sources.items():
+        self._first = self._first or process.startup
+        for file, checksum in process.startup.sources.items():
             if self._first.sources.get(file, checksum) != checksum:
                 await process.kill()
-                raise SourceEdited(f"{file} was edited while the job ran, so a new process would give other rewards")
+                raise SourceEdited(
+                    f"{file} was edited while the job ran, so a new task process could give different rewards"
+                )
         return process

@@ -22,11 +22,11 @@ class MethodName:
 
 
 class Method:
-    """Building it imports the user's code and starts the task."""
+    """The function that a task process calls. Building it imports the user's code and starts the task."""
 
     def __init__(self, name: MethodName, config: TaskConfig) -> None:
         self._name = name
-        self.function: Callable[[Problem, Any], Any]  # of the problem, and turns, episodes, a call or a session
+        self.function: Callable[[Problem, Any], Any]  # takes the problem, and turns, episodes, a call or a session
         tasks = Tasks(config)
         findings: dict[str, str] = {}
         if name.task:
@@ -43,7 +43,7 @@ class Method:
         self.findings = tasks.start([name.task] if name.task else ()) | findings
 
     def checked(self, result: Any, argument: Any) -> Observation | Score | list[Score | Failure] | None:
-        """As plain values, since the user's own classes do not exist outside this process."""
+        """Validate a result and convert it to plain values, since the user's classes exist only in this process."""
         if self._name.method in ("observe", "call_tool", "call_tool_async"):
             return _observation(result)
         if self._name.method == "score":
@@ -52,7 +52,7 @@ class Method:
 
 
 def _reward_server(url: str, tasks: Tasks) -> tuple[Callable[[Problem, list[Turn]], Any], dict[str, str]]:
-    """The reward, and what a test request has found."""
+    """The reward function that asks a reward model's server, and a description of that server from a test request."""
     from megatron_easyppo.tasks.reward_server import RewardServer  # no other process needs aiohttp
 
     server = RewardServer(url)
@@ -72,7 +72,7 @@ def _observation(result: Any) -> Observation | None:
 
 
 def _group_scores(result: Any, count: int) -> list[Score | Failure]:
-    """A reward that is no number fails its own episode alone."""
+    """Validate the result of `score_group`. A reward that is not a number fails only its own episode."""
     if isinstance(result, str | Mapping) or not hasattr(result, "__len__") or len(result) != count:
         raise ValueError(
             f"score_group must return a list of {count} rewards, one for each episode, not {result!r:.200}"

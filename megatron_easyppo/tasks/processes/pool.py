@@ -16,7 +16,7 @@ from megatron_easyppo.cluster.descendants import more_are_at_work
 from megatron_easyppo.config.task_section import TaskConfig
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.failures import CRASH, Failure
-from megatron_easyppo.tasks.processes.child import Greeting
+from megatron_easyppo.tasks.processes.child import StartupInfo
 from megatron_easyppo.tasks.processes.handle import Call, ProcessSource, SourceEdited, TaskProcess
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
 _IDLE_POLL_SECONDS = 0.1
 _PING_SECONDS = 0.1
-_FROZEN_SECONDS = 2  # for which an event loop may be blocked when one of its calls has run out of time
+_FROZEN_SECONDS = 2  # after a call times out, its process counts as frozen if it answers no ping within this time
 # When a process is lost with several calls, they are made again in sets this many times smaller, until one is alone.
 _NARROWING = 8
 
 
 class ProcessPool:
-    """It is built and used on one event loop."""
+    """Runs the calls of one method in task processes. It must be built and used on one event loop."""
 
     def __init__(self, source: ProcessSource, config: TaskConfig, size: int) -> None:
         self._source = source
@@ -42,8 +42,9 @@ class ProcessPool:
         self._starting = 0
         self._may_grow = True
         self._start_errors: deque[Failure | UserError] = deque()  # each takes a process's place, until a call gets it
-        self._first: asyncio.Future[Greeting] = asyncio.Future()
-        self._under_way: dict[Call, float | None] = {}  # oldest first, with the last time that an earlier one succeeded
+        self._first: asyncio.Future[StartupInfo] = asyncio.Future()
+        # Oldest first. A call that began beyond the pool's size has the time at which its time limit last restarted.
+        self._under_way: dict[Call, float | None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._dispatch()
         self._spawn(self._admit_more_while_all_wait())
@@ -59,7 +60,7 @@ class ProcessPool:
         return await call.result
 
     async def close(self) -> None:
-        """The starter ends the processes."""
+        """Stop dispatching and close the connections. The `ProcessStarter` ends the processes themselves."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -71,7 +72,7 @@ class ProcessPool:
         task.add_done_callback(self._tasks.discard)
 
     def _dispatch(self) -> None:
-        """After every change: begin the calls that need no permission, and replace the processes that are gone."""
+        """Begin the queued calls that fit within the pool's size, and replace lost processes. Run after any change."""
         while self._queue and self._start_errors:
             self._queue.popleft().finish(self._start_errors.popleft())
         if self._queue and (room := self._size - sum(bool(process.calls) for process in self._processes)) > 0:
@@ -82,7 +83,7 @@ class ProcessPool:
         (self._has_calls.set if self._queue else self._has_calls.clear)()
 
     def _begin_in_idle_processes(self, most: int) -> int:
-        """Returns how many calls began."""
+        """Begin at most `most` queued calls, each in an idle process. Returns how many began."""
         idle = [process for process in self._processes if not process.calls][: min(most, len(self._queue))]
         for process in idle:
             self._begin(process)
@@ -92,13 +93,13 @@ class ProcessPool:
         call = self._queue.popleft()
         process.calls.add(call)
         self._under_way[call] = time.monotonic() if len(self._under_way) >= self._size else None
-        self._spawn(self._make(call, process))
+        self._spawn(self._run_call(call, process))
 
     async def _admit_more_while_all_wait(self) -> None:
         while True:
             await self._has_calls.wait()
             before = len(self._under_way)
-            # Twice, as a program that computes may also pause for a moment.
+            # Check twice, as a program that computes may also pause for a moment.
             if await self._all_are_waiting() and await self._all_are_waiting():
                 room = min(len(self._under_way), len(self._queue))
                 room -= self._begin_in_idle_processes(room)
@@ -108,7 +109,7 @@ class ProcessPool:
                 await asyncio.sleep(_IDLE_POLL_SECONDS)  # to look at a full node's processes takes a while
 
     async def _all_are_waiting(self) -> bool:
-        """Whether the busy processes only wait. A large pool excuses a few, so that one hang holds up no others."""
+        """Whether the busy processes only wait. In a large pool a few may compute, so one hang blocks no others."""
         await asyncio.sleep(_POLL_SECONDS)
         busy = [process.pid for process in self._processes if process.calls]
         return bool(busy and self._queue) and not await asyncio.to_thread(more_are_at_work, busy, self._size // 8)
@@ -116,7 +117,7 @@ class ProcessPool:
     async def _begin_beside_others_or_grow(self, room: int) -> None:
         if not room:
             return
-        processes = [process for process in self._processes if process.greeting.is_async]
+        processes = [process for process in self._processes if process.startup.is_async]
         answers = await asyncio.gather(*(process.answers_within(_PING_SECONDS) for process in processes))
         responsive = [process for process, answer in zip(processes, answers, strict=True) if answer]
         if not responsive:
@@ -137,10 +138,10 @@ class ProcessPool:
                     self._begin_in_idle_processes(1)
                 except Exception as error:  # the calls can wait for the processes that exist
                     self._may_grow = False
-                    log.warning("the task's calls keep to %d processes, as another failed: %s", present, error)
+                    log.warning("the task goes on with %d processes, as another failed to start: %s", present, error)
 
         if present := len(self._processes):
-            count = min(count, self._processes[0].most_copies(present) - present)
+            count = min(count, self._processes[0].max_copies(present) - present)
             lanes = self._size + 2  # so few start at once that the calls under way still get the cores
             await asyncio.gather(*(add_processes(len(range(lane, count, lanes))) for lane in range(lanes)))
 
@@ -158,7 +159,7 @@ class ProcessPool:
     async def _start_process(self) -> TaskProcess:
         process = await self._source.start()
         if not self._first.done():
-            self._first.set_result(process.greeting)
+            self._first.set_result(process.startup)
         return process
 
     def _add(self, process: TaskProcess) -> None:
@@ -175,7 +176,7 @@ class ProcessPool:
         if process in self._processes:
             self._processes.remove(process)
 
-    async def _make(self, call: Call, process: TaskProcess) -> None:
+    async def _run_call(self, call: Call, process: TaskProcess) -> None:
         try:
             call.finish(None if call.result.done() else await self._result(call, process))
             process.calls.remove(call)
@@ -183,7 +184,7 @@ class ProcessPool:
                 process.channel.close()
         except ChannelClosed:
             self._retire(process)
-            self._after_a_loss(call, process)
+            self._requeue_or_fail(call, process)
         del self._under_way[call]
         self._dispatch()
 
@@ -209,17 +210,20 @@ class ProcessPool:
             reply.cancel()
 
     def _restart_the_clocks_behind(self, finished: Call) -> None:
-        """The calls beyond the pool's size may have been queued behind this one, at a server or at the user's lock."""
+        """Restart the time limits of the later calls that began beyond the pool's size.
+
+        They may have been queued behind the finished call, at a server or at a lock in the user's code.
+        """
         now = time.monotonic()
         for call in reversed(self._under_way):
             if call is finished:
                 return
             self._under_way[call] = self._under_way[call] and now
 
-    def _after_a_loss(self, call: Call, process: TaskProcess) -> None:
-        """Only a call that was alone in the process can be blamed for its crash or its freeze."""
+    def _requeue_or_fail(self, call: Call, process: TaskProcess) -> None:
+        """Requeue a call whose process crashed or froze. If it was alone in the process, it is to blame, and fails."""
         if len(process.calls) > 1:
-            call.most_in_its_process = max(1, len(process.calls) // _NARROWING)
+            call.max_calls_in_process = max(1, len(process.calls) // _NARROWING)
             self._queue.appendleft(call)
         else:
             call.finish(self._timeout if process.has_frozen else CRASH)

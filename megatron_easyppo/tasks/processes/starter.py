@@ -28,7 +28,7 @@ _IGNORED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD)
 
 
 class ProcessStarter:
-    """The parent's side."""
+    """Asks the starter process to fork task processes. It launches the starter on first use, and again if it dies."""
 
     def __init__(self, config: TaskConfig) -> None:
         self._config = config
@@ -36,7 +36,7 @@ class ProcessStarter:
         self._running: tuple[Process, socket.socket] | None = None
 
     async def start_process(self, libraries: list[str]) -> socket.socket:
-        """Returns the connection to the new process."""
+        """Fork a task process that has `libraries` already imported, and return the connection to it."""
         ours, theirs = socket.socketpair()
         request = " ".join(libraries).encode().ljust(_REQUEST_BYTES)
         with theirs:

@@ -16,11 +16,11 @@ from megatron_easyppo.data.values import parsed
 from megatron_easyppo.errors import UserError
 
 # A function raises these for arguments that it cannot use. Any other error is the tool's own failure.
-_THE_MODELS_FAULT = (ValueError, ArithmeticError)
+_BAD_ARGUMENT_ERRORS = (ValueError, ArithmeticError)
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """A title only repeats its parameter's name, and would cost tokens in every prompt."""
+    """Generates JSON schemas without titles, which only repeat parameter names and cost tokens in every prompt."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -51,13 +51,13 @@ class FunctionTool:
     def call(self, problem: Problem, arguments: dict[str, Any]) -> Observation:
         try:
             return _as_observation(self._function(**self._checked(problem, arguments)))
-        except _THE_MODELS_FAULT as error:
+        except _BAD_ARGUMENT_ERRORS as error:
             return error_for_the_model(error)
 
     async def call_async(self, problem: Problem, arguments: dict[str, Any]) -> Observation:
         try:
             return _as_observation(await self._function(**self._checked(problem, arguments)))
-        except _THE_MODELS_FAULT as error:
+        except _BAD_ARGUMENT_ERRORS as error:
             return error_for_the_model(error)
 
     def _checked(self, problem: Problem, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _field_of(parameter: inspect.Parameter, kind: Any) -> Any:
 
 
 def tools_kwargs(problem: Problem) -> dict[str, Any]:
-    """What a row of verl's holds for each of its tools. Parquet gives a row None for the other rows' tools."""
+    """A verl row's `tools_kwargs`, by tool. The nulls that Parquet adds for other rows' tools are left out."""
     by_tool = parsed(value_of(problem.extra_info, "tools_kwargs")) if isinstance(problem.extra_info, dict) else None
     return {name: own for name, own in by_tool.items() if own is not None} if isinstance(by_tool, dict) else {}
 

@@ -1,4 +1,4 @@
-"""The tools of MCP servers, through the official client. It takes a second to import, so only their users do."""
+"""The tools of MCP servers, through the official client. It takes a second to import, so it is imported lazily."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ class McpServer:
     _connection: tuple[asyncio.Future[Client], asyncio.Task[None]] | None = None
 
     async def schemas(self) -> list[dict[str, Any]]:
-        """It connects for this alone."""
+        """The JSON schemas of the server's tools, fetched over a temporary connection."""
         tools, cursor = [], None
         try:
             async with asyncio.timeout(_START_SECONDS), self._connected() as client:
@@ -47,7 +47,7 @@ class McpServer:
         return [{"type": "function", "function": function} for function in described]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Observation:
-        """The calls of one process share a connection, which is made again if it is lost."""
+        """Call a tool. The calls of one process share a connection, which is opened again if it is lost."""
         if not self._connection or self._connection[1].done():
             ready: asyncio.Future[Client] = asyncio.Future()
             self._connection = ready, asyncio.create_task(self._stay_connected(ready))
@@ -67,7 +67,7 @@ class McpServer:
         return error_for_the_model("\n".join(texts)) if result.is_error else Observation("\n".join(texts))
 
     async def _stay_connected(self, ready: asyncio.Future[Client]) -> None:
-        """The client must be left by the task that entered it."""
+        """Hold the connection open in one asyncio task, since the client must be exited by the task that entered it."""
         try:
             async with self._connected() as client:
                 ready.set_result(client)
@@ -96,7 +96,7 @@ class McpServer:
 
 
 def servers_of(entry: str) -> list[McpServer]:
-    """From a URL, `mcp:COMMAND`, or the name of a JSON file."""
+    """The servers that an entry of task.tools names: a URL, `mcp:COMMAND`, or the name of a JSON file."""
     if entry.startswith(("http://", "https://")):
         return [McpServer(entry, {"url": entry})]
     try:
@@ -118,7 +118,7 @@ def servers_of(entry: str) -> list[McpServer]:
 
 
 def _with_variables(value: Any) -> Any:
-    """Such files keep their keys out of sight as ${NAME}."""
+    """Replace each ${NAME} in a server's settings with that environment variable, which usually holds an API key."""
 
     def variable(found: re.Match[str]) -> str:
         if found[1] not in os.environ:

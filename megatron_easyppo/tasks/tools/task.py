@@ -1,4 +1,4 @@
-"""The task itself: which tools a row is shown, and which of them answers a call."""
+"""The `tools` task: which tools a row is shown, and which of them answers a call."""
 
 import asyncio
 import re
@@ -26,7 +26,7 @@ type ToolMethod = Literal["call_tool", "call_tool_async"]
 
 @dataclass(frozen=True)
 class RoutedCall:
-    """A call with the place of what answers it, so that a task process need not ask every server for its tools."""
+    """A tool call with the index of its provider, so that a task process need not ask every server for its tools."""
 
     call: ToolCall
     provider: int
@@ -34,7 +34,7 @@ class RoutedCall:
 
 
 class Tools(Math):
-    """A turn that calls no tool is the answer, which is judged as the math task judges one."""
+    """A task with native tool calls. A turn that calls no tool is the answer, which is judged as in the math task."""
 
     answers_tool_calls = True
 
@@ -54,7 +54,7 @@ class Tools(Math):
 
     @cached_property
     def _routes(self) -> dict[str, tuple[int, dict[str, Any] | None]]:
-        """By a tool's name, its provider's place, and its schema if that is the same for every row."""
+        """For each tool's name, the index of its provider, and its schema if that is the same for every row."""
         routes: list[tuple[str, tuple[int, dict[str, Any] | None]]] = []
         for place, provider in enumerate(self._providers):
             if isinstance(provider, FunctionTool):
@@ -70,7 +70,7 @@ class Tools(Math):
         return dict(routes)
 
     def list_tools(self) -> list[str]:
-        """The first call asks the MCP servers."""
+        """The names of all tools. The first call asks the MCP servers for theirs."""
         return list(self._routes)
 
     def start(self) -> str | None:
@@ -85,7 +85,7 @@ class Tools(Math):
         return super().prompt(problem)
 
     def tool_schemas(self, problem: Problem) -> list[dict[str, Any]]:
-        """A row that has tools of its own is shown only those, in its own words."""
+        """The row's own tool schemas if it has any, and otherwise those of all tools in task.tools."""
         providers: list[Any] = self._providers
         return problem.tools or [schema or providers[place].schema(problem) for place, schema in self._routes.values()]
 
@@ -95,7 +95,7 @@ class Tools(Math):
         return super().warnings(problem) + unusable
 
     def route(self, problem: Problem, call: ToolCall) -> RoutedCall | Observation:
-        """The observation is the error with which a call that no tool can take is answered."""
+        """Find the provider of a call. A malformed call or an unknown tool gives an error message for the model."""
         offered = list(map(_name_of, problem.tools)) or self.list_tools()
         if call.error:
             return error_for_the_model(f"your tool call could not be read, as {call.error}.")
@@ -130,7 +130,7 @@ class Tools(Math):
         return [Observation(text) for text in self._built_in.search_all(queries)]
 
     def score(self, problem: Problem, turns: list[Turn]) -> float:
-        """A number in a tool call is no answer."""
+        """Judge the last turn. If it still calls a tool, it has given no answer and earns the lowest reward."""
         return self._reward(0) if turns[-1].tool_calls else super().score(problem, turns[-1:])
 
     def _providers_of(self, entry: str) -> "list[FunctionTool] | list[McpServer]":
