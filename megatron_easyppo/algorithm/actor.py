@@ -22,7 +22,7 @@ from megatron_easyppo.weights.trainable import Trainable
 
 class Actor:
     def __init__(self, trunk: Trunk, config: Config, lower_outputs: LowerOutputs | None = None) -> None:
-        """`lower_outputs` are those that the reference shares with a critic."""
+        """`lower_outputs` is the cache of the frozen lower layers, if the reference shares that with a critic."""
         head = PolicyHead(trunk.folder.vocab_size, config.rollout.temperature)
         trainable = Trainable.of("actor", config, trunk.folder.architecture)
         self.config = config
@@ -38,7 +38,7 @@ class Actor:
 
     @property
     def takes_several_steps(self) -> bool:
-        """On a full batch. The later steps need the old policy's log-probs from a pass of their own."""
+        """Whether a full batch takes several optimizer steps, and so needs a separate pass for the old log-probs."""
         return self.config.actor.mini_batches * self.config.actor.epochs > 1
 
     def update(

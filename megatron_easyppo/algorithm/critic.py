@@ -65,9 +65,9 @@ class Critic:
         return metrics | {"critic/loss": fmean(losses), "critic/grad_norm": fmean(norms), "critic/lr": lr}
 
     def probe(self, batch: Batch, episodes: Tensor, prepared: PreparedStep) -> dict[int, dict[str, float]]:
-        """By group: the norm of its part of the whole batch's gradient, without the weights. Nothing is updated.
+        """For each group, the norm of its part of the batch's gradient, without the prompt weights. Nothing is updated.
 
-        A group with no standard deviation to set its norm against is left out, so the result may be empty.
+        A group that has no standard deviation to compare its norm with is left out, so the result may be empty.
         """
         targets = prepared.targets
         stds, weights = return_noise(batch, targets.scores, targets.predicted_stds, self.config)
@@ -87,7 +87,7 @@ class Critic:
         return found
 
     def forget_lower_outputs(self) -> None:
-        """Free what the frozen lower layers gave for the batches so far."""
+        """Free the cached outputs of the frozen lower layers."""
         if self.network.lower_outputs:
             self.network.lower_outputs.clear()
 

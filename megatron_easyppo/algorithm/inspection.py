@@ -1,4 +1,4 @@
-"""Which of a step's episodes the report shows with the critic's values, and their way to rank 0."""
+"""Chooses the episodes that the report shows with the critic's values, and saves them through rank 0."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +16,7 @@ from megatron_easyppo.weights.folder import ModelFolder
 
 
 def save_inspection(world: World, run: RunFolder, model: ModelFolder, rollout: Rollout, targets: Targets) -> None:
-    """Every rank calls this."""
+    """Save the values and advantages of the step's contrasting episodes. Every rank calls this."""
     batch, chosen = rollout.batch, contrasting_episodes(rollout.batch)
     speaks_for_its_team = batch.team.is_led_here if batch.team else world.is_leader
     held = set(batch.held_episodes.tolist()) if speaks_for_its_team else set()
@@ -45,7 +45,7 @@ def save_inspection(world: World, run: RunFolder, model: ModelFolder, rollout: R
 
 
 def contrasting_episodes(batch: Batch) -> list[int]:
-    """The best and the worst response to the prompt whose rewards differ most. Finished responses come first."""
+    """The best and the worst response to the prompt whose rewards differ most, preferring responses that finished."""
     rewards, groups = batch.episode_rewards, batch.groups
     for eligible in (~batch.truncated, batch.episode_mask()):
         highest, lowest = (

@@ -15,7 +15,10 @@ SegmentOutputs = Mapping[bytes, Tensor]
 
 @dataclass(frozen=True)
 class Precomputed:
-    """Each network's outputs for some episodes, or for none. They hold until that network's next optimizer step."""
+    """Each network's outputs for some episodes, or for none.
+
+    They are valid until that network's next optimizer step.
+    """
 
     actor: SegmentOutputs = field(default_factory=dict)
     reference: SegmentOutputs = field(default_factory=dict)
@@ -31,7 +34,7 @@ class Precomputed:
 
 @dataclass(frozen=True)
 class PreparedStep:
-    """What the updates need beside the batch. It is for one update of each model."""
+    """What the updates need besides the batch. It is valid for one update of each model."""
 
     targets: Targets
     known: Precomputed = field(default_factory=Precomputed)
@@ -45,7 +48,7 @@ def by_digest(batch: Batch, episodes: Tensor, outputs: Tensor) -> SegmentOutputs
 
 
 def forward_unless_known(network: Network, batch: Batch, episodes: Tensor, known: SegmentOutputs) -> Tensor:
-    """As `network.forward`, but an episode whose segments are all in `known` costs no pass."""
+    """Like `network.forward`, but an episode whose segments are all in `known` costs no pass."""
     outputs = network.forward(batch, batch.lacking(episodes, known))
     for segment in batch.segments(episodes) if known else ():
         if (digest := batch.segment_digests[segment]) in known:

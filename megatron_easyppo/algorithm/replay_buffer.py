@@ -28,14 +28,14 @@ _LEAST_PRIORITY = 1e-3  # of the reward range, so that an episode that the criti
 
 @dataclass
 class Entry:
-    step: int  # that sampled it
-    team: int  # that holds its tokens
+    step: int  # the step that sampled it
+    team: int  # the team that holds its tokens
     bytes: int
     truncated: bool
     observation_tokens: int
     noise_weight: float  # from its group, which is not drawn with it
     error: float  # the critic's mean absolute error, when it last saw the episode
-    episode: Batch | None = None  # on its team
+    episode: Batch | None = None  # its tokens, which only its team has
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,10 @@ class Draw:
 
 
 class ReplayBuffer:
-    """Every rank has a row for each episode, and calls every method. Tokens stay with the team that trained on them."""
+    """Keeps earlier steps' episodes, and draws from them by the critic's error.
+
+    Every rank has an entry for each episode, and calls every method. Tokens stay with the team that trained on them.
+    """
 
     def __init__(self, config: Config, team: Team | None = None) -> None:
         self._config = config
@@ -79,7 +82,7 @@ class ReplayBuffer:
         return {"replay_buffer/episodes": len(self._entries)}
 
     def draw(self, step: int) -> Draw | None:
-        """With replacement. None while there is nothing to draw."""
+        """Draw the step's episodes, with replacement. Returns None while there is nothing to draw."""
         options = self._config.replay_buffer
         if not (entries := [entry for entry in self._entries if entry.step >= step - options.steps]):
             return None
@@ -123,7 +126,10 @@ class ReplayBuffer:
         return sum(entry.bytes for entry in self._entries if entry.episode)
 
     def snapshot(self) -> Callable[[Path], None]:
-        """The result writes the buffer as it is now: rank 0 the table, and each team's first rank its episodes."""
+        """Return a function that writes the buffer as it is now into a folder.
+
+        Rank 0 writes the table of entries, and each team's first rank writes that team's episodes.
+        """
         files = {}
         if dist.get_rank() == 0:
             rows = [astuple(replace(entry, episode=None))[:-1] for entry in self._entries]
@@ -142,7 +148,7 @@ class ReplayBuffer:
         return write
 
     def restore(self, folder: Path, step: int) -> None:
-        """From the checkpoint of `step`, within the limits of the present config, and for any number of teams."""
+        """Load the buffer from the checkpoint of `step`, within the present limits, for any number of teams."""
         teams = self._team.count if self._team else 1
         saved_by: dict[int, list[int]] = defaultdict(list)  # the indices of the entries that this team takes
         for index, row in enumerate(load_file(folder / _TABLE_FILE)["entries"].tolist()):
@@ -159,7 +165,7 @@ class ReplayBuffer:
 
 
 def _file_of(team: int) -> str:
-    """Named like the ranks' files of a model, so that the ranks share the work of hashing them."""
+    """A team's file name. It has the form of a model's per-rank files, so that the ranks share the hashing."""
     return f"__{team}_0.safetensors"
 
 
@@ -175,7 +181,7 @@ def _tensors_of(episode: Batch) -> dict[str, Tensor]:
 
 
 def _read_episode(file: Any, index: int, names: set[str]) -> Batch:
-    """The inverse of `_tensors_of`. What the episode's entry knows is not repeated in the result."""
+    """The inverse of `_tensors_of`. The fields that the episode's `Entry` holds get placeholders."""
     tensors = {name: file.get_tensor(f"{index} {name}").clone() for name in JOINED_FIELDS}
     turns = (file.get_tensor(f"{index} {field.name}").numpy().copy() for field in fields(Timeline))
     experts = [(segment, f"{index} experts {segment}") for segment in range(len(tensors["segment_lengths"]))]

@@ -12,7 +12,7 @@ from megatron_easyppo.algorithm.step import prepare_step
 
 
 def update_actor_again(actor: Actor, critic: Critic | None, draw: Draw) -> dict[str, float]:
-    """After its update on the step's own batch. The importance weights scale the advantages."""
+    """Update the actor on the drawn episodes, after the step's own batch. Importance weights scale the advantages."""
     batch = draw.batch
     if not (episodes := batch.episode_mask(without_truncated=actor.config.actor.filter_truncated)).any():
         return {}
@@ -27,7 +27,7 @@ def update_actor_again(actor: Actor, critic: Critic | None, draw: Draw) -> dict[
 
 
 def update_critic_again(actor: Actor, critic: Critic, draw: Draw, step: int) -> dict[str, float]:
-    """After its update on the step's own batch, towards the returns of the policy as it is now."""
+    """Update the critic on the drawn episodes, after the step's own batch, towards the present policy's returns."""
     batch = draw.batch
     if not (episodes := batch.episode_mask(without_truncated=critic.config.critic.filter_truncated)).any():
         return {}

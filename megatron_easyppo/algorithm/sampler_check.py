@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 
 
 class SamplerCheck:
-    """Every rank calls every method.
+    """Raises an error if the log-prob gap is too large. Every rank calls every method.
 
     With asynchronous rollouts a batch rightly differs from the actor, so a faulty sync has to show in fresh samples.
     """
 
     def __init__(self, config: Config, actor: Actor, fresh_samples: FreshSamples | None) -> None:
-        """A replay has no fresh samples."""
+        """`fresh_samples` is None in a replay, which has no sampler."""
         self._config = config
         self._actor = actor
         self._fresh_samples = fresh_samples
@@ -48,7 +48,11 @@ class SamplerCheck:
                 self._require_small(gap)
         elif gap > self._config.max_logprob_gap and not self._has_warned:
             self._has_warned = True
-            log.warning("this actor is not the one that sampled the batch, so it trains off policy")
+            log.warning(
+                "the actor's log-probs differ from those in the replayed batch by %.3g on average, so this actor is "
+                "not the one that sampled the batch, and it trains off policy",
+                gap,
+            )
 
     def without_an_update(self, batch: Batch, prepared: PreparedStep | None = None) -> dict[str, float]:
         self.on_batch(gap := self._actor.sampler_gap(batch, prepared))

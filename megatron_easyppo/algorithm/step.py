@@ -24,7 +24,7 @@ from megatron_easyppo.trainer.network import Network
 
 
 def precompute(actor: Actor, critic: Critic | None, part: Batch, actor_will_train: bool) -> Precomputed:
-    """The passes that these finished episodes will need, run while the rest of their batch is being sampled.
+    """Run the forward passes that these finished episodes will need, while the rest of their batch is being sampled.
 
     The result only saves time: whatever it lacks is computed when it is needed.
     """
@@ -74,7 +74,10 @@ def prepare_step(
 
 
 def _has_kl_penalty(actor: Actor) -> bool:
-    """Until its first optimizer step the actor is its reference, so the penalty is 0 and needs no pass."""
+    """Whether the rewards get a KL penalty.
+
+    Until its first optimizer step the actor equals its reference, so the penalty is 0 and needs no pass.
+    """
     return actor.reference is not None and actor.config.actor.kl_in_reward and actor.optimizer.adam_steps > 0
 
 

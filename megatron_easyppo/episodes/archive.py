@@ -1,4 +1,4 @@
-"""Batches in the run folder: a few responses of every step, all of the latest steps, and on request all of all."""
+"""Saves episodes in the run folder: a few samples of every step, the latest whole batches, and on request all."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ _SHOWN_PART_CHARACTERS = 500  # from each end of a turn or an observation in a s
 
 
 class Archive:
-    """It lives on rank 0, and has the nodes write the episodes that they hold."""
+    """Saves each step's episodes. It runs on rank 0, and has every node write the episodes that it holds."""
 
     def __init__(self, config: Config, run: RunFolder, tokenizer: PreTrainedTokenizerBase, nodes: EpisodeNodes) -> None:
         self._config = config
@@ -35,7 +35,10 @@ class Archive:
         self._write: Future[None] | None = None
 
     def keep(self, step: int, rows: list[EpisodeRow], spared: range = range(0)) -> None:
-        """The batches of the `spared` steps stay beside the recent ones. The nodes must keep `rows` until `finish`."""
+        """Save the step's samples and, unless nothing needs it, its whole batch.
+
+        Older batches are deleted, except those of the `spared` steps. The nodes must keep `rows` until `finish`.
+        """
         self.finish()
         with writing(f"the responses of step {step} in {self._run.path}"):
             write_lines(self._run.samples(step), self._samples(rows))
@@ -45,7 +48,7 @@ class Archive:
                 self._write_batch(self._run.rollouts(step), rows)
             elif self._config.guard.action != "ignore":
                 # A large batch takes seconds to write, for which the GPUs need not wait.
-                self._write = self._writer.submit(self._keep_for_now, step, rows, spared)
+                self._write = self._writer.submit(self._write_recent_batch, step, rows, spared)
 
     def finish(self) -> None:
         """Wait for the batch that is being written."""
@@ -54,7 +57,7 @@ class Archive:
                 self._write.result()
 
     def copy_batches(self, destination: RunFolder, steps: Iterable[int]) -> list[int]:
-        """As JSON, for which the nodes take the steps in turn. Returns the steps that were there to copy."""
+        """Copy these steps' saved batches as JSON, with the nodes sharing the work. Returns the steps that had one."""
         self.finish()
         found = {step: path for step in steps if (path := saved_batch(self._run, step))}
         copies = (
@@ -64,14 +67,14 @@ class Archive:
         return list(found)
 
     def close(self) -> None:
-        """A job that fails leaves its last batch for a replay."""
+        """Finish writing, so that a job that fails leaves its last batch for a replay."""
         self._writer.shutdown()
 
     def forget_recent(self) -> None:
         self.close()
         shutil.rmtree(self._run.recent_batch(0).parent, ignore_errors=True)
 
-    def _keep_for_now(self, step: int, rows: list[EpisodeRow], spared: range) -> None:
+    def _write_recent_batch(self, step: int, rows: list[EpisodeRow], spared: range) -> None:
         path = self._run.recent_batch(step)
         for other in path.parent.glob("step_*.pickle"):
             if step_of(other) not in [*range(step - RECENT_STEPS + 1, step), *spared]:
@@ -90,7 +93,7 @@ class Archive:
         draft.replace(path)
 
     def _samples(self, rows: list[EpisodeRow]) -> Iterable[Line]:
-        """The best and the worst that finished, and one that did not."""
+        """The lines for the best and the worst finished episode, and for one truncated episode."""
         scored = [row for row in rows if not row.is_left_out]
         finished = sorted((row for row in scored if not row.truncated), key=lambda row: -row.reward)
         truncated = [row for row in scored if row.truncated]

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class RunLengthEncoded:
-    """Is pickled as its runs of equal numbers, and read back as the array."""
+    """Wraps an array so that it is pickled as runs of equal numbers, and is read back as the plain array."""
 
     def __init__(self, numbers: np.ndarray) -> None:
         self._numbers = numbers
@@ -25,7 +25,7 @@ def pickled(data: Any) -> bytes:
 
 
 def read_pickles(path: Path) -> Iterator[Any]:
-    """From a file that holds one or more, end to end."""
+    """Yield each object of a file that holds one or more pickles, end to end."""
     with path.open("rb") as file:
         while file.peek(1):
             yield _ArrayUnpickler(file).load()

@@ -1,4 +1,4 @@
-"""A batch's episodes as they finish, for a trainer that would otherwise wait for the last."""
+"""A queue of a batch's finished episodes, on which the trainer can run passes while the rest are being sampled."""
 
 from threading import Condition
 
@@ -27,7 +27,7 @@ class Arrivals:
             self._changed.notify()
 
     def take(self) -> list[EpisodeRow]:
-        """Waits until there are enough to be worth a pass. Empty once the whole batch is there, or has failed."""
+        """Wait for at least `least_tokens` of episodes, and return them. Returns none once sampling has ended."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or self._tokens >= self._least_tokens)
             if self._closed:

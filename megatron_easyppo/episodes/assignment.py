@@ -12,16 +12,20 @@ from megatron_easyppo.sampling.vllm.server import Server
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """What a node and its episode workers are given once, as they start."""
+
     task: TaskConfig
     policy: PolicyFormat
     servers: list[Server]
     has_weight_versions: bool  # false if the servers have read their weights from disk
-    most_groups: int  # that the node is given in a step, and so the most workers that it needs
+    most_groups: int  # the most groups that the node gets in a step, and so the most workers that it needs
     hang_timeout: float
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """One group of episodes for a worker to run."""
+
     index: int  # of the group in its batch
     prompt: Prompt
     seeds: dict[int, int]  # of the episodes to play, by their numbers

@@ -26,13 +26,13 @@ type FromLeader = Callable[[Callable[[], Any]], Any]  # rank 0 computes, and eve
 
 @dataclass(frozen=True)
 class Table:
-    """What every rank is told of a batch's episodes. Each tensor has a row for each episode."""
+    """What every rank is told about a batch's episodes. Each tensor has a row for each episode."""
 
     groups: Tensor
     truncated: Tensor
     observation_tokens: Tensor
     places: Tensor  # [episodes, 2] the node that holds each, and its number
-    teams: Tensor  # that trains on each
+    teams: Tensor  # the team that trains on each
 
     @classmethod
     def of(cls, rows: list[EpisodeRow], teams: np.ndarray) -> Self:
@@ -42,14 +42,16 @@ class Table:
 
 @dataclass(frozen=True)
 class Rollout:
+    """A step's batch, with the metrics of its sampling."""
+
     batch: Batch
     prompt_ids: list[str]  # by the batch's groups
     metrics: dict[str, float]
-    progress: Progress  # the run's, once it has trained on the batch
+    progress: Progress  # the run's progress once it has trained on the batch
 
 
 class Tables:
-    """It runs on rank 0, and turns the source's episodes into the tables that `Batches` sends to all ranks."""
+    """Turns the source's episodes into the tables that `Batches` sends to all ranks. It runs on rank 0."""
 
     def __init__(self, source: EpisodeSource, nodes: EpisodeNodes, archive: Archive, dealer: Dealer) -> None:
         self.source = source
@@ -76,7 +78,10 @@ class Tables:
 
 
 class Batches:
-    """Every rank calls every method. Each concerns the step after `progress`. Only rank 0 has `tables`."""
+    """Gives each rank its share of a step's batch.
+
+    Every rank calls every method, and each method concerns the step after `progress`. Only rank 0 has `tables`.
+    """
 
     def __init__(
         self, world: World, from_leader: FromLeader, tables: Tables | None, fetcher: Fetcher, team: Team | None
@@ -92,12 +97,12 @@ class Batches:
             self._tables.source.prefetch(progress)
 
     def early_parts(self, progress: Progress) -> Iterator[Batch]:
-        """Episodes that have finished while the rest of their batch is being sampled."""
+        """Yield batches of the episodes that finish while the rest of the step's batch is being sampled."""
         while table := self._from_leader(lambda: self._tables.take_early(progress)):
             yield self._fetch(table)
 
     def collect(self, progress: Progress, spared_steps: range = range(0)) -> Rollout:
-        """The episodes are also kept in the run folder, where those of `spared_steps` outlast their time."""
+        """Wait for the whole batch, and save it in the run folder. The saved batches of `spared_steps` are kept."""
         table, *others = self._from_leader(lambda: self._tables.collect(progress, spared_steps))
         return Rollout(self._fetch(table), *others)
 

@@ -5,7 +5,7 @@ from megatron_easyppo.episodes.dialogue import Dialogue
 
 
 async def show_observation(dialogue: Dialogue, observation: Observation) -> bool:
-    """Returns whether it could be shown, with room left for a reply."""
+    """Add the observation to the context, compacting that if it is full. Returns whether a reply still fits."""
     session = dialogue.session
     config, window = session.config, session.policy.window
     tokens = dialogue.encode(observation, dialogue.context[-1])
@@ -20,17 +20,20 @@ async def show_observation(dialogue: Dialogue, observation: Observation) -> bool
     needed = min(needed, session.budget - len(tokens))
     is_full = len(dialogue.context) + len(tokens) + needed > window
     if is_full and summarises:
-        return await _go_on_from_a_summary(dialogue, observation)
+        return await _continue_from_a_summary(dialogue, observation)
     if len(dialogue.prompt) + len(dialogue.exchanges[-1]) + len(tokens) >= window:
         return False
     dialogue.show(observation, tokens)
     if not is_full:
         return True
-    return _go_on_from(dialogue, _latest_exchanges(dialogue.exchanges, window - len(dialogue.prompt) - needed))
+    return _continue_from(dialogue, _latest_exchanges(dialogue.exchanges, window - len(dialogue.prompt) - needed))
 
 
 def _latest_exchanges(exchanges: list[list[int]], room: int) -> list[int]:
-    """Half of the room is left free, or every further turn would begin a segment."""
+    """The tokens of the last exchange, and of as many before it as fit into half of `room`.
+
+    The other half is left free, or every further turn would begin a segment.
+    """
     kept, *earlier = reversed(exchanges)
     for exchange in earlier:
         if len(exchange) + len(kept) > room / 2:
@@ -39,8 +42,8 @@ def _latest_exchanges(exchanges: list[list[int]], room: int) -> list[int]:
     return kept
 
 
-async def _go_on_from_a_summary(dialogue: Dialogue, observation: Observation) -> bool:
-    """The summary takes the place of the model's turns, and the last observation follows it again."""
+async def _continue_from_a_summary(dialogue: Dialogue, observation: Observation) -> bool:
+    """Have the model write a summary, and begin a segment with the prompt, that summary and the last observation."""
     session = dialogue.session
     tokens = dialogue.encode(observation, dialogue.context[-1], session.config.summary_request)
     if len(tokens) >= dialogue.room:
@@ -51,10 +54,14 @@ async def _go_on_from_a_summary(dialogue: Dialogue, observation: Observation) ->
     # An observation with no role goes on inside the model's message, which must therefore not have ended.
     drops_the_stop_token = not observation.role and summary[-1] in session.policy.stop_rule.stop_tokens
     kept = summary[:-1] if drops_the_stop_token else summary
-    return _go_on_from(dialogue, kept + dialogue.encode(observation, summary[-1]))
+    return _continue_from(dialogue, kept + dialogue.encode(observation, summary[-1]))
 
 
-def _go_on_from(dialogue: Dialogue, kept: list[int]) -> bool:
+def _continue_from(dialogue: Dialogue, kept: list[int]) -> bool:
+    """Begin a segment with the prompt and the `kept` tokens, if they leave room for a reply.
+
+    Returns whether they do.
+    """
     fits = dialogue.session.budget > 0 and len(dialogue.prompt) + len(kept) < dialogue.session.policy.window
     if fits:
         dialogue.begin_segment(kept)

@@ -14,7 +14,10 @@ _UNDEALT = -1
 
 
 class Dealer:
-    """An episode stays with one team for the whole step, so the teams must be balanced in every mini-batch at once."""
+    """Assigns each episode to a team of ranks.
+
+    An episode stays with its team for the whole step, so the teams must be balanced in every mini-batch at once.
+    """
 
     def __init__(self, config: Config, teams: int, pair_cost: float, shares_prompts: bool = True) -> None:
         """`pair_cost` is the cost of attending from one token to another, as a multiple of one token's other costs.
@@ -29,7 +32,10 @@ class Dealer:
         self._early_loads = np.zeros((teams, 1 + sum(update.mini_batches for update in config.updates.values())))
 
     def deal_early(self, rows: list[EpisodeRow]) -> np.ndarray:
-        """For episodes whose batch is not yet whole. Their mini-batches are guessed, as if none were to drop out."""
+        """[episodes] The team of each, before their batch is complete.
+
+        The mini-batches are guessed, as if no episode were to be dropped.
+        """
         numbers, groups = np.array([(row.number, row.group) for row in rows]).T
         passes = [np.ones(len(rows), bool)]
         for name, update in self._config.updates.items():
@@ -40,7 +46,10 @@ class Dealer:
         return teams
 
     def deal(self, rows: list[EpisodeRow]) -> np.ndarray:
-        """[episodes] For a whole batch. An episode that was dealt early stays where its passes' results are."""
+        """[episodes] The team of each in a complete batch.
+
+        An episode that was dealt early keeps its team, which holds the results of its forward passes.
+        """
         groups, truncated = torch.tensor([row.group for row in rows]), torch.tensor([row.truncated for row in rows])
         passes = [np.ones(len(rows), bool)]
         for name, update in self._config.updates.items():
@@ -57,7 +66,10 @@ class Dealer:
     def _balance(
         self, rows: list[EpisodeRow], passes: list[np.ndarray], teams: np.ndarray, loads: np.ndarray
     ) -> np.ndarray:
-        """The costliest first, each to the team that has the least to do in its passes. `loads` is [teams, passes]."""
+        """Fill in `teams`: the costliest episodes first, each to the team with the least work in that episode's passes.
+
+        `passes` has a mask of episodes for each pass. `loads` is [teams, passes], and is updated in place.
+        """
         costs = [sum(n + self._pair_cost * n**2 / 2 for n in row.segment_lengths) for row in rows]
         work = np.transpose(passes) * np.array(costs)[:, None]  # [episodes, passes]
         np.add.at(loads, teams[teams != _UNDEALT], work[teams != _UNDEALT])

@@ -22,7 +22,7 @@ class Dialogue:
 
     @property
     def context(self) -> Tokens:
-        """What the model is shown next."""
+        """The tokens that the model is shown next."""
         return self._segment.tokens
 
     @property
@@ -39,7 +39,7 @@ class Dialogue:
         transcript.truncated = not self.session.has_stopped(completion, stop)
 
     async def write_summary(self) -> list[int]:
-        """Its tokens are trained on like any others, but the task does not see them as a turn."""
+        """Sample a summary of the context. It is trained on like a turn, but the task does not see it."""
         seed = seed_from(self._seed, len(self.turns), "summary")
         completion = await self._sample(self.session.config.max_turn_tokens, (), seed)
         self.session.transcript.add_actions(self._segment, completion, self.session.policy.text_of(completion))
@@ -60,7 +60,7 @@ class Dialogue:
         self.exchanges[-1] = self.exchanges[-1] + tokens
 
     def begin_segment(self, kept: list[int]) -> None:
-        """The new segment has the prompt and `kept`, none of which is an action there."""
+        """Begin a segment with the prompt and the `kept` tokens, none of which is an action there."""
         self._segment.end_at_the_last_action()
         self._segment = OpenSegment(self.prompt + kept, origin=self._segment, is_continuation=True)
 

@@ -1,4 +1,4 @@
-"""DAPO's dynamic sampling: a group whose rewards are all equal gives way to a later prompt's."""
+"""DAPO's dynamic sampling: a group whose rewards are all equal is replaced by the group of a later prompt."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 
 async def draw_batch(sample: Callable[[int], Awaitable[list[EpisodeRow]]], config: RolloutConfig) -> Draw:
-    """`sample(n)` gives the episodes of the nth whole batch of prompts from the data position on."""
+    """Sample a step's groups, with refills if dynamic sampling is on.
+
+    `sample(n)` gives the episodes of the nth whole batch of prompts from the data position on.
+    """
     wanted, sampled = config.prompts_per_step, await sample(0)
     if not config.dynamic_sampling:
         return Draw(sampled, wanted, training_metrics(sampled))
@@ -31,8 +34,8 @@ async def draw_batch(sample: Callable[[int], Awaitable[list[EpisodeRow]]], confi
         equal = sorted(set(range(len(groups))) - set(mixed))
         kept, used = sorted(mixed + equal[: wanted - len(mixed)]), len(groups)
         log.warning(
-            "after rollout.max_refills (%d), the rewards differ for only %d of %d prompts: the task is too easy or too "
-            "hard for the model, and groups with equal rewards fill the batch",
+            "dynamic sampling has reached rollout.max_refills (%d), but the rewards differ for only %d of %d prompts, "
+            "so groups with equal rewards fill the batch; the task may be too easy or too hard for the model",
             *(refills, len(mixed), len(groups)),
         )
     episodes = [replace(episode, group=place) for place, index in enumerate(kept) for episode in groups[index]]

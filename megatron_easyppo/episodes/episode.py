@@ -52,7 +52,7 @@ class Episode:
         return sum(not segment.is_continuation for segment in self.segments)
 
     def with_final_reward(self, reward: float, keep_turn_rewards: bool = True) -> "Episode":
-        """The reward is added to the action that was taken last."""
+        """A copy of the episode, with `reward` added to the action that was taken last."""
         start_from = np.copy if keep_turn_rewards else np.zeros_like
         segments = [replace(segment, rewards=start_from(segment.rewards)) for segment in self.segments]
         if segments:

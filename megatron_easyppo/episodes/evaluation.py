@@ -17,11 +17,11 @@ from megatron_easyppo.tasks.prompts import Prompts
 
 
 def never_cancel() -> None:
-    """The check that lets sampling go on to its end."""
+    """The default `check`, which never interrupts sampling."""
 
 
 class Evaluation:
-    """Only rank 0 has the prompts and the sampler."""
+    """Samples and scores responses to the evaluation files. Only rank 0 has the prompts and the sampler."""
 
     def __init__(self, config: Config, leader: Leader, prompts: Prompts | None, sampler: EpisodeSampler | None) -> None:
         self._config = config
@@ -32,7 +32,10 @@ class Evaluation:
     def run(
         self, step: int, check: Callable[[], None] = never_cancel, most_prompts: int | None = None
     ) -> dict[str, float]:
-        """On every rank: the metrics of each file's first `most_prompts`, or of all. `check` ends it by raising."""
+        """Return the metrics of each file's first `most_prompts` prompts, or of all.
+
+        Every rank calls this. `check` can interrupt the evaluation by raising an error.
+        """
 
         def evaluate() -> dict[str, float]:
             metrics: dict[str, float] = {}
@@ -44,7 +47,7 @@ class Evaluation:
         return self._leader.sample(evaluate)
 
     def metrics(self, name: str, rows: list[EpisodeRow]) -> dict[str, float]:
-        """Of one file, and of each of its data sources if it has several."""
+        """The metrics of one evaluation file, and of each of its data sources if it has several."""
         assert self._prompts
         file = self._prompts.eval[name]
         if 1 < len(file.by_source) <= MOST_REPORTED_SOURCES:
@@ -53,7 +56,7 @@ class Evaluation:
         return evaluation_metrics(name, rows, self._config.task.reward_range)
 
     def episodes(self, step: int) -> Iterator[tuple[str, list[Episode]]]:
-        """File by file, on rank 0 and within `Leader.sample`."""
+        """Yield each file's name and episodes. Call it on rank 0, within `Leader.sample`."""
         assert self._sampler
         return self._by_file(self._sampler.sample_whole, step, never_cancel, None)
 

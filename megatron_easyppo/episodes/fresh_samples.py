@@ -25,7 +25,7 @@ _FEWEST_TOKENS_IN_A_STREAM = 8  # so that one token's rounding cannot decide a g
 
 
 class FreshSamples:
-    """Every rank calls every method. Only rank 0 has the prompts and the engine."""
+    """Samples the short responses. Every rank calls every method, but only rank 0 has the prompts and the engine."""
 
     def __init__(
         self,
@@ -66,12 +66,15 @@ class FreshSamples:
             groups, step = min(self._servers, _MOST_SERVERS_IN_A_STEP), progress.step + 1
             places = product(range(groups), range(_STREAMS_IN_A_GROUP))
             streams = [
-                self._begin(open_stream((step * groups + g) % self._servers), prompt, step, g, n) for g, n in places
+                self._sample_beginnings(open_stream((step * groups + g) % self._servers), prompt, step, g, n)
+                for g, n in places
             ]
             return list(chain.from_iterable(await event_loop.gather(*streams)))
 
-    async def _begin(self, stream: Stream, prompt: Prompt, step: int, group: int, number: int) -> list[Episode]:
-        """The beginnings of one or more responses."""
+    async def _sample_beginnings(
+        self, stream: Stream, prompt: Prompt, step: int, group: int, number: int
+    ) -> list[Episode]:
+        """Sample the first tokens of one response, or of several if they end after too few tokens."""
         rollout = self._config.rollout
         limits = _MOST_TOKENS_IN_A_SAMPLE, rollout.max_response_tokens, self._config.task.max_turn_tokens
         params = SamplingParams(min(filter(None, limits)), rollout.temperature, reports_routing=self._reports_routing)

@@ -1,4 +1,4 @@
-"""How the ranks wait while rank 0 has episodes played. Meanwhile they run the job's reward model for it."""
+"""How the other ranks wait while rank 0 samples episodes. Meanwhile they run the job's reward model for it."""
 
 import asyncio
 import sys
@@ -39,7 +39,10 @@ class Leader:
         self.main_thread = main_thread
 
     def sample[T](self, compute: Callable[[], T]) -> T:
-        """As `World.from_leader`, for work that samples. `compute` waits for its coroutines through `main_thread`."""
+        """Run `compute` on rank 0, and give every rank its result or its error, as `World.from_leader` does.
+
+        `compute` may sample, and must wait for its coroutines through `main_thread`.
+        """
         self._gpus.hand_over()
         self._world.barrier()
         if self._world.is_leader:
@@ -50,7 +53,10 @@ class Leader:
         return unwrap(message)
 
     async def score_on_all_ranks(self, rows: list[EpisodeRow]) -> list[float | str]:
-        """For a coroutine on rank 0. It is answered once the ranks are in `sample`."""
+        """Score the episodes with the job's reward model.
+
+        Rank 0 awaits this, and it runs once all ranks are in `sample`.
+        """
         request = _ScoreRequest([(row.node, row.number) for row in rows], [sum(row.segment_lengths) for row in rows])
         return await asyncio.wrap_future(self.main_thread.submit(lambda: self._score(self._world.broadcast(request))))
 
@@ -65,7 +71,10 @@ class Leader:
 
 
 def _outcome[T](compute: Callable[[], T]) -> T | RunError:
-    """Whatever goes wrong here leaves the trainer's models unharmed, so all ranks must hear of it, and save them."""
+    """The result of `compute`, or its error as a value.
+
+    A failure in sampling leaves the trainer's models unharmed, so all ranks must hear of it, and save them.
+    """
     try:
         return compute()
     except RunError as error:

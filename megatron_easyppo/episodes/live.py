@@ -38,7 +38,7 @@ class LiveSource(EpisodeSource):
         acceptance: AcceptanceRate | None = None,
         reports_routing: bool = False,
     ) -> None:
-        """`loaded_versions` grows with each weight sync. `check` ends the sampling by raising."""
+        """`loaded_versions` grows with each weight sync. `check` can interrupt the sampling by raising an error."""
         self._config = config
         self._prompts = prompts
         self._sampler = sampler
@@ -51,7 +51,7 @@ class LiveSource(EpisodeSource):
         self._under_way: dict[Progress, _UnderWay] = {}
 
     def prefetch(self, progress: Progress) -> None:
-        """On devices of its own, the engine begins this batch and as many later ones as may use the present weights.
+        """If the engine has its own devices, start this batch and as many later ones as the staleness limit allows.
 
         A batch is a fixed slice of the prompts, so none is passed over for being slow, and a resume needs no more.
         """
@@ -61,9 +61,11 @@ class LiveSource(EpisodeSource):
                 self._start(Progress(progress.step + ahead, progress.data_position + ahead * rollout.prompts_per_step))
 
     def take_early(self, progress: Progress) -> list[EpisodeRow]:
-        """Timing decides which episodes come together, and so the rounding, as it does within vLLM anyway.
+        """Wait for some finished episodes, if vLLM has its own GPUs and the trainer can use them early.
 
-        Dynamic sampling would throw most of them away, and a reward model of the job's own scores them all at the end.
+        Timing decides which episodes come together, and so the rounding, as it does within vLLM anyway. None are taken
+        under dynamic sampling, which would throw most of them away, or with the job's own reward model, which scores
+        them all at the end.
         """
         rollout = self._config.rollout
         is_worthwhile = not (rollout.dynamic_sampling or self._config.task.local_reward_model)

@@ -15,8 +15,8 @@ def training_metrics(episodes: list[EpisodeRow]) -> dict[str, float]:
         "reward/errors": sum(episode.error is not None for episode in episodes),
         "response/truncated_fraction": fmean(episode.truncated for episode in episodes),
         "response/mean_tokens": fmean(episode.action_count for episode in episodes),
-        **_coverage(episodes),
-        **_extension(episodes),
+        **_size_and_diversity(episodes),
+        **_extending_calls(episodes),
         **_reward_metrics([episode for episode in episodes if not episode.is_left_out]),
         **{
             f"source/{source}/{name}": value
@@ -54,7 +54,10 @@ def _outcomes(episodes: list[EpisodeRow]) -> dict[str, float]:
 
 
 def _standard_error(episodes: list[EpisodeRow], reward_range: list[float]) -> dict[str, float]:
-    """Of the mean reward, if these same problems were sampled again. With one sample of each, an upper bound."""
+    """The standard error of the mean reward, if these same problems were sampled again.
+
+    With one sample of each problem, it is an upper bound.
+    """
     groups = defaultdict(list)
     for episode in episodes:
         if not episode.is_left_out:
@@ -68,7 +71,7 @@ def _standard_error(episodes: list[EpisodeRow], reward_range: list[float]) -> di
 
 
 def staleness_metrics(episodes: list[EpisodeRow], loaded_versions: Sequence[int]) -> dict[str, float]:
-    """Over actions: how many updates the actor has had since the weights that chose each."""
+    """Statistics over all actions of how many updates the actor has had since the weights that sampled each."""
     if not (pairs := [pair for episode in episodes for pair in episode.actions_by_version.items()]):
         return {}
     versions, counts = np.transpose(pairs)
@@ -80,7 +83,7 @@ def staleness_metrics(episodes: list[EpisodeRow], loaded_versions: Sequence[int]
     }
 
 
-def _coverage(episodes: list[EpisodeRow]) -> dict[str, float]:
+def _size_and_diversity(episodes: list[EpisodeRow]) -> dict[str, float]:
     lengths = [episode.action_count for episode in episodes]
     calls = [call for episode in episodes for call in episode.call_hashes]
     return {
@@ -93,7 +96,7 @@ def _coverage(episodes: list[EpisodeRow]) -> dict[str, float]:
     } | ({"response/distinct_calls_fraction": len(set(calls)) / len(calls)} if calls else {})
 
 
-def _extension(episodes: list[EpisodeRow]) -> dict[str, float]:
+def _extending_calls(episodes: list[EpisodeRow]) -> dict[str, float]:
     """The share of the calls to the model that extended a segment, where any episode has more than one call."""
     if max(episode.turns for episode in episodes) < 2:
         return {}

@@ -1,6 +1,6 @@
-"""One node's share of the episodes: it has them played and scored, and holds them until the ranks have their tokens.
+"""One node's share of the episodes: it has them sampled and scored, and holds them until the ranks have their tokens.
 
-On the head node it lives in rank 0. On every other node it is a process of its own, which this module runs.
+On the head node it is a part of rank 0. On every other node it is a separate process, which this module runs.
 """
 
 import asyncio
@@ -38,16 +38,17 @@ type Conversation = list[dict[str, str]]
 
 
 class EpisodeNode:
-    """The head and the ranks call its public coroutines.
+    """Runs a node's episode workers and task processes, and holds the finished episodes.
 
-    Those that concern several episodes take a mapping from their numbers, and return a list in that mapping's order.
+    Rank 0 and the other ranks call its public coroutines. Those that concern several episodes take a mapping from
+    episode numbers, and return a list in that mapping's order.
     """
 
     def __init__(self, index: int, main_thread: Executor) -> None:
         self._index = index
         self._main_thread = main_thread
         self._episodes: dict[int, Any] = {}  # a PlayedEpisode until the job's own reward model has scored it
-        self._problems: dict[int, Problem] = {}  # of those that are waiting for that
+        self._problems: dict[int, Problem] = {}  # of the episodes that wait for that reward model
         self._encoded: dict[int, bytes] = {}  # for the file that is being written
         self._tasks: TaskRunner | None = None
         self._workers: EpisodeWorkers | None = None
@@ -55,7 +56,7 @@ class EpisodeNode:
         self._head: Channel | Shortcut
 
     async def ping(self) -> None:
-        """That it answers shows that the node has not frozen."""
+        """Does nothing. An answer shows that the node has not frozen."""
 
     async def start(self, settings: WorkerSettings, head: Shortcut | None = None) -> None:
         """Start the workers and the task processes. A head on another node is reached through its call's channel."""
@@ -76,7 +77,7 @@ class EpisodeNode:
             await asyncio.to_thread(self._tasks.close)
 
     async def play_group(self, assignment: Assignment) -> None:
-        """The head is told of each episode as it ends."""
+        """Run the group's episodes on a worker. Rank 0 is told of each episode as it ends."""
         assert self._workers
         if self._settings.task.local_reward_model:
             self._problems |= dict.fromkeys(assignment.seeds, assignment.prompt.problem)
@@ -103,7 +104,7 @@ class EpisodeNode:
         ]
 
     async def settle(self, scores: dict[int, Score | Failure | None]) -> list[EpisodeRow]:
-        """Give the episodes what the job's own reward model has said of them."""
+        """Give the episodes their scores from the job's own reward model, and return their updated rows."""
         for number in scores:
             del self._problems[number]
         return await self.hold({n: self._episodes[n].scored(score, self._settings.task) for n, score in scores.items()})
@@ -154,7 +155,7 @@ def node_command(index: int, listening: socket.socket) -> list[str]:
 
 
 def main() -> None:
-    """It runs until its launcher ends it."""
+    """Run a node's episode process until its launcher ends it."""
     for number in (signal.SIGTERM, signal.SIGUSR1):  # some schedulers warn every process of a job
         signal.signal(number, lambda *_: None)
     keep_secrets_out_of_logs()

@@ -33,10 +33,10 @@ type CallNode = Callable[..., Awaitable[Any]]  # with a node's index, a coroutin
 
 
 class _Services:
-    """The nodes call its coroutines."""
+    """The coroutines of rank 0 that the nodes call."""
 
     def __init__(self) -> None:
-        # Both by the number of each episode that is being played.
+        # Both are keyed by the number of each running episode.
         self.streams: dict[int, Stream] = {}
         self.receivers: dict[int, Callable[[EpisodeRow], None]] = {}
         self._topics_warned_of: set[str] = set()
@@ -58,7 +58,7 @@ class _Services:
 
 
 class EpisodeNodes:
-    """It lives on rank 0, whose own node is the first. Its coroutines run on the lasting event loop there."""
+    """Rank 0's handle on all nodes, of which its own is the first. Its coroutines run on rank 0's event loop."""
 
     def __init__(self, others: Sequence[Listener], main_thread: Executor) -> None:
         self.own = EpisodeNode(0, main_thread)
@@ -71,7 +71,7 @@ class EpisodeNodes:
         self._node_of: dict[int, int] = {}  # by the number of each episode that is being played
 
     async def start(self, settings: WorkerSettings) -> None:
-        """The nodes that play episodes each take a share of the groups, and of the limit on the task's calls."""
+        """Start the nodes. Each that runs episodes takes a share of the groups, and of `task.concurrency`."""
         channels = await event_loop.gather(*(_connect(n, self._services, START_TIMEOUT_SECONDS) for n in self._others))
         self._links += channels
         self._watching = [asyncio.create_task(each.close_when_frozen(settings.hang_timeout)) for each in channels]
@@ -84,7 +84,7 @@ class EpisodeNodes:
         await event_loop.gather(*(self._start(node, own) for node, own in enumerate(others, 1)))
 
     async def close(self) -> None:
-        """The launchers end the other nodes' processes."""
+        """Stop rank 0's own node. The other nodes' processes are ended by their launchers."""
         for watching in self._watching:
             watching.cancel()
         await self.own.stop()
@@ -136,7 +136,10 @@ class EpisodeNodes:
         return await self._call(turn % len(self._links), method, *arguments)
 
     async def ask_servers(self, servers: list[Server], method: str, *arguments: Any) -> list[Any]:
-        """Each node asks a share of them, as a thousand requests would take this process seconds."""
+        """Call a coroutine of every server.
+
+        The nodes share the calls, as a thousand would take this process seconds.
+        """
         nodes = len(self._links)
         calls = (self._call(node, "ask_servers", servers[node::nodes], method, *arguments) for node in range(nodes))
         return interleave(await event_loop.gather(*calls))
@@ -153,12 +156,12 @@ class EpisodeNodes:
     async def _call(self, node: int, method: str, *arguments: Any) -> Any:
         if node == 0:
             return await self._links[0].call(method, *arguments)
-        with _naming(self._others[node - 1]):
+        with _reporting_loss_of(self._others[node - 1]):
             return await self._links[node].call(method, *arguments)
 
 
 class Fetcher:
-    """How any rank gets what the nodes hold. It connects only to those that have something for it."""
+    """Fetches episodes from the nodes for any rank. It connects only to the nodes that hold some of them."""
 
     def __init__(self, listeners: Sequence[Listener], own: EpisodeNode | None, timeout: float) -> None:
         """`listeners` are those of all nodes. Rank 0 has the first node as its `own`."""
@@ -174,7 +177,7 @@ class Fetcher:
             return await Shortcut(self._own).call(method, *arguments)
         channel = await _connect(self._listeners[node], None, self._timeout / 4)
         try:
-            with _naming(self._listeners[node]):
+            with _reporting_loss_of(self._listeners[node]):
                 return await asyncio.wait_for(channel.call(method, *arguments), self._timeout / 2)
         finally:
             channel.close()
@@ -196,12 +199,12 @@ async def _for_each(
 
 
 async def _connect(listener: Listener, handler: object, seconds: float) -> Channel:
-    with _naming(listener):
+    with _reporting_loss_of(listener):
         return await listener.connect(os.environ[SECRET_VARIABLE], handler, seconds)
 
 
 @contextmanager
-def _naming(listener: Listener) -> Iterator[None]:
+def _reporting_loss_of(listener: Listener) -> Iterator[None]:
     try:
         yield
     except (ChannelClosed, TimeoutError):

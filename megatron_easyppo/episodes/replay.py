@@ -23,7 +23,10 @@ def require_saved_batches(config: Config, first_step: int) -> None:
         raise UserError(f"run.replay: {source.path} is not a folder")
     steps = range(first_step, config.run.steps + 1)
     if missing := next((step for step in steps if not saved_batch(source, step)), None):
-        remedy = "set run.fork to the checkpoint before a saved batch; run.save_rollouts saves them all"
+        remedy = (
+            "set run.fork to the checkpoint just before a step whose batch is saved "
+            "(a run saves every step's batch only with run.save_rollouts=true)"
+        )
         raise UserError(
             f"run.replay: {source.path} has no batch of step {missing}: "
             + (remedy if missing == first_step else f"set run.steps={missing - 1}")

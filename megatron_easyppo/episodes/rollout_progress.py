@@ -33,7 +33,10 @@ class RolloutProgress:
         self._finished_tokens += episode.action_count
 
     async def show(self, generated_tokens: Callable[[], Awaitable[float | None]]) -> NoReturn:
-        """`generated_tokens` is the engine's running count, if it has one. A rollout that ends soon never asks it."""
+        """Report the progress at intervals, until cancelled.
+
+        `generated_tokens` gives the engine's running count, if it has one. A short rollout never calls it.
+        """
         on_terminal = progress.is_on_terminal()
         pause = TERMINAL_SECONDS if on_terminal else FIRST_LOG_SECONDS
         try:
@@ -49,7 +52,10 @@ class RolloutProgress:
             progress.show_detail("")
 
     def line(self, rate: float | None) -> str:
-        """Without the engine's `rate`, only the tokens of finished episodes are known."""
+        """The progress as a line of text.
+
+        Without the engine's `rate`, that of the finished episodes' tokens is used.
+        """
         elapsed, left = time.monotonic() - self._started, self._episodes - self._done
         rate = self._finished_tokens / elapsed if rate is None else rate
         cells = [f"{self._title}: {self._done:,} of {self._episodes:,} episodes done"]
@@ -61,7 +67,10 @@ class RolloutProgress:
 
 
 async def _rate_of(count: Callable[[], Awaitable[float | None]]) -> float | None:
-    """Over the next few seconds. A server that does not answer is for the sampling itself to report."""
+    """The growth of `count` per second over the next few seconds, or None if it cannot be read.
+
+    A server that does not answer is left for the sampling itself to report.
+    """
     before = after = None
     with suppress(RunError):
         before = await count()

@@ -1,4 +1,4 @@
-"""What the head knows of an episode. Its tokens stay on the node that played it."""
+"""What rank 0 knows about an episode. Its tokens stay on the node that ran it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +12,10 @@ from megatron_easyppo.episodes.episode import Episode
 
 @dataclass(frozen=True)
 class EpisodeRow:
-    """The fields that an Episode has too mean the same here."""
+    """A summary of an episode, without its tokens. A field that `Episode` also has means the same here."""
 
     number: int  # counts the job's episodes, in the order in which they were asked for
-    node: int  # that holds it
+    node: int  # the node that holds its tokens
     prompt_id: str
     group: int
     reward: float
@@ -67,7 +67,7 @@ def with_sources(rows: list[EpisodeRow], by_group: Sequence[str | None]) -> list
 
 
 def scored_only(rows: list[EpisodeRow]) -> list[EpisodeRow]:
-    """Without those that are left out, and with the remaining groups numbered from 0 in their order."""
+    """Drop the episodes that are left out of training, and renumber the remaining groups from 0."""
     scored = [row for row in rows if not row.is_left_out]
     numbers = {group: number for number, group in enumerate(sorted({row.group for row in scored}))}
     return [row if row.group == numbers[row.group] else replace(row, group=numbers[row.group]) for row in scored]

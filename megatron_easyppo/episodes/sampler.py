@@ -1,4 +1,4 @@
-"""A batch of prompts as scored episodes. All are played at once, so that tools and rewards overlap with sampling."""
+"""Turns a batch of prompts into scored episodes. All run at once, so that tools and rewards overlap with sampling."""
 
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -28,11 +28,11 @@ log = logging.getLogger(__name__)
 
 _GENERATED_TOKENS = "vllm:generation_tokens_total"
 
-type ScoreEpisodes = Callable[[list[EpisodeRow]], Awaitable[list[float | str]]]  # a text says why it failed
+type ScoreEpisodes = Callable[[list[EpisodeRow]], Awaitable[list[float | str]]]  # a string says why it failed
 
 
 class EpisodeSampler:
-    """It lives on rank 0, and its coroutines run on the lasting event loop there."""
+    """Hands a batch's groups to the nodes and collects the results. Its coroutines run on rank 0's event loop."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class EpisodeSampler:
         reward_model: ScoreEpisodes,
         servers: Iterable[Server] = (),
     ) -> None:
-        """The workers ask the `servers` themselves. With none, their requests come to the engine in this process."""
+        """The workers send their requests straight to the `servers`, or, if there are none, to `engine` on rank 0."""
         self._config = config
         self._tasks = tasks
         self._engine = engine
@@ -59,9 +59,10 @@ class EpisodeSampler:
         occasion: str,
         on_finish: Callable[[EpisodeRow], None] = lambda _: None,
     ) -> list[EpisodeRow]:
-        """`samples` consecutive episodes for each prompt. Their seeds follow from the run's and the `occasion`.
+        """Return the rows of `samples` consecutive episodes for each prompt.
 
-        The nodes hold the episodes until they are told to forget them.
+        Their seeds follow from `run.seed` and the `occasion`, such as "train/3". The nodes hold the episodes until they
+        are told to forget them.
         """
         prompts = list(prompts)
         limits = _BatchLimits(self._config.task, len(prompts) * samples)
@@ -94,12 +95,12 @@ class EpisodeSampler:
         return rows
 
     async def sample_rows(self, *arguments: Any) -> list[EpisodeRow]:
-        """As `sample`, for episodes whose tokens and texts nobody needs."""
+        """Like `sample`, but the nodes discard the episodes at once, so only their rows remain."""
         await self._nodes.forget(rows := await self.sample(*arguments))
         return rows
 
     async def sample_whole(self, *arguments: Any) -> list[Episode]:
-        """As `sample`, but the episodes themselves come to this process."""
+        """Like `sample`, but returns the episodes themselves, with their tokens and texts."""
         episodes = await self._nodes.fetch(rows := await self.sample(*arguments))
         await self._nodes.forget(rows)
         return episodes
@@ -150,7 +151,7 @@ class EpisodeSampler:
 
 
 def _title_of(occasion: str) -> str:
-    """From "train/STEP" or "eval/FILE/STEP"."""
+    """The title of the progress line for an occasion such as "train/STEP" or "eval/FILE/STEP"."""
     kind, _, rest = occasion.partition("/")
     return f"{'evaluating' if kind == 'eval' else 'sampling step'} {rest.partition('/')[0]}"
 

@@ -22,7 +22,7 @@ _LISTS = ("prompt_tokens", "response_tokens", "action_mask", "logprobs", "reward
 
 
 def encode(episode: Episode, path: Path) -> bytes:
-    """The episode's part of that file, which is its episodes' parts end to end."""
+    """The episode's bytes in the format of `path`. A saved batch is the bytes of its episodes, end to end."""
     if path.suffix == ".pickle":
         return pickled([_as_line(episode, RunLengthEncoded)])
     return json_line(_as_line(episode)).encode()
@@ -35,7 +35,10 @@ def copy_as_json(source: Path, destination: Path) -> None:
 def read_batch(
     path: Path, samples_per_prompt: int, vocab_size: int, mixture: "Architecture | None" = None
 ) -> list[Episode]:
-    """The sampler's choices of experts are read only for a `mixture` that replays them."""
+    """Read and validate a saved batch.
+
+    The sampler's choices of experts are read only if given the `mixture` of experts that will replay them.
+    """
     episodes: list[Episode] = []
     for number, line in _read_lines(path):
         try:
@@ -65,7 +68,7 @@ def _read_lines(path: Path) -> Iterable[tuple[int, Line]]:
 
 
 def _as_line(episode: Episode, pack: Callable[[np.ndarray], object] = np.asarray) -> Line:
-    """`pack` is for the lists whose numbers seldom change."""
+    """The episode as a record to save. `pack` is applied to the arrays whose numbers seldom change."""
 
     def lists(segment: Segment) -> Line:
         start = segment.action_mask.argmax()
@@ -96,9 +99,12 @@ def _as_episode(line: Line, group: int, vocab_size: int, mixture: "Architecture 
         mask = np.concatenate([np.zeros(len(lists["prompt_tokens"])), lists["action_mask"]]).astype(bool)
         logprobs, rewards = np.array(lists["logprobs"], float), np.array(lists["rewards"], float)
         if not (len(tokens) == len(mask) and len(logprobs) == len(rewards) == mask.sum() > 0) or mask[0]:
-            raise ValueError("the lengths of its lists do not agree")
+            raise ValueError(
+                "the lengths of its lists do not agree: it needs a prompt, an action_mask entry for each response "
+                "token, and a log-prob and a reward for each of its one or more actions"
+            )
         if not 0 <= tokens.min() <= tokens.max() < vocab_size:
-            raise ValueError(f"it has a token that is not among the model's {vocab_size}")
+            raise ValueError(f"it has a token that is not among the model's {vocab_size} tokens")
         # The first release recorded no turns, and all of its later segments came from compactions.
         lengths, numbers = lists.get("turn_lengths", [len(rewards)]), lists.get("turn_numbers", [index])
         place = tuple(lengths), tuple(numbers), lists.get("is_continuation", index > 0), lists.get("parent")
@@ -149,11 +155,13 @@ def _as_experts(text: str, tokens: int, mixture: "Architecture") -> np.ndarray:
 
 
 def _require_a_timeline(episode: Episode) -> None:
-    """Credit across several trajectories follows from when each turn was taken."""
+    """An episode of several trajectories must say when each turn was taken, since its credit depends on that."""
     segments = episode.segments
     numbers = sorted(number for segment in segments for number in segment.turn_numbers)
     cover_the_actions = all(
         len(own.turn_lengths) == len(own.turn_numbers) and sum(own.turn_lengths) == len(own.rewards) for own in segments
     )
     if episode.trajectory_count > 1 and not (cover_the_actions and numbers == list(range(len(numbers)))):
-        raise ValueError("its turn_lengths and turn_numbers do not describe its actions")
+        raise ValueError(
+            "its turn_lengths must add up to its actions, and its turn_numbers must count its turns from 0"
+        )

@@ -11,7 +11,7 @@ from megatron_easyppo.tasks.scores import Score
 
 @dataclass(frozen=True)
 class PlayedEpisode:
-    """It has the rewards of its turns, but not yet its score."""
+    """An episode that has ended. It has the rewards of its turns, but not yet its final score."""
 
     episode: Episode
     turns: list[Turn]
@@ -26,7 +26,7 @@ class PlayedEpisode:
         return self.outcome is None and not self._has_the_truncated_reward(config)
 
     def scored(self, score: Score | Failure | None, config: TaskConfig) -> Episode:
-        """`score` is ignored unless the episode needs one."""
+        """The episode with its final reward. `score` is ignored unless the episode needs one."""
         if self._has_the_truncated_reward(config) and not self.has_failed:
             return self.episode.with_final_reward(config.truncated_reward or 0.0, keep_turn_rewards=False)
         score = self.outcome or score

@@ -1,4 +1,4 @@
-"""An episode's only way to the policy."""
+"""The session, through which an episode samples from the policy."""
 
 import hashlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from megatron_easyppo.sampling.requests import Completion, Generate, Request, Sa
 
 
 class CannotBeShown(Exception):
-    """A message has no tokens that the model could read."""
+    """A message cannot be turned into tokens that the model could read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +35,12 @@ class PolicyFormat:
 
     def checked(self, tokens: list[int]) -> list[int]:
         if max(tokens, default=0) >= self.vocab_size:
-            raise CannotBeShown(f"it holds token {max(tokens)}, which the model does not have")
+            raise CannotBeShown(f"it contains token {max(tokens)}, which the model does not have")
         return tokens
 
 
 class Session:
-    """It samples within the episode's limits. Its transcript records the tokens, log-probs and segments."""
+    """Samples an episode's turns within its limits. Its transcript records the tokens, log-probs and segments."""
 
     def __init__(
         self, generate: Generate, params: SamplingParams, seed: int, policy: PolicyFormat, config: TaskConfig
@@ -71,7 +71,11 @@ class Session:
         tools: Sequence[Any],
         segment: OpenSegment | None,
     ) -> Completion:
-        """`segment` is the one that `context` extends. It keeps the experts under which its turns were sampled."""
+        """Sample one turn.
+
+        `segment` is the one that `context` extends, if any, whose earlier tokens keep the experts that the sampler
+        chose for them.
+        """
         params = replace(self.params, max_tokens=max_tokens, stop=stop)
         known = segment.experts if segment else None
         request = Request(context.tolist(), params, seed, tools, routed_tokens=0 if known is None else len(known))

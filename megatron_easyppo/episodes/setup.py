@@ -49,7 +49,7 @@ class Sampling:
 
 @contextmanager
 def open_sampling(launch: Launch, world: World, model: ModelFolder, prompts: Prompts | None) -> Iterator[Sampling]:
-    """Waits for the servers. Only rank 0 has `prompts`."""
+    """Set up sampling on this rank, once the vLLM servers are ready. Only rank 0 has `prompts`."""
     config, main_thread = launch.config, WaitingThread()
     nodes, engine, sampler = None, None, None
     with ExitStack() as stack:
@@ -68,10 +68,8 @@ def open_sampling(launch: Launch, world: World, model: ModelFolder, prompts: Pro
             engine = _open_engine(launch, world, model, transport, nodes, main_thread)
             sampler = EpisodeSampler(config, prompts.tasks, engine, nodes, leader.score_on_all_ranks, launch.servers)
         world.wait_for_all()
-        weight_sync, evaluation = (
-            WeightSync(world, gpus, engine, transport),
-            Evaluation(config, leader, prompts, sampler),
-        )
+        weight_sync = WeightSync(world, gpus, engine, transport)
+        evaluation = Evaluation(config, leader, prompts, sampler)
         yield Sampling(leader, weight_sync, evaluation, fetcher, nodes, engine, sampler)
 
 
@@ -84,7 +82,7 @@ def open_nodes(
     others: Sequence[Listener] = (),
     main_thread: WaitingThread | None = None,
 ) -> Iterator[EpisodeNodes]:
-    """This node and the `others`, with their episode workers and the processes in which tools and rewards run."""
+    """Start this node and the `others`, with their episode workers and task processes."""
     stop_rule, window = StopRule(model.tokenizer, model.stop_tokens), model.architecture.longest_sequence(config)
     settings = WorkerSettings(
         config.task,
@@ -105,7 +103,7 @@ def open_nodes(
 
 @contextmanager
 def open_fetcher(launch: Launch, world: World, nodes: EpisodeNodes | None) -> Iterator[Fetcher]:
-    """On every rank. Rank 0, which has the `nodes`, listens for the other ranks on behalf of its own node."""
+    """Every rank calls this. Rank 0, which has the `nodes`, also serves its own node's episodes to the other ranks."""
     with ExitStack() as stack:
         head, first = launch.nodes[0], None
         if nodes and len(launch.placement.ranks) > 1:

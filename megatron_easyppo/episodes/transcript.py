@@ -1,4 +1,4 @@
-"""An episode while it is played. Tokens are never made again from text, so what is trained on is what was sampled."""
+"""The record of a running episode. Sampled tokens are never rebuilt from text, so training sees exactly those."""
 
 from array import array
 from bisect import bisect_left
@@ -16,7 +16,7 @@ type Tokens = array[int]
 
 
 class OpenSegment:
-    """It becomes part of the episode with its first action."""
+    """A segment that is still growing. It becomes part of the episode with its first action."""
 
     def __init__(
         self,
@@ -71,13 +71,13 @@ class Transcript:
         self.observation_tokens = 0  # those of `spent` that are no actions, and those for which there was no room
 
     def add_turn(self, segment: OpenSegment, completion: Completion, turn: Turn) -> int:
-        """Returns the turn's index in `turns`."""
+        """Record a turn, and return its index in `turns`."""
         self.add_actions(segment, completion, turn.text)
         self.turns.append(turn)
         return len(self.turns) - 1
 
     def add_actions(self, segment: OpenSegment, completion: Completion, text: str) -> None:
-        """The completion's experts are those of the whole segment, as a session gives them."""
+        """Append sampled tokens. The completion's experts must cover the whole segment, as a session's do."""
         if not segment.logprobs:
             follows = segment.origin if segment.is_continuation else None
             self._segments.insert(self._segments.index(follows) + 1 if follows else len(self._segments), segment)
@@ -97,14 +97,14 @@ class Transcript:
         self.observation_tokens += len(tokens)
 
     def leave_out_observation(self, tokens: Sequence[int]) -> None:
-        """It is not shown, as it would reach the length limit, which thereby ends the episode."""
+        """Count the tokens of an observation that is not shown because it would reach the length limit."""
         self.observation_tokens += len(tokens)
 
     def answer_turn(self, index: int, observation: Observation) -> None:
         self.turns[index] = replace(self.turns[index], observation=observation)
 
     def add_reward(self, reward: float) -> None:
-        """It goes to the last action, or if there has been none, to the first."""
+        """Add the reward to the latest action or, if there has been none yet, to the first one to come."""
         if self._latest:
             rewards, last = self._latest.rewards, len(self._latest.logprobs) - 1
             rewards[last] = rewards.get(last, 0) + reward

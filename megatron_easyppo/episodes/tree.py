@@ -20,7 +20,10 @@ class Branch:
 
 
 def branches(segments: list[Segment], decode: Decode) -> list[Branch]:
-    """Each segment is followed by its children. A continuation stands level with the segment that it continues."""
+    """The segments in reading order, each followed by its children.
+
+    A continuation has the depth of the segment that it continues.
+    """
     children = defaultdict(list)
     for index, segment in enumerate(segments):
         children[segment.parent].append(index)
@@ -40,14 +43,14 @@ def as_text(segments: list[Segment], decode: Decode) -> str:
 def _title(index: int, segment: Segment) -> str:
     relation = "which continues" if segment.is_continuation else "under"
     place = "" if segment.parent is None else f", {relation} segment {segment.parent}"
-    runs = [[number + 1 for _, number in run] for _, run in groupby(enumerate(segment.turn_numbers), _lag)]
+    runs = [[number + 1 for _, number in run] for _, run in groupby(enumerate(segment.turn_numbers), _run_key)]
     turns = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs)
     sizes = f"{len(segment.tokens):,} tokens, of which {len(segment.rewards):,} are trained on"
     return f"segment {index}{place}: {'turns' if segment.turn_numbers[1:] else 'turn'} {turns}; {sizes}"
 
 
-def _lag(entry: tuple[int, int]) -> int:
-    """It stays the same along consecutive numbers."""
+def _run_key(entry: tuple[int, int]) -> int:
+    """A key for `groupby` that stays the same along a run of consecutive numbers."""
     place, number = entry
     return number - place
 

@@ -19,7 +19,7 @@ class TurnRules:
     stop: tuple[str, ...]
 
     def call_in(self, turn: Turn) -> str:
-        """What a turn asks for: without the reasoning before it, if it calls tools or stops at a closing tag."""
+        """The tool calls or the tagged request in a turn, without the reasoning before them, or else its whole text."""
         if turn.tool_calls:
             return " ".join(f"{call.name}({call.arguments})" for call in turn.tool_calls)
         closing_tags = [stop for stop in self.stop if stop.startswith("</") and stop in turn.text]
@@ -28,7 +28,10 @@ class TurnRules:
 
 
 async def take_turns(dialogue: Dialogue, rules: TurnRules, observe: Observe) -> Failure | None:
-    """Until the task has no reply or a limit is reached. Returns the failure of a tool, if that ends the episode."""
+    """Alternate turns and observations until the task has no reply or a limit is reached.
+
+    Returns the failure of a tool, if that ends the episode.
+    """
     transcript = dialogue.session.transcript
     while True:
         await dialogue.take_turn(rules.max_turn_tokens, rules.stop)

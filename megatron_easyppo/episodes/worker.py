@@ -27,7 +27,7 @@ from megatron_easyppo.tasks.scores import Score
 
 
 class _Worker:
-    """Its node calls its public coroutines."""
+    """Runs groups of episodes for its node, which calls its public coroutines."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -41,13 +41,13 @@ class _Worker:
         await self._node.receiving
 
     async def ping(self) -> None:
-        """That it answers shows that the worker has not frozen."""
+        """Does nothing. An answer shows that the worker has not frozen."""
 
     async def move(self, number: int, server: int) -> bool:
         return number in self._routes and await self._routes[number].move_to(self._client_of(server))
 
     async def play_group(self, group: Assignment) -> None:
-        """An episode is scored and delivered as soon as it ends, unless its reward depends on the others."""
+        """Run a group. Each episode is scored and delivered as it ends, unless its reward depends on the others."""
         sets = [list(group.seeds)] if group.is_scored_together else [[number] for number in group.seeds]
         self._routes |= {number: Route(self._client_of(server), number) for number, server in group.servers.items()}
         try:
@@ -102,7 +102,7 @@ class _Worker:
         return PlayedEpisode(episode, transcript.turns, outcome)
 
     async def _score(self, group: Assignment, played: list[PlayedEpisode]) -> list[Episode]:
-        """A group's reward is also shown the episodes that have a reward already, but none that has failed."""
+        """Score the episodes. A group reward also sees those that already have a reward, but none that has failed."""
         config, scores = self._settings.task, {}
         if any(each.needs_a_score(config) for each in played):
             shown = {index: each.turns for index, each in enumerate(played) if not each.has_failed}
@@ -117,7 +117,7 @@ class _Worker:
 
     @cached_property
     def _endpoint(self) -> Endpoint:
-        """A job without agents opens no port."""
+        """The HTTP endpoint for agents. It starts on first use, so a job without agents opens no port."""
         return Endpoint(self._settings.policy.window)
 
     def _new_client(self, server: int) -> VllmClient:

@@ -18,7 +18,7 @@ _ATTEMPTS = 3  # to play a group
 
 
 class _Slot:
-    """A worker, and after its death its successor."""
+    """Holds one worker process, and replaces it if it dies."""
 
     def __init__(self, settings: WorkerSettings, services: object) -> None:
         self._settings = settings
@@ -30,7 +30,7 @@ class _Slot:
     async def channel(self) -> Channel:
         async with self._restarting:
             if self._running and self._running[1].receiving.done():
-                log.warning("an episode worker has died, so another plays its unfinished episodes again")
+                log.warning("an episode worker has died, so a new one runs its unfinished episodes again")
                 await self.close()
             if not self._running:
                 process, connection = await start_child("megatron_easyppo.episodes.worker", self._settings)
@@ -50,7 +50,7 @@ class _Slot:
 
 
 class EpisodeWorkers:
-    """Its coroutines run on this process's lasting event loop."""
+    """A node's pool of episode workers. Its coroutines run on this process's long-lived event loop."""
 
     def __init__(self, size: int, settings: WorkerSettings, services: object) -> None:
         """The workers call the coroutines of `services`."""
@@ -66,7 +66,10 @@ class EpisodeWorkers:
             await slot.close()
 
     async def play(self, assignment: Assignment, delivered: Container[int]) -> None:
-        """If the worker dies, another plays the episodes that are not yet `delivered` again, from the same seeds."""
+        """Run a group on the least loaded worker.
+
+        If that dies, its replacement runs the episodes that are not yet `delivered` again, from the same seeds.
+        """
         slot = min(self._slots, key=lambda slot: slot.groups)
         slot.groups += 1
         self._slot_of |= dict.fromkeys(assignment.seeds, slot)
@@ -80,9 +83,9 @@ class EpisodeWorkers:
             for number in assignment.seeds:
                 del self._slot_of[number]
         raise RunError(
-            f"an episode worker on {socket.gethostname()} died {_ATTEMPTS} times while it played "
-            f"{assignment.prompt.id}, as happens when a node runs out of host memory; what it printed is in the log of "
-            "rank 0, or on another node in that node's episodes log"
+            f"an episode worker on {socket.gethostname()} died {_ATTEMPTS} times while it ran the episodes of "
+            f"{assignment.prompt.id}, as happens when a node runs out of host memory. Its output is in the log of "
+            "rank 0 if that is the head node, and otherwise in that node's episodes log"
         )
 
     async def move(self, number: int, server: int) -> bool:

@@ -23,7 +23,7 @@ def _empty() -> Tensor:
 
 @dataclass(frozen=True)
 class Targets:
-    """The critic's fields are empty in a method without one."""
+    """The advantages, and the critic's targets. The critic's fields are empty in a method without a critic."""
 
     advantages: Tensor  # [actions]
     raw_advantages: Tensor = field(default_factory=_empty)  # [actions] before whitening
@@ -49,11 +49,11 @@ def compute_targets(
     predicted_stds: Tensor | None = None,
     for_actor: bool = True,
 ) -> Targets:
-    """Only `critic.spread=predicted` needs `predicted_stds`.
+    """The advantages and the critic's targets for a batch. Only `critic.spread=predicted` needs `predicted_stds`.
 
-    `ratios` are the policy's probabilities over the sampler's. V-trace needs them. Under another estimator they
-    correct the critic's targets for an older policy. Unless the result is `for_actor`, a user's estimator is not
-    called, and the advantages are of no use.
+    `ratios` are the policy's probabilities over the sampler's. V-trace needs them. Under another estimator they correct
+    the critic's targets for an older policy. Unless the result is `for_actor`, a user's estimator is not called, and
+    the advantages are of no use.
     """
     options = config.advantage
     # In float64, where a group of equal scores has exactly their mean: GRPO would scale rounding up a millionfold.
@@ -87,7 +87,10 @@ def compute_targets(
 
 
 def _estimate(formula: Formula, batch: Batch, per_action: dict[str, Tensor], trajectory_lengths: Tensor) -> Tensor:
-    """The formula sees the whole batch. Per-action numbers cross ranks only if it names them, as none of ours do."""
+    """Call an estimator on the whole batch, and return the advantages of this rank's actions.
+
+    Per-action inputs are gathered from all ranks only if the formula takes them, which no built-in one here does.
+    """
     counts = batch.episode_action_counts
     actions = int(counts.sum())
     # Where each held action is among those of the whole batch.
@@ -128,10 +131,10 @@ def has_return_std(batch: Batch, config: Config) -> Tensor:
 
 
 def return_noise(batch: Batch, scores: Tensor, predicted_stds: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-    """[episodes] The standard deviation of the returns for each one's prompt, and its weight.
+    """[episodes] The standard deviation of the returns for each episode's prompt, and the prompt weight.
 
-    Both are 1 for an episode that the critic drops, or that has no standard deviation. That is the mean weight,
-    whereas the 0 of a single score would earn the largest.
+    Both are 1 for an episode that the critic drops, or that has no standard deviation. That is the mean weight, whereas
+    the standard deviation 0 of a single score would earn the largest.
     """
     weighted = batch.episode_mask(without_truncated=config.critic.filter_truncated) & has_return_std(batch, config)
     groups = batch.groups[weighted]
@@ -145,7 +148,10 @@ def return_noise(batch: Batch, scores: Tensor, predicted_stds: Tensor, config: C
 
 
 def _std_floors(batch: Batch, config: Config) -> Tensor:
-    """[episodes] The default is what a full group can resolve, and goes with one over the root of the group's size."""
+    """[episodes] The floor on the standard deviation.
+
+    The default is what a full group can resolve, and grows as 1 / sqrt(size) for a smaller group.
+    """
     sizes = batch.group_sizes.double()
     if config.critic.std_floor or config.predicts_spread:
         return torch.full_like(sizes, config.std_floor)
@@ -153,7 +159,7 @@ def _std_floors(batch: Batch, config: Config) -> Tensor:
 
 
 def overlong_penalties(batch: Batch, config: Config) -> Tensor:
-    """[episodes] DAPO's: from 0 where the buffer begins, to the whole penalty at the length limit."""
+    """[episodes] DAPO's overlong penalty, which rises from 0 where the buffer begins to its maximum at the limit."""
     lengths = batch.episode_action_counts + batch.observation_tokens  # as the limit counts them
     share = config.advantage.overlong_buffer_fraction
     used = lengths.double() / config.rollout.max_response_tokens

@@ -12,7 +12,7 @@ from megatron_easyppo.batch import Batch, Timeline
 
 
 def as_trajectories(batch: Batch, rewards: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """The rewards as each action's own trajectory meets them, [actions], and the trajectories' lengths.
+    """The rewards as each action's own trajectory receives them, [actions], and the trajectories' lengths.
 
     An estimator can treat these as it would treat whole episodes.
     """

@@ -22,21 +22,21 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, valu
 
 
 def hl_gauss_loss(logits: Tensor, centers: Tensor, returns: Tensor, sigma_bins: float) -> Tensor:
-    """Each bin's share of a Gaussian around the return."""
+    """Cross-entropy against each bin's share of a Gaussian around the return."""
     edges = torch.arange(len(centers) + 1, device=logits.device, dtype=logits.dtype) - 0.5
-    places = _places(returns, centers).clamp(-0.5, len(centers) - 0.5)
+    places = _bin_positions(returns, centers).clamp(-0.5, len(centers) - 0.5)
     masses = torch.erf((edges - places[:, None]) / (sigma_bins * math.sqrt(2))).diff()
     return F.cross_entropy(logits, masses / masses.sum(-1, keepdim=True), reduction="none")
 
 
 def one_hot_loss(logits: Tensor, centers: Tensor, returns: Tensor) -> Tensor:
-    nearest = _places(returns, centers).round().clamp(0, len(centers) - 1)
+    nearest = _bin_positions(returns, centers).round().clamp(0, len(centers) - 1)
     return F.cross_entropy(logits, nearest.long(), reduction="none")
 
 
 def two_hot_loss(logits: Tensor, centers: Tensor, returns: Tensor) -> Tensor:
-    """The two neighbouring bins, in the shares whose expectation is the return."""
-    places = _places(returns, centers).clamp(0, len(centers) - 1)
+    """Cross-entropy against the two bins around the return, in the shares whose expectation is the return."""
+    places = _bin_positions(returns, centers).clamp(0, len(centers) - 1)
     distances = (torch.arange(len(centers), device=logits.device) - places[:, None]).abs()
     return F.cross_entropy(logits, (1 - distances).clamp(min=0), reduction="none")
 
@@ -50,8 +50,8 @@ CRITIC_LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _places(returns: Tensor, centers: Tensor) -> Tensor:
-    """In bins, from the first one's centre."""
+def _bin_positions(returns: Tensor, centers: Tensor) -> Tensor:
+    """Each return's position in units of bins, counted from the first bin's centre."""
     return (returns - centers[0]) / (centers[-1] - centers[0]) * (len(centers) - 1)
 
 

@@ -10,14 +10,17 @@ from megatron_easyppo.losses.advantages import Targets, group_stds, overlong_pen
 
 # The advantage's sign, and the way that the ratio has moved from 1.
 _QUADRANTS = ("positive_up", "positive_down", "negative_up", "negative_down")
-# Less is rounding, which depends on the layout.
+# A smaller log-ratio is only rounding, which depends on the layout.
 _LEAST_MOVE = 1e-4
 _CALIBRATION_BINS = 10
 _POSITIONS = np.arange(0, 101, 10)  # in per cent of a response
 
 
 def count_quadrants(log_ratios: Tensor, advantages: Tensor, clipped: Tensor) -> dict[str, Tensor]:
-    """Counts that add up over segments. An action on an axis is in no quadrant."""
+    """Count the actions, and the clipped ones, by the sign of the advantage and the direction of the ratio's move.
+
+    The counts add up over segments. An action with no advantage, or whose ratio has not moved, is in no quadrant.
+    """
     signs = torch.stack([advantages > 0, advantages < 0])
     moves = torch.stack([log_ratios > _LEAST_MOVE, log_ratios < -_LEAST_MOVE])
     members = (signs[:, None] & moves).flatten(0, 1)  # [quadrants, actions]
@@ -49,7 +52,7 @@ def advantage_metrics(batch: Batch, targets: Targets, config: Config) -> dict[st
 
 
 def critic_metrics(batch: Batch, episodes: Tensor, targets: Targets, config: Config) -> dict[str, float]:
-    """Of the values before the update, on the episodes that the critic trains on."""
+    """The quality of the critic's values before the update, on the episodes that the critic trains on."""
     lowest, highest = config.task.reward_range
     start, end = config.value_support
     rounding = 1e-5 * (highest - lowest)

@@ -14,7 +14,7 @@ from torch import Tensor
 def gae(
     rewards: Tensor, values: Tensor, lengths: Sequence[int] | Tensor, gamma: float, lambda_: float | Tensor
 ) -> Tensor:
-    """`lambda_` may differ between episodes. The value after an episode is 0, even after a truncated one."""
+    """GAE, whose `lambda_` may differ between episodes. The value after an episode is 0, even after a truncated one."""
     sizes = torch.as_tensor(lengths).tolist()
     decays = torch.as_tensor(lambda_, dtype=torch.float64).expand(len(sizes)).tolist()
     advantages = [values[:0]]
@@ -83,7 +83,7 @@ ESTIMATORS: dict[str, Callable[..., Tensor]] = {
 
 
 def group_statistic(statistic: Callable[[Tensor], Tensor], scores: Tensor, groups: Tensor) -> Tensor:
-    """[episodes] Of each episode's own group."""
+    """[episodes] The statistic of the scores in each episode's own group."""
     _, membership, sizes = groups.unique(return_inverse=True, return_counts=True)
     by_group = scores[groups.argsort(stable=True)].split(sizes.tolist())
     return scores.new_tensor([statistic(own) for own in by_group])[membership]

@@ -19,7 +19,10 @@ class Formula:
         inputs: Collection[str],
         settings: Mapping[str, Any],
     ) -> None:
-        """`key` is set to `name`. A parameter names one of `inputs` or, if it has no default, a setting."""
+        """`key` is the config key, and `name` is its value: a built-in name or an import path.
+
+        Each of the function's parameters names one of `inputs` or, if it has no default, one of `settings`.
+        """
         self.label = f"{key} ({name})"
         try:
             self._function = built_in.get(name) or load_function(name)
@@ -41,7 +44,7 @@ class Formula:
         return name in self._inputs
 
     def __call__(self, sizes: Mapping[str, int], **inputs: Tensor) -> Tensor:
-        """The result has one number for each of the things that one of `sizes` counts."""
+        """Call the function. Its result must be a vector whose length is one of `sizes`, such as {"actions": 5}."""
         try:
             # Copies, so that a function that works in place changes nothing for the rest of the step.
             result = self._function(**self._settings, **{name: inputs[name].clone() for name in self._inputs})

@@ -26,7 +26,7 @@ _POLICY_INPUTS = ("logprobs", "old_logprobs", "sampler_logprobs", "advantages", 
 
 @dataclass(frozen=True)
 class PolicyTargets:
-    """Each is [actions], on the device."""
+    """The policy loss's fixed inputs. Each is [actions], on the device."""
 
     advantages: Tensor
     sampler_logprobs: Tensor
@@ -35,7 +35,7 @@ class PolicyTargets:
 
 
 def add_up(terms: Iterable[Terms]) -> Terms:
-    """In float64, which keeps counts exact, and without gradients."""
+    """Sum each term over the entries, without gradients, and in float64, which keeps counts exact."""
     parts = defaultdict(list)
     for entry in terms:
         for name, value in entry.items():
@@ -53,7 +53,10 @@ def critic_loss(config: Config) -> Formula:
 
 
 def check_formulas(config: Config) -> None:
-    """Before any GPU is taken. The losses are tried out too, as their first real call may be hours away."""
+    """Load the estimator and the losses before any GPU is taken.
+
+    The losses are also called on a small example, as their first real call may be hours away.
+    """
     if config.advantage.estimator != "vtrace":  # which is no formula, as it also makes the critic's targets
         estimator(config)
     given = -torch.linspace(1, 2, 5)
@@ -105,7 +108,7 @@ def policy_objective(config: Config, batch: Batch, mini_batch: Tensor, targets: 
 
 
 def critic_objective(config: Config, batch: Batch, mini_batch: Tensor, targets: Targets) -> Objective:
-    """The noise weights scale the losses but not the denominator."""
+    """The critic's loss on a mini-batch. The prompt weights scale the losses but not the denominator."""
     formula = critic_loss(config)
     centers = targets.returns.new_tensor(config.value_bins)
     action_count = int(batch.episode_action_counts[mini_batch].sum())

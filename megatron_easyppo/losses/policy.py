@@ -27,7 +27,7 @@ def ppo_loss(
 
 
 def abc_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, abc_bounds: list[float]) -> Tensor:
-    """Unlike PPO, it also clips a ratio that has moved against its advantage."""
+    """Clips the ratio on both sides, so unlike PPO it also clips a ratio that has moved against its advantage."""
     ratio = ratio_of(logprobs, old_logprobs)
     e1, e2, e3, e4 = abc_bounds
     return -advantages * torch.where(advantages > 0, ratio.clamp(1 - e2, 1 + e1), ratio.clamp(1 - e4, 1 + e3))
@@ -53,7 +53,10 @@ def unclipped_loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor) -
 def flash_reinforce_loss(
     logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, gate_divergence: float
 ) -> Tensor:
-    """A response counts only if the trainer and the sampler agree on whether its tokens are chosen or not."""
+    """REINFORCE with an importance ratio, on the responses on which the trainer and the sampler agree.
+
+    They agree if the mean binary KL divergence between their probabilities of the sampled tokens is within the gate.
+    """
     # In float64, as float32 has only a few values between 1 - 1e-6 and 1.
     p, q = (tensor.detach().double().exp().clamp(1e-6, 1 - 1e-6) for tensor in (logprobs, sampler_logprobs))
     divergence = q * (q / p).log() + (1 - q) * ((1 - q) / (1 - p)).log()

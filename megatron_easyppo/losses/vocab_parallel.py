@@ -15,7 +15,7 @@ _EXCLUDED_LOGIT = -1e30
 
 
 def tokens_in_a_chunk(vocabulary_rows: int, on_gpu: bool) -> int:
-    """Each chunk reads and writes the output matrix's whole gradient, so a GPU is given few and large ones."""
+    """The chunk size. Each chunk touches the output matrix's whole gradient, so a GPU gets few and large chunks."""
     if not on_gpu:
         return _CPU_CHUNK_TOKENS
     return max(1, _GPU_CHUNK_LOGITS // vocabulary_rows // 256) * 256
@@ -132,17 +132,17 @@ def _softmax_slopes(
 
 @cache
 def _fused(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """One kernel for chunks of any length, in place of about ten trips through the logits' memory."""
+    """Compile `function` into one kernel for chunks of any length, which saves about ten trips through the logits."""
     return torch.compile(function, dynamic=True)
 
 
 def _to_overwrite(logits: Tensor) -> Tensor:
-    """A fused kernel never stores this copy, whereas it would have to store a change to its input."""
+    """The logits, or a copy when compiling: a fused kernel never stores the copy, but would store a changed input."""
     return logits.clone() if torch.compiler.is_compiling() else logits
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """In place, so that no second matrix of that size is written and read."""
+    """Add `left @ right` to `total` in place, so that no second matrix of that size is written and read."""
     if left.is_cuda and left.dtype != torch.float32:
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
@@ -150,7 +150,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _fp32_product(left: Tensor, right: Tensor) -> Tensor:
-    """Rounding a logit near 20 to bf16 would move its log-prob by up to 0.06."""
+    """The matrix product in fp32. Rounding a logit near 20 to bf16 would move its log-prob by up to 0.06."""
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()

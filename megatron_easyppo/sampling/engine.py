@@ -16,33 +16,33 @@ NO_WEIGHTS = "refusing to sample: the engine does not hold a complete set of the
 
 
 class Stream(Protocol):
-    """One episode's requests. Only an agent's may overlap."""
+    """Answers one episode's requests. Only an agent's requests may overlap."""
 
     async def generate(self, request: Request) -> Completion: ...
 
     def close(self) -> None:
-        """The episode will ask for no more."""
+        """Tell the engine that the episode will send no more requests."""
 
 
 class OpenStream(Protocol):
     def __call__(self, group: int, is_agent: bool = False) -> Stream:
-        """The episodes of a group begin with the same tokens. An agent's stream need not be closed."""
+        """Open a stream for an episode. A group's episodes share a prompt. An agent's stream need not be closed."""
 
 
 class Engine(Protocol):
-    """Holds no usable weights until a `load` has succeeded, and refuses to sample until then."""
+    """Samples from the actor's weights. It refuses to sample until a `load` has succeeded."""
 
     def load(self, weights: Weights, version: int = ...) -> None: ...
 
     def sampling(self) -> AbstractAsyncContextManager[OpenStream]:
-        """For one batch, on this process's lasting event loop.
+        """A context in which to sample one batch, on this process's long-lived event loop.
 
         On devices of its own, an engine samples several batches at once, and goes on with them across a `load`.
         """
 
 
 def checked(weights: Weights, model: ModelFolder) -> Iterator[tuple[str, Tensor]]:
-    """Pass the stream on, and fail unless it is exactly the model: vLLM accepts half of a fused layer in silence."""
+    """Yield the weights, and fail unless they are exactly the model's: vLLM silently accepts half of a fused layer."""
     remaining = {name: shape for row in model.rows for name, shape in row.parts.items()}
     for name, tensor in weights:
         if remaining.pop(name, None) != tensor.shape:

@@ -31,7 +31,7 @@ class _PreallocatedLayer(DynamicLayer):
 
 
 def preallocate(cache: Any) -> None:
-    """For a cache that holds its prompts. Recurrent and sliding layers stay as they are."""
+    """Make a cache that already holds its prompts grow in place. Recurrent and sliding layers stay as they are."""
     for layer in getattr(cache, "layers", ()):
         if type(layer) is DynamicLayer:
             layer.__class__ = _PreallocatedLayer

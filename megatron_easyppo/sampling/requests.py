@@ -27,7 +27,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """Ends with a stop token or with the token that completes a stop string, or else has `max_tokens` tokens."""
+    """Sampled tokens. They end with a stop token or a stop string's last token, or else number `max_tokens`."""
 
     tokens: list[int]
     logprobs: list[float]
@@ -42,7 +42,7 @@ class Completion:
         return Completion(self.tokens + rest.tokens, self.logprobs + rest.logprobs, versions, experts)
 
     def beginning(self, count: int) -> "Completion":
-        """What a limit of `count` tokens would have given."""
+        """The completion as it would have been with a limit of `count` tokens."""
         dropped = max(0, len(self.tokens) - count)
         experts = None if self.experts is None else self.experts[: len(self.experts) - dropped]
         return Completion(self.tokens[:count], self.logprobs[:count], self.weight_versions[:count], experts)

@@ -10,7 +10,10 @@ _GIB = 2**30
 
 
 class SharedGpus:
-    """Every rank builds it while the vLLM servers are awake, and so learns how much memory they leave."""
+    """Frees the trainer's cached GPU memory for a colocated vLLM.
+
+    Every rank builds it while the vLLM servers are awake, and so learns how much memory they leave.
+    """
 
     def __init__(self, launch: Launch, world: World) -> None:
         self._launch, self._world = launch, world

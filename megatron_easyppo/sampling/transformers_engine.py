@@ -62,7 +62,7 @@ class TransformersEngine:
         has_ended = Event()
 
         async def sample(requests: list[Request]) -> list[Completion]:
-            return await asyncio.wrap_future(self._executor.submit(self._sample_alone, requests, has_ended))
+            return await asyncio.wrap_future(self._executor.submit(self._sample_under_lock, requests, has_ended))
 
         rounds = Rounds(sample)
         serving = asyncio.create_task(rounds.serve())
@@ -72,7 +72,7 @@ class TransformersEngine:
             has_ended.set()
             serving.cancel()
 
-    def _sample_alone(self, requests: list[Request], has_ended: Event) -> list[Completion]:
+    def _sample_under_lock(self, requests: list[Request], has_ended: Event) -> list[Completion]:
         with self._model_in_use:
             if not self._has_weights:
                 raise RunError(NO_WEIGHTS)
@@ -80,7 +80,10 @@ class TransformersEngine:
 
     @torch.no_grad()
     def _sample(self, requests: list[Request], has_ended: Event) -> list[Completion]:
-        """All have the same temperature and top-p. Once the batch `has_ended`, nobody waits for the result."""
+        """Sample the requests as one batch. All must have the same temperature and top-p.
+
+        It stops early once `has_ended` is set, since nobody then waits for the result.
+        """
         advance, device = self._forward_pass(), self._device
 
         # Each prompt is computed once, and its cache then copied for each of its samples.
@@ -132,11 +135,11 @@ class TransformersEngine:
         ]
 
     def _forward_pass(self) -> Callable[[Tensor, Tensor, Tensor, Any], tuple[Tensor, Any]]:
-        """From tokens, their mask, their positions and the cache, to the last position's logits and the cache."""
+        """A function from tokens, their mask, their positions and the cache to the last logits and the cache."""
         model, vocab_size = self._model, self._folder.vocab_size
 
         def whole(tokens: Tensor, mask: Tensor, positions: Tensor, cache: Any) -> tuple[Tensor, Any]:
-            """Some families scale or cap their logits."""
+            """Run the model with its own head, since some families scale or cap their logits."""
             inputs = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
             state = model(tokens, **inputs, use_cache=True, logits_to_keep=1)
             if state.get("past_key_values") is None:

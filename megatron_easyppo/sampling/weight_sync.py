@@ -9,7 +9,10 @@ from megatron_easyppo.sampling.vllm.transports import Transport
 
 
 class WeightSync:
-    """Every rank calls `push`. Only rank 0 has the engine, and only vLLM needs a transport."""
+    """Sends the actor's weights to the engine.
+
+    Every rank calls `push`. Only rank 0 has the engine, and only vLLM needs a transport.
+    """
 
     def __init__(self, world: World, gpus: SharedGpus, engine: Engine | None, transport: Transport | None) -> None:
         self._world = world
@@ -31,9 +34,10 @@ class WeightSync:
         self._world.barrier()
 
     def _once_the_engine_is_free(self, weights: Weights) -> Weights:
-        """The engine takes its first tensor only once it has paused or finished a turn of asynchronous rollouts.
+        """Yield the weights, but make all ranks wait until the engine asks for the first tensor.
 
-        That may take longer than the other ranks can wait in the training collective that gathers the tensor.
+        With asynchronous rollouts, the engine first has to pause or finish a turn. That may take longer than the other
+        ranks can wait in the training collective that gathers the tensor.
         """
         self._world.wait_for_all()
         yield from weights

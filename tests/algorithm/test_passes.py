@@ -10,7 +10,7 @@ from support.ranks import build_models, config_from, layout, on_ranks, prepare_s
 
 
 def count_passes(actor, critic):
-    """The episodes that go through each network."""
+    """Count the episodes that go through each network."""
     passes = Counter()
 
     def count(key, method):

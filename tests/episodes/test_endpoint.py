@@ -331,7 +331,7 @@ REFUSED = [
     ({"extra_body": {"guided_regex": "a"}}, 400, "guided_regex"),
     ({"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}, 400, "data.template_args"),
     ({"n": 2}, 400, "several times"),
-    ({"logprobs": True}, 400, "not served"),
+    ({"logprobs": True}, 400, "logprobs is not supported"),
     ({"max_tokens": 0}, 400, "at least 1"),
     ({"stop": ["a"] * 65}, 400, "at most 64"),
     ({"messages": []}, 400, "length >= 1"),

@@ -1,4 +1,4 @@
-"""A failure is no wrong answer, and no failure outside the trainer loses a finished step."""
+"""A failed episode does not count as a wrong answer, and no failure outside the trainer loses a finished step."""
 
 import json
 import os
@@ -159,7 +159,7 @@ def test_the_last_step_syncs_only_for_an_evaluation_and_is_saved_if_that_fails(s
 
 
 def fail_in_step_3(where, job):
-    """Before either optimizer has stepped."""
+    """Raise an error in step 3, before either optimizer has stepped."""
     owner, method = {"values": (job.critic, "predict_values"), "sampler": (job.sampler_check, "on_batch")}[where]
     original = getattr(owner, method)
     setattr(owner, method, lambda *given: 1 / (job.critic.optimizer.updates - 2) and original(*given))

@@ -1,4 +1,4 @@
-"""Episodes that outgrow the context, single samples, and sampling that runs ahead of training."""
+"""Episodes that outgrow the context, one sample for each prompt, and asynchronous rollouts."""
 
 import re
 import time
@@ -171,7 +171,7 @@ def test_a_faulty_sync_is_not_taken_for_staleness(settings):
 
 
 def spoil_one_of_eight_servers(job):
-    """Its group's gap is above the limit, and the mean of all eight is not."""
+    """Make one server's log-prob gap exceed the limit, while the mean of all eight does not."""
     sampling = job.sampling
     of_eight = FreshSamples(job.config, sampling.leader, job.prompts, sampling.engine, 8, lambda: None)
 

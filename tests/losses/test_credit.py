@@ -18,7 +18,7 @@ from megatron_easyppo.sampling.requests import Completion
 
 @dataclass
 class Tree:
-    """It plays an episode into a transcript, and keeps a log of its own. An action's token is its time."""
+    """Plays an episode into a transcript, and keeps its own log of it. An action's token is its time."""
 
     rng: random.Random
     transcript: Transcript = field(default_factory=Transcript)
@@ -63,7 +63,7 @@ class Tree:
 
 
 def random_episodes(seed):
-    """As the trainer has them, and as the plain loop does."""
+    """Random episodes in two forms: the trainer's, and the plain loop's."""
     rng, episodes, responses = random.Random(seed), [], []
     for index in range(12):
         tree, score, truncated = Tree(rng), rng.randint(0, 4) / 4, rng.random() < 0.2

@@ -26,8 +26,8 @@ _RESTRICTED: dict[str, tuple[list[Any], str]] = {
     "response_format": ([{"type": "text"}], f"must be text, {_FORCES_A_FORMAT}"),
     "parallel_tool_calls": ([True, False], "must be true or false"),
     "n": ([1], "must be 1; for several samples, send the request several times"),
-    "logprobs": ([False], "is not served"),
-    "top_logprobs": ([0], "is not served"),
+    "logprobs": ([False], "is not supported"),
+    "top_logprobs": ([0], "is not supported"),
     "modalities": ([["text"]], "must be text alone"),
 }
 
@@ -41,7 +41,7 @@ class ApiError(Exception):
 
 
 def context_is_full(window: int, tokens: str) -> ApiError:
-    """Harnesses recognise this error by its code, or by the first words of its message."""
+    """The error for messages that leave no room for a reply. Harnesses recognise it by its code or its first words."""
     message = f"This model's maximum context length is {window} tokens. However, your messages have {tokens} tokens."
     return ApiError(f"{message} Shorten them, so that a reply fits.", "context_length_exceeded", "messages")
 
@@ -101,7 +101,7 @@ class ChatRequest:
 
 
 def read_request(data: bytes, sampling: Json, template_args: Json) -> ChatRequest:
-    """`sampling` has the run's temperature and top_p."""
+    """Parse and validate a request's body. `sampling` has the run's temperature and top_p."""
     try:
         encoded = _PARAMETERS.decode(data)
         body = {name: msgspec.json.decode(value) for name, value in encoded.items() if name != "messages"}

@@ -71,7 +71,10 @@ class AgentCalls:
         self.last_refusal: ApiError | None = None
 
     async def chat(self, body: bytes, says_it_is_a_retry: bool = False, idempotency_key: str = "") -> Answer:
-        """Cancel it when its client goes away. The sampling goes on, and a retry then gets its result."""
+        """Answer one request.
+
+        If its client goes away, cancel this: the sampling goes on, and a retry gets the result.
+        """
         same = self._calls[hash((xxhash.xxh3_64_intdigest(body), idempotency_key))]
         abandoned = [call for call in same if isinstance(call.state, _Sample) and not call.clients]
         retried = abandoned or (same[-1:] if says_it_is_a_retry or idempotency_key else [])
@@ -92,7 +95,7 @@ class AgentCalls:
             if self._requests_past_the_limit > _MOST_REQUESTS_PAST_A_LIMIT:
                 self.countdown.expired.set()
             # Harnesses retry most errors, but they give up on a key that is refused.
-            message = f"This episode has reached {self.limit_reached}, so its key has ended."
+            message = f"This episode has reached {self.limit_reached}, so its API key is no longer valid."
             raise ApiError(message, "episode_ended", status=401)
 
     def close(self) -> None:
@@ -102,7 +105,7 @@ class AgentCalls:
                 call.state.sampling.cancel()
 
     def _reach_limit(self, limit: str) -> None:
-        """The agent gets as long as a reward may take, to notice and to return its reward."""
+        """Record the limit, and leave the agent at most `task.timeout_seconds` to notice it and return its reward."""
         self.limit_reached = self.limit_reached or limit
         self.countdown.shorten_to(self._session.config.timeout_seconds)
 
@@ -203,9 +206,10 @@ def _before_the_first(stops: tuple[str, ...], text: str) -> tuple[str, str]:
 
 
 def _message_of(reply: Reply, has_stopped: bool, most_calls: int | None, seed: int) -> Message:
-    """A malformed call reaches the harness as the API's own do, with arguments that are no JSON object.
+    """The model's reply as an assistant message.
 
-    The harness then tells the model. One that was cut off, or that names no tool, stays in the content.
+    A malformed tool call reaches the harness as OpenAI's own do, with arguments that are not a JSON object, and the
+    harness then tells the model. A call that was cut off, or that names no tool, stays in the content.
     """
     content, calls = reply.content, [_function_of(call) for call in reply.tool_calls]
     if malformed := next((call for call in reply.tool_calls if call.error), None):
@@ -218,5 +222,5 @@ def _message_of(reply: Reply, has_stopped: bool, most_calls: int | None, seed: i
 
 
 def _function_of(call: ToolCall) -> Function:
-    """The model's JSON may escape half a character, which no request could bring back."""
+    """The call in the API's form, without lone surrogates from the model's JSON, which no request could send back."""
     return Function(*map(whole_characters, (call.name, json.dumps(call.arguments, ensure_ascii=False))))

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Countdown:
-    """It stands still until `start`, and while anything has paused it."""
+    """Sets `expired` after `seconds` of running time. It does not run before `start`, or while it is paused."""
 
     def __init__(self, seconds: float) -> None:
         self.expired = asyncio.Event()

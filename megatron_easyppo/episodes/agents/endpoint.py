@@ -19,7 +19,7 @@ MAX_REQUEST_MEBIBYTES = 16
 
 
 class Served(Protocol):
-    """An open episode."""
+    """A running episode, as the endpoint calls it."""
 
     async def chat(self, body: bytes, says_it_is_a_retry: bool, idempotency_key: str) -> Answer: ...
 
@@ -27,9 +27,10 @@ class Served(Protocol):
 
 
 class Endpoint:
-    """An episode has two keys. The harness gets one for the model. The task keeps the other, which can pay rewards.
+    """Serves the chat completions API to the agents of one worker's episodes.
 
-    So the commands that a model runs through its harness cannot reward it, though they may well read the first key.
+    An episode has two keys. The harness gets the one for the model, and the task keeps the one that can pay rewards. So
+    the commands that a model runs through its harness cannot reward it, even if they read the first key.
     """
 
     def __init__(self, window: int) -> None:

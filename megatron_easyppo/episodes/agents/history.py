@@ -37,7 +37,7 @@ class SampledTurn:
 
 @dataclass(frozen=True)
 class Context:
-    """What a call shows the model."""
+    """The tokens that one call shows the model, and how they relate to its earlier turns."""
 
     tokens: Tokens
     conversation: int  # a hash of the tools and the messages
@@ -63,7 +63,7 @@ class History:
         self._essence = cache(_essence)
 
     def remember(self, context: Context, turn: SampledTurn, other_forms: Iterable[Message]) -> None:
-        """An agent may send the turn back as its message, or in one of the `other_forms`."""
+        """Record a turn, so that it is recognised when the agent sends back its message or one of the `other_forms`."""
         forms = [turn.message, *other_forms]
         self._sampled_reasoning.update(map(_reasoning_of, forms))
         for identity in set(map(self._identity, forms)):
@@ -81,7 +81,9 @@ class History:
 
         last_turn, tokens = None, array("i")
         if same_conversation:  # sub-agents may have had the same conversation, and each goes on with its own
-            last_turn = max(same_conversation, key=lambda turn: (_marks(turn, messages[known - 1]), -turn.uses))
+            last_turn = max(
+                same_conversation, key=lambda turn: (_matching_signs(turn, messages[known - 1]), -turn.uses)
+            )
             tokens = last_turn.segment.tokens[: last_turn.end]
         for place, turn in sorted(self._turns_in_a_rewritten_history(messages, known, last_turn).items()):
             self._append(tokens, messages[known:place], tools, before_a_known_turn=True)
@@ -97,14 +99,21 @@ class History:
         return Context(tokens, conversation, last_turn, observation)
 
     def _identity(self, message: Message) -> Hashable:
-        """It stays the same when a harness drops a turn's reasoning, but not when it writes reasoning of its own."""
+        """The key by which a turn is recognised.
+
+        It stays the same when a harness drops the turn's reasoning, but not when the harness writes reasoning of its
+        own.
+        """
         essence, reasoning = self._essence(message)
         return essence if reasoning in self._sampled_reasoning else (essence, reasoning)
 
     def _turns_in_a_rewritten_history(
         self, messages: list[Message], known: int, last_known: SampledTurn | None
     ) -> dict[int, SampledTurn]:
-        """By their places among the messages. From the end, since it is the latest turns that a harness keeps."""
+        """The sampled turns among the messages after the first `known`, by their index among the messages.
+
+        The search goes backwards, since it is the latest turns that a harness keeps.
+        """
         found: dict[int, SampledTurn] = {}
         used: set[SampledTurn] = set()
         expected = None  # the turn that came before the one that was found last
@@ -115,11 +124,12 @@ class History:
             is_distinctive = bool(message.tool_calls) or len(message.text) >= _DISTINCTIVE_CHARACTERS
             ranks = {}
             for turn in self._by_identity.get(self._identity(message), ()):
-                marks, agreements = _marks(turn, message), _neighbours(turn, before, after) + (turn is expected)
+                signs = _matching_signs(turn, message)
+                agreements = _matching_neighbours(turn, before, after) + (turn is expected)
                 is_free = turn not in used and (not last_known or turn.index > last_known.index)
-                if is_free and (is_distinctive or marks or agreements):
+                if is_free and (is_distinctive or signs or agreements):
                     # A turn that no call has gone on from yet could be followed by any message.
-                    ranks[turn] = marks, agreements + (turn.message_after is None), turn.index
+                    ranks[turn] = signs, agreements + (turn.message_after is None), turn.index
             if best := max(ranks, key=ranks.__getitem__, default=None):
                 found[place], expected = best, best.previous
                 used.add(best)
@@ -164,7 +174,7 @@ class History:
 
 @lru_cache(maxsize=64)
 def _encode_opening(policy: PolicyFormat, text: str) -> list[int]:
-    """The episodes of a group begin alike."""
+    """Tokenise the start of a conversation. It is cached because the episodes of a group begin alike."""
     return policy.chat.encode_prompts([text])[0]
 
 
@@ -173,7 +183,7 @@ def _role_of(message: Message) -> str:
 
 
 def _essence(message: Message) -> tuple[Hashable, str]:
-    """What a turn says and calls, however its JSON is written, and apart from that its reasoning."""
+    """A turn's text and tool calls, regardless of how their JSON is written, and separately its reasoning."""
     calls = tuple((call.function.name, _canonical(call.function.arguments)) for call in message.tool_calls or ())
     return (message.text.rpartition("</think>")[2].strip(), calls), _reasoning_of(message)
 
@@ -191,16 +201,17 @@ def _canonical(arguments: str) -> str:
 
 
 def _number(text: str) -> float:
-    """JavaScript writes 1.0 as 1."""
+    """Parse a JSON float so that 1.0 equals 1, which is how JavaScript writes it."""
     return int(number) if (number := float(text)).is_integer() else number
 
 
-def _marks(turn: SampledTurn, message: Message) -> int:
-    """How many of the turn's own marks the message has, which are its reasoning and the ids of its calls."""
+def _matching_signs(turn: SampledTurn, message: Message) -> int:
+    """How many of two signs of the turn the message carries: the turn's reasoning, and the id of one of its calls."""
     ids, own = {call.id for call in message.tool_calls or ()}, turn.message
     has_the_reasoning = bool(own.reasoning_content) and own.reasoning_content == _reasoning_of(message)
     return has_the_reasoning + any(call.id in ids for call in own.tool_calls or ())
 
 
-def _neighbours(turn: SampledTurn, before: Message, after: Message | None) -> int:
+def _matching_neighbours(turn: SampledTurn, before: Message, after: Message | None) -> int:
+    """How many of the two messages around a turn are the same as when it was first used."""
     return (turn.message_before == before) + (after is not None and turn.message_after == after)

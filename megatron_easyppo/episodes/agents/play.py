@@ -1,4 +1,4 @@
-"""One episode of an agent, from the start of its `run` to what that has decided about its reward."""
+"""One episode of an agent, from the start of its `run` method to the reward or the failure that results."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -29,7 +29,7 @@ class AgentEpisode:
         self._engine_error: Exception | None = None
 
     async def play(self, endpoint: Endpoint, run: Run) -> Score | Failure | None:
-        """Returns None if the episode is still to be scored."""
+        """Run the agent, and return its reward or its failure, or None if the episode is still to be scored."""
         with endpoint.serving(self) as address:
             running, expiry = asyncio.create_task(run(address)), asyncio.create_task(self._expiry())
             try:
@@ -50,7 +50,7 @@ class AgentEpisode:
         return await self._unless_the_engine_fails(self._calls.chat(body, says_it_is_a_retry, idempotency_key))
 
     async def control(self, action: str, argument: Any) -> None:
-        """What the task's own process asks for, through its `AgentSession`."""
+        """Carry out a request that the task process sends through its `AgentSession`."""
         match action:
             case "begin":  # its time does not run while it waits for a process
                 self._calls.countdown.start()
@@ -70,7 +70,10 @@ class AgentEpisode:
             raise ApiError(f"The task's observe failed: {failure.reason}", "tool_failed")
 
     async def _unless_the_engine_fails[T](self, work: Awaitable[T]) -> T:
-        """A lost server must end the job, and not pass for a failure of the agent, which may even swallow it."""
+        """Await `work`, and keep any error of the engine for `play` to raise.
+
+        A lost server must end the job, and not pass for a failure of the agent, which might even swallow it.
+        """
         try:
             return await work
         except ApiError:
@@ -97,10 +100,8 @@ class AgentEpisode:
         if result or self._has_a_scorer:
             return result
         if transcript.truncated:  # it must earn no more than a wrong answer would, and stay within the range
-            lowest, paid = (
-                self._session.config.reward_range[0],
-                sum(each.rewards.sum() for each in transcript.segments()),
-            )
+            lowest = self._session.config.reward_range[0]
+            paid = sum(each.rewards.sum() for each in transcript.segments())
             return Score(max(min(lowest, 0), lowest - paid))
         if self._rewards_paid:
             return Score(0.0)

@@ -1,4 +1,4 @@
-"""What a vLLM server's cache has room for, on each of its GPUs."""
+"""How much a vLLM server's KV cache can hold, on each of its GPUs."""
 
 from megatron_easyppo.config import Config
 from megatron_easyppo.sampling.vllm.command import gpu_memory_share
@@ -18,7 +18,7 @@ def longest_sequence_bytes(actor: Model, config: Config, width: int) -> float:
 
 
 def most_sequences(actor: Model, config: Config, width: int, gpu_bytes: int) -> int:
-    """How many the server can decode at once, however short they are."""
+    """The most sequences that the server can decode at once, however short they are."""
     if not (state := sum(block.state_bytes(width) for block in actor.architecture.halves)):
         return REQUESTS_IN_FLIGHT
     return max(1, min(REQUESTS_IN_FLIGHT, int(cache_room(actor, config, width, gpu_bytes) / state)))

@@ -49,10 +49,16 @@ _DECODER = msgspec.json.Decoder(_Reply)
 
 
 class VllmClient:
-    """A response may rightly take hours, so it is the server's count of tokens that is timed, and not a request."""
+    """Sends requests for samples to one server.
+
+    A response may rightly take hours, so requests have no timeout. Instead the server's token count must keep growing.
+    """
 
     def __init__(self, server: Server, stop_rule: StopRule, servers: int = 1, has_weight_versions: bool = True) -> None:
-        """This process speaks to `servers` servers in all. One that read its weights from disk has no versions."""
+        """This process talks to `servers` servers in all.
+
+        One that read its weights from disk has no weight versions.
+        """
         self._server = server
         self.stop_rule = stop_rule
         self._has_weight_versions = has_weight_versions
@@ -63,10 +69,10 @@ class VllmClient:
         self._watchdog: asyncio.Task[Any]
 
     async def generate(self, request: Request, priority: int = 0, name: str = "") -> Completion:
-        """One sample a request: vLLM would give several consecutive seeds, which neighbouring groups would share.
+        """Sample one completion. For several, vLLM would use consecutive seeds, which neighbouring groups would share.
 
-        A server that has too little room serves the requests with the lowest `priority` first. A request with a
-        `name` can be interrupted, and then gives the tokens that it has so far, which may be none.
+        A server that has too little room serves the requests with the lowest `priority` first. A request with a `name`
+        can be interrupted, and then gives the tokens that it has so far, which may be none.
         """
         parameters = sampling_parameters(request, self.stop_rule.stop_tokens)
         body = {"token_ids": request.tokens, "sampling_params": parameters, "priority": priority}
@@ -78,7 +84,7 @@ class VllmClient:
             self._interrupted.discard(name)
 
     async def interrupt(self, name: str) -> None:
-        """A request that the server does not have at this moment runs to its end."""
+        """Abort the named request. If the server does not have it at this moment, it runs to its end."""
         self._interrupted.add(name)
         await self._server.request("/abort_requests", {"request_ids": [f"generate-tokens-{name}"]})
 
@@ -108,7 +114,7 @@ class VllmClient:
     def _experts(self, file: bytes | None, tokens: int) -> np.ndarray:
         experts = np.load(io.BytesIO(file)) if file else np.empty(0)
         if len(experts) < tokens:
-            raise self._server.failure(f"named the experts of only {len(experts)} of {tokens} tokens")
+            raise self._server.failure(f"reported the routed experts of only {len(experts)} of {tokens} tokens")
         return experts[:tokens] if experts.dtype == np.uint8 else experts[:tokens].astype(np.int16)
 
     def _versions(self, spans: list[_VersionSpan], tokens: int) -> list[int]:
@@ -118,7 +124,7 @@ class VllmClient:
         for span in spans:
             versions += [int(span.version)] * (span.end - span.start)
         if len(versions) < tokens:
-            raise self._server.failure(f"named the weights of only {len(versions)} of {tokens} tokens")
+            raise self._server.failure(f"reported the weight version of only {len(versions)} of {tokens} tokens")
         return versions[:tokens]
 
     async def _ask(self, body: dict[str, Any]) -> bytes:
@@ -147,7 +153,7 @@ class VllmClient:
 
 
 def sampling_parameters(request: Request, stop_tokens: list[int]) -> dict[str, Any]:
-    """vLLM ignores a misspelt name, so a test holds these against its SamplingParams."""
+    """The request's parameters under vLLM's names. vLLM ignores a misspelt name, so a test checks them."""
     params = request.params
     return {
         "max_tokens": params.max_tokens,

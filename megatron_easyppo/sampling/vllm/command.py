@@ -23,7 +23,7 @@ _CPU_CACHE_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Part:
-    """What runs on one node, of a server that spans several. The first part answers requests."""
+    """One node's part of a server that spans several nodes. The first part answers requests."""
 
     index: int
     count: int
@@ -41,7 +41,10 @@ def server_command(
     draft: Path | None = None,
     tokenizer: Path | None = None,
 ) -> list[str]:
-    """`draft` is the folder of the MTP head. `tokenizer` is for a model whose own folder has none that vLLM reads."""
+    """The command line of one vLLM server.
+
+    `draft` is the folder of the MTP head. `tokenizer` is for a model whose own folder has none that vLLM reads.
+    """
     architecture, hf, rollout = model.architecture, model.architecture.hf, config.rollout
     options: dict[str, Any] = {
         "host": server.host,
@@ -79,7 +82,7 @@ def server_command(
         flags += ["--enable-expert-parallel"]
     if draft:
         speculation = {"method": "mtp", "model": str(draft), "num_speculative_tokens": rollout.speculative_tokens}
-        # Or the head would keep random weights, as the policy does until its first sync.
+        # Without load_format, the head would keep random weights, as the policy does until its first sync.
         options["speculative-config"] = json.dumps(speculation | {"draft_load_config": {"load_format": "auto"}})
     if architecture.is_recurrent:  # vLLM refuses to start unless it can cache a state for each sequence
         options["max-num-seqs"] = most_sequences
@@ -99,7 +102,7 @@ def server_command(
 
 
 def _config_overrides(architecture: Architecture) -> dict[str, Any]:
-    """For config.json, so that vLLM builds the model that the trainer does."""
+    """The changes to config.json with which vLLM builds the same model as the trainer."""
     hf, overrides = architecture.hf, dict[str, Any](head_dtype="float32")
     for block in architecture.blocks:
         overrides |= block.vllm_overrides()
@@ -113,7 +116,7 @@ def _config_overrides(architecture: Architecture) -> dict[str, Any]:
 
 
 def server_environment(gpus: list[str], transport: str, address: str = LOOPBACK) -> dict[str, str]:
-    """`address` is the one by which the server's own processes reach each other."""
+    """A server's environment variables. `address` is the one by which the server's own processes reach each other."""
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM takes an empty list for GPUs still to come
         # FlashInfer builds its kernels with the ninja that is installed beside this Python.
@@ -130,7 +133,7 @@ def server_environment(gpus: list[str], transport: str, address: str = LOOPBACK)
 
 
 def gpu_memory_share(config: Config) -> float:
-    """Colocated, the trainer keeps at least its CUDA context and NCCL's buffers beside the server."""
+    """vLLM's `--gpu-memory-utilization`. A colocated trainer keeps at least its CUDA context and NCCL's buffers."""
     if chosen := re.findall(r"--gpu.memory.utilization[= ]([\d.]+)", " ".join(config.rollout.vllm_args)):
         return float(chosen[-1])
     if config.rollout.placement == "separate":

@@ -22,9 +22,10 @@ _LAST_SLEEP_SECONDS = 60
 
 
 class VllmEngine:
-    """Colocated servers sleep whenever they are not sampling. Separate ones pause while their weights change.
+    """Controls the vLLM servers: their weight updates, and their sleep.
 
-    Both clear the prefix cache, which would otherwise outlive the weights that filled it.
+    Colocated servers sleep whenever they are not sampling. Separate ones pause while their weights change. Both clear
+    the prefix cache, which would otherwise outlive the weights that filled it.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class VllmEngine:
         event_loop.run(self._sleep())
 
     def load(self, weights: Weights, version: int = 0) -> None:
-        """After a failure the servers hold mixed weights, and so are left stopped."""
+        """Send new weights to the servers. After a failure they hold mixed weights, and so are left stopped."""
         with self._loading:
             self._has_weights = False
             self._transport.send(
@@ -60,7 +61,10 @@ class VllmEngine:
 
     @asynccontextmanager
     async def sampling(self) -> AsyncIterator[OpenStream]:
-        """Episode workers speak to the servers themselves. For this process, group n samples on the nth server."""
+        """Keep the servers awake for one batch.
+
+        Episode workers talk to the servers themselves. Of this process's own streams, group n's use the nth server.
+        """
         await asyncio.to_thread(self._require_weights)
         waking = asyncio.create_task(self._wake("weights", "kv_cache"))
         try:
@@ -101,7 +105,7 @@ class VllmEngine:
             self._asleep = {"weights", "kv_cache"}
 
     async def _sleep_where_possible(self) -> None:
-        """After a failure, the critic may still need the memory to finish its step. A lost server cannot give it."""
+        """After a failure, put the servers that still answer to sleep, as the critic may need their memory."""
         if self._colocated:
             seconds = min(self._servers[0].timeout, _LAST_SLEEP_SECONDS)
             calls = (server.exchange("POST", _SLEEP, None, seconds) for server in self._servers)
@@ -120,7 +124,7 @@ class VllmEngine:
 
 @dataclass(frozen=True)
 class _Stream:
-    """vLLM takes each request as it comes, so all of a server's episodes can share one."""
+    """A stream to one server. vLLM takes each request as it comes, so all of a server's episodes can share it."""
 
     client: VllmClient
 

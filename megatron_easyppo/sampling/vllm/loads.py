@@ -17,7 +17,7 @@ type Move = Callable[[int, int], Awaitable[bool]]  # of an episode's number and 
 
 
 class ServerLoads:
-    """A server's load is the number of its unfinished episodes for each of its devices."""
+    """Balances episodes over the servers. A server's load is its number of unfinished episodes per device."""
 
     def __init__(self, servers: list[Server]) -> None:
         self.servers = servers
@@ -28,7 +28,10 @@ class ServerLoads:
         self._watching = asyncio.Lock()
 
     def place(self, numbers: Iterable[int], together: int = 1) -> dict[int, int]:
-        """The least loaded server for each episode, or for each run of so many that are to share a prefix cache."""
+        """Give each episode the least loaded server.
+
+        Each run of `together` episodes shares one, for its prefix cache.
+        """
         placed: dict[int, int] = {}
         for index, number in enumerate(numbers):
             if index % together == 0:
@@ -56,7 +59,7 @@ class ServerLoads:
                         await self._drain(server, running, waiting, move)
 
     async def _drain(self, server: int, running: np.ndarray, waiting: np.ndarray, move: Move) -> None:
-        """Another server is taken to have room for as many requests per device as this one runs.
+        """Move the episodes that wait at `server` to others that run fewer requests per device.
 
         A request's priority is its episode's number, so the latest episodes are the likeliest to wait.
         """

@@ -23,7 +23,7 @@ def register() -> None:
 
 
 class RequireSecret:
-    """ASGI middleware."""
+    """ASGI middleware that refuses every request without the job's secret."""
 
     def __init__(self, app: Any) -> None:
         self._app = app

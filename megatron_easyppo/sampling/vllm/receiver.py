@@ -1,4 +1,4 @@
-"""Runs in each vLLM worker: receivers for the two transports that vLLM lacks. It shards what they load."""
+"""Runs in each vLLM worker: receivers for the two transports that vLLM lacks. vLLM shards the tensors they load."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class FileReceiver(WeightTransferEngine):
         """Files need no connection."""
 
     def shutdown(self) -> None:
-        """Nor do they leave one to close."""
+        """Files leave no connection to close."""
 
     def start_weight_update(self) -> None:
         start_reload(self.model)
@@ -37,7 +37,7 @@ class FileReceiver(WeightTransferEngine):
         # Each tensor has memory of its own, as a layerwise reload keeps it until its layer is whole.
         with safe_open(update_info.paths[self.parallel_config.rank], "pt", device=str(self.device)) as file:
             for name in file.keys():  # noqa: SIM118
-                with _naming(name):
+                with _errors_naming(name):
                     self.model.load_weights([(name, file.get_tensor(name))])
 
     def finish_weight_update(self) -> None:
@@ -55,7 +55,7 @@ class GlooReceiver(NCCLWeightTransferEngine):
 
     def receive_weights(self, update_info: Any) -> None:
         for name, dtype, shape in zip(update_info.names, update_info.dtype_names, update_info.shapes, strict=True):
-            with _naming(name):
+            with _errors_naming(name):
                 super().receive_weights(replace(update_info, names=[name], dtype_names=[dtype], shapes=[shape]))
 
     def finish_weight_update(self) -> None:
@@ -83,7 +83,7 @@ class _Gloo:
 
 
 @contextmanager
-def _naming(tensor: str) -> Iterator[None]:
+def _errors_naming(tensor: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""One episode's way to the vLLM servers."""
+"""Which vLLM server one episode's requests go to, and how the episode moves to another."""
 
 from dataclasses import replace
 from uuid import uuid4
@@ -9,7 +9,7 @@ from megatron_easyppo.sampling.vllm.client import VllmClient
 
 
 class Route:
-    """Its requests go to one server, whose cache has their prefix, until the episode is moved."""
+    """Sends an episode's requests to one server, whose cache has their prefix, until the episode is moved."""
 
     def __init__(self, client: VllmClient, priority: int) -> None:
         self._client = client
@@ -17,7 +17,10 @@ class Route:
         self._under_way: dict[str, VllmClient] = {}  # by the request's name
 
     async def generate(self, request: Request) -> Completion:
-        """After a move it goes on from the tokens so far. To sample long responses anew would favour short ones."""
+        """Sample a completion.
+
+        After a move it continues from the tokens so far, since sampling long responses again would favour short ones.
+        """
         params, stop_rule = request.params, self._client.stop_rule
         completion = await self._ask(request)
         while not stop_rule.is_complete(completion.tokens, params):
@@ -35,7 +38,7 @@ class Route:
         return completion
 
     async def move_to(self, client: VllmClient) -> bool:
-        """Returns whether it has moved. An episode that is with a tool or a reward takes no room, and stays."""
+        """Move the episode, and return whether it moved. One that is waiting for a tool or a reward stays."""
         if not self._under_way:
             return False
         self._client = client

@@ -29,7 +29,7 @@ class Server:
     timeout: float  # seconds that it may take to answer anything but a request for samples
 
     async def wait_until_ready(self, seconds: float = START_TIMEOUT_SECONDS) -> None:
-        """The launcher ends the job if the server dies meanwhile."""
+        """Wait until the server answers. If it dies meanwhile, the launcher ends the job."""
         deadline = time.monotonic() + seconds
         while True:
             try:
@@ -41,7 +41,7 @@ class Server:
                 await asyncio.sleep(0.5)
 
     async def tokens_processed(self) -> float | None:
-        """None if the user has turned vLLM's statistics off."""
+        """The server's count of prompt tokens and sampled tokens, or None if it reports no statistics."""
         counts = await self.statistics(*_TOKEN_COUNTERS)
         return sum(counts.values()) if counts else None
 
@@ -59,7 +59,10 @@ class Server:
         return msgspec.json.decode(content) if content else None
 
     async def exchange(self, method: str, route: str, body: Any, timeout: float | None) -> bytes:
-        """A connection for each request: after an error, the server resets the next one on a kept connection."""
+        """Send one HTTP request, and return the reply's body.
+
+        Each request has its own connection: after an error, the server resets the next request on a kept one.
+        """
         headers = {"Authorization": f"Bearer {os.environ[SECRET_VARIABLE]}", "Content-Type": "application/json"}
         url, data = f"http://{self.host}:{self.port}{route}", None if body is None else msgspec.json.encode(body)
         limit = aiohttp.ClientTimeout(timeout)
@@ -87,5 +90,5 @@ class AskServers(Protocol):
 
 
 async def ask_servers(servers: list[Server], method: str, *arguments: Any) -> list[Any]:
-    """From this process."""
+    """Call a coroutine of every server from this process. Returns the results in the servers' order."""
     return await event_loop.gather(*(getattr(server, method)(*arguments) for server in servers))

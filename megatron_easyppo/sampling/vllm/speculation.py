@@ -25,7 +25,7 @@ def require_an_mtp_head(model: ModelFolder, config: RolloutConfig) -> None:
 
 
 def write_draft(model: ModelFolder, folder: Path) -> None:
-    """The head as a model folder, whatever form `model` has. vLLM gives it the policy's embedding and output layer."""
+    """Write the MTP head as a model folder. vLLM gives it the policy's embedding and output layer."""
     folder.mkdir(exist_ok=True)
     model.copy_description(folder)
     head = {name: tensor for name, tensor in model.weights.untrained() if name.startswith(_HEAD_PREFIX)}
@@ -41,7 +41,7 @@ class AcceptanceRate:
         self._counts = (0.0, 0.0)
 
     async def metrics(self) -> dict[str, float]:
-        """Since the last call."""
+        """The acceptance rate since the last call, or nothing if no token has been drafted since."""
         by_server = await self._ask(self._servers, "statistics", _DRAFTED, _ACCEPTED)
         drafted, accepted = (sum(counts.get(name, 0) for counts in by_server) for name in (_DRAFTED, _ACCEPTED))
         (drafted_before, accepted_before), self._counts = self._counts, (drafted, accepted)

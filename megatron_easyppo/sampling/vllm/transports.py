@@ -38,7 +38,7 @@ Step = Callable[[], None]
 
 
 class Transport(ABC):
-    """Every rank calls every public method, and all of them raise a server's failure."""
+    """Sends weights to the servers. Every rank calls every public method, and all raise a server's failure."""
 
     def __init__(self, launch: Launch, world: World, gpus: SharedGpus) -> None:
         self._launch = launch
@@ -51,13 +51,13 @@ class Transport(ABC):
         self._has_succeeded = False
 
     def connect(self) -> None:
-        """Once the servers are up."""
+        """Set up the connections to the servers, which must be ready."""
         outcome = attempt(self._connect) if self._own else None
         self._world.wait_for_all()
         self._world.on_all(lambda: unwrap(outcome))
 
     def send(self, weights: Weights, before: Step = lambda: None, after: Step = lambda: None) -> None:
-        """Rank 0 alone runs `before` and `after`."""
+        """Send all of the weights, bucket by bucket. Rank 0 alone runs `before` and `after`."""
         self._world.from_leader(before)
         self._failure = None
         self._send_buckets(weights)
@@ -71,7 +71,7 @@ class Transport(ABC):
 
     @abstractmethod
     def _offer(self, bucket: Bucket) -> AbstractContextManager[list[Body]]:
-        """On every rank: keep the bucket ready, and give what tells each of this rank's servers how to get it."""
+        """On every rank: keep the bucket available, and give the request that tells its servers how to get it."""
 
     def _connect(self) -> None:
         self._post("/init_weight_transfer_engine", "init_info", [{} for _ in self._own])
@@ -89,7 +89,10 @@ class Transport(ABC):
             sending.result()
 
     def _send(self, bucket: Bucket) -> None:
-        """A sender that has failed still takes part, since the others hear of that only after the last bucket."""
+        """Send one bucket.
+
+        A sender that has failed still takes part, as the others hear of that only after the last.
+        """
         with self._offer(bucket) as updates:
             try:
                 if self._own and not self._failure:
@@ -97,12 +100,15 @@ class Transport(ABC):
             except ServerFailed as error:
                 first, *_, last = [*bucket] * 2
                 kind = type(error) if self._has_succeeded else ServerFailed  # the first shows whether it can work
-                self._failure = kind(f"{error}\nIt was being sent the tensors from {first} to {last}")
+                self._failure = kind(f"{error}\nThe weight sync was sending it the tensors from {first} to {last}")
             # Here, where a slow server cannot outlast the timeout of the collective that gathers the next bucket.
             self._world.wait_for_all()
 
     def _post(self, route: str, field: str, bodies: list[Body], *meanwhile: Callable[[], Any]) -> None:
-        """The first error is raised at once: the other calls may be waiting for the one that failed."""
+        """Post a body to each of this rank's servers, while the functions in `meanwhile` run in threads.
+
+        The first error is raised at once, since the other calls may be waiting for the one that failed.
+        """
         servers = [self._launch.servers[index] for index in self._own]
         posts = [server.request(route, {field: body}) for server, body in zip(servers, bodies, strict=True)]
         event_loop.run(event_loop.gather(*posts, *map(asyncio.to_thread, meanwhile)))
@@ -151,9 +157,10 @@ class CudaIpc(Transport):
         return self._placement.ranks.index(self._placement.servers[server][0])
 
     def _send_buckets(self, weights: Weights) -> None:
-        """To open an expandable segment, a worker must be allowed to trace this process, which many kernels forbid.
+        """Send copies of the tensors, which are allocated in fixed segments.
 
-        So new memory comes from fixed segments meanwhile. Each tensor is copied there, as it may be a parameter itself.
+        To open an expandable segment, a worker must be allowed to trace this process, which many kernels forbid. Each
+        tensor is copied because it may be a parameter itself, which lies in such a segment.
         """
         settings = torch._C._accelerator_getAllocatorSettings()
         torch._C._accelerator_setAllocatorSettings(fixed_segments(settings))
@@ -207,7 +214,10 @@ class Broadcast(Transport):
 
 class Nccl(Broadcast):
     def _open_group(self) -> tuple[dict[str, Any], Callable[[int], None]]:
-        """By NCCL's own id, which travels under the secret. vLLM's other way unpickles from an open port."""
+        """The workers meet by NCCL's unique id, sent under the job's secret.
+
+        vLLM's other way unpickles from an open port.
+        """
         from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
         from vllm.distributed.weight_transfer.nccl_common import uid_init_process_group
 
@@ -275,13 +285,13 @@ def describe(bucket: Bucket) -> dict[str, Any]:
 
 
 def ipc_update(bucket: Bucket, handles_by_worker: list[list[dict[str, Any]]]) -> dict[str, Any]:
-    """A worker finds its handle to each tensor under its GPU's UUID."""
+    """The update request for a bucket. Each worker finds its handle to each tensor under its GPU's UUID."""
     by_tensor = zip(*handles_by_worker, strict=True)
     merged = [{gpu: handle for entry in entries for gpu, handle in entry.items()} for entries in by_tensor]
     return describe(bucket) | {"ipc_handles_pickled": base64.b64encode(pickle.dumps(merged)).decode()}
 
 
 def group_places(rendezvous: dict[str, Any], widths: list[int]) -> list[dict[str, Any]]:
-    """Each server's workers take consecutive ranks, after the sender's 0."""
+    """Each server's request to join the group. Its workers take consecutive ranks, after the sender's 0."""
     size = 1 + sum(widths)
     return [rendezvous | {"rank_offset": 1 + sum(widths[:i]), "world_size": size} for i in range(len(widths))]
