@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs only once its arguments are known to be good."""
+"""The command line. Each command imports its heavy dependencies only after its arguments have been checked."""
 
 import argparse
 import json
@@ -50,7 +50,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.exit(2, parser.format_help())
     options, others = parser.parse_known_args(arguments)
     if hasattr(options, "settings") and not any(word.startswith("-") for word in others):
-        options.settings += others  # argparse takes only those before the next flag
+        options.settings += others  # argparse collects only the settings before the first flag
     elif others:
         is_setting = any(word.lstrip("-").partition("=")[0] in KEYS for word in others)
         unknown = " ".join(without_secrets(others))
@@ -61,7 +61,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         if not 0 <= options.node_rank < options.nodes:
             parser.error("give each node its own --node-rank, from 0 to one less than --nodes")
         if options.nodes > 1 and not options.head:
-            parser.error("several nodes need --head, the name or address of the node of rank 0")
+            parser.error("several nodes need --head, the host name or address of the node with --node-rank=0")
     return options
 
 
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_command(
     commands: argparse._SubParsersAction, name: str, summary: str, description: str, examples: list[str]
 ) -> argparse.ArgumentParser:
-    """`summary` is for the list of commands. Each example holds the arguments that follow the command's name."""
+    """Add a subcommand. `summary` appears in the list of commands, and each example is the command's arguments."""
     return commands.add_parser(
         name,
         help=summary,

@@ -1,4 +1,4 @@
-"""`convert`: a model from Hugging Face's format to Megatron's, or back."""
+"""The `convert` command, which converts a model from Hugging Face's format to Megatron's, or back."""
 
 import logging
 import warnings
@@ -18,7 +18,10 @@ def convert_model(
 ) -> None:
     source = find_model(name, critic)
     if base and not source.base:
-        raise UserError(f"--base is for a checkpoint that holds only what has trained, but {source.root} is whole")
+        raise UserError(
+            f"--base is for a checkpoint with LoRA adapters or frozen layers, but {source.root} holds all of its "
+            "weights: leave --base out"
+        )
     if base:
         source.base_folder = find_model(base, source.is_separate_critic)
     if critic and not (source.manifest and source.has_value_head):
@@ -35,12 +38,14 @@ def convert_adapter(name: str, destination: Path) -> None:
     export_adapter(source, destination.resolve())
     print(f"wrote {destination} in peft's format, from {source.root}")
     if source.base and Path(source.base.path, MANIFEST).exists():
-        log.warning("its base, %s, is in Megatron's format: convert that too for peft or vLLM", source.base.path)
+        log.warning(
+            "the adapter's base model, %s, is in Megatron's format: convert that too for peft or vLLM", source.base.path
+        )
 
 
 def compare_logits(hf: Path, megatron: ModelFolder) -> None:
     hide_gpu_libraries()
-    with warnings.catch_warnings(action="ignore"):  # Megatron's, of the libraries that it does not find
+    with warnings.catch_warnings(action="ignore"):  # Megatron warns of each GPU library that it does not find
         from megatron_easyppo.trainer.comparison import require_same_logits
 
         log.info("Megatron's logits are within %.1e of transformers'", require_same_logits(hf, megatron))

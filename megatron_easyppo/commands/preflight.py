@@ -14,8 +14,8 @@ from megatron_easyppo.commands.plan.host import require_host_memory
 from megatron_easyppo.commands.plan.planner import warn_if_an_update_may_not_fit
 from megatron_easyppo.commands.starting_models import (
     open_actor,
-    open_choosing_critic,
     open_critic,
+    open_evaluation_critic,
     open_for_sampling,
     starting_value_range,
 )
@@ -38,14 +38,14 @@ _DOWNLOAD_SECONDS = 6 * 3600
 
 
 def check_job(launcher: Launcher, given: Config) -> Plan:
-    """For a job that builds the actor, and the critic if the method has one."""
+    """Check and plan a job that builds the actor, and the critic if the method has one."""
     peers = launcher.peers
     peers.on_all(lambda: check_formulas(given))
     plan = _check_sampling(launcher, given, open_actor)
     config, model = plan.config, plan.model
-    critic = _on_every_node(peers, "critic.path", lambda: open_critic(config, model, any(launcher.gpus)) or model)
+    critic = _open_on_every_node(peers, "critic.path", lambda: open_critic(config, model, any(launcher.gpus)) or model)
     verify_model(model, on_nodes(peers))
-    # A critic from the checkpoint that the run goes on from is verified with the rest of that.
+    # When a run resumes, its critic is verified later, with the rest of the checkpoint.
     if critic is not model and not peers.from_head(lambda: starting_checkpoint(config)):
         verify_model(critic, on_nodes(peers))
     value_range = peers.from_head(lambda: starting_value_range(config))
@@ -54,19 +54,22 @@ def check_job(launcher: Launcher, given: Config) -> Plan:
 
 
 def check_evaluation_job(launcher: Launcher, config: Config) -> Plan:
-    """For a job that only samples, and so has no loss."""
+    """Check and plan a job that only samples, as `eval` does."""
     plan = _check_sampling(launcher, config, open_for_sampling)
     verify_model(plan.model, on_nodes(launcher.peers))
     if not config.eval.critic:
         return plan
-    opening = partial(open_choosing_critic, plan.config, plan.model, any(launcher.gpus))
-    critic = _on_every_node(launcher.peers, "eval.critic", opening)
+    opening = partial(open_evaluation_critic, plan.config, plan.model, any(launcher.gpus))
+    critic = _open_on_every_node(launcher.peers, "eval.critic", opening)
     verify_model(critic, on_nodes(launcher.peers))
     return replace(plan, critic=critic)
 
 
 def check_training_job(launcher: Launcher, config: Config) -> Plan:
-    """Also refuse to go on from a checkpoint that is lost, damaged or another experiment's. Writes nothing."""
+    """Check and plan a training job, without writing anything.
+
+    Beyond `check_job`, this refuses to resume from a checkpoint that is missing, damaged or from another experiment.
+    """
     peers = launcher.peers
     peers.from_head(lambda: _check_run_folder(config))
     plan = check_job(launcher, config)
@@ -87,7 +90,7 @@ def check_memory(launcher: Launcher, plan: Plan) -> None:
 
 
 def _check_sampling(launcher: Launcher, given: Config, open_model: Callable[[Config, bool], ModelFolder]) -> Plan:
-    """What every job needs: a resolved config, a placement, its data, the policy and any reward model."""
+    """Check what every job needs: a resolved config, a placement, its data, the policy and any reward model."""
     peers = launcher.peers
     gpus = launcher.gpus[peers.rank]
     config = resolve_for_node(given, gpus)
@@ -95,9 +98,9 @@ def _check_sampling(launcher: Launcher, given: Config, open_model: Callable[[Con
     _require_same_config(peers, config)
     placement = place(config, launcher.gpus)
     peers.on_all(lambda: peers.is_head and _prepare_data(config), _DOWNLOAD_SECONDS)
-    model = _on_every_node(peers, "model.path", lambda: open_model(config, any(launcher.gpus)))
+    model = _open_on_every_node(peers, "model.path", lambda: open_model(config, any(launcher.gpus)))
     if config.task.local_reward_model and not config.run.replay:
-        reward_model = _on_every_node(peers, "task.reward_model", lambda: open_reward_model(config))
+        reward_model = _open_on_every_node(peers, "task.reward_model", lambda: open_reward_model(config))
         if peers.is_head:
             warn_if_episodes_may_be_too_long(config, reward_model)
     return Plan(config, model, None, placement)
@@ -107,27 +110,33 @@ def _require_same_config(peers: Peers, config: Config) -> None:
     head, *others = peers.exchange(flatten(config))
     for node, settings in zip(peers.nodes[1:], others, strict=True):
         if key := next((key for key in head if settings[key] != head[key]), None):
-            raise UserError(f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}")
+            raise UserError(
+                f"{key} is {head[key]} on {peers.nodes[0].name}, but {settings[key]} on {node.name}: "
+                "give every node the same configs and overrides"
+            )
 
 
-def _on_every_node[F: (ModelFolder, ClassifierFolder)](peers: Peers, key: str, open_folder: Callable[[], F]) -> F:
-    """The head goes first, so that a hub model is downloaded once where the nodes share a cache."""
+def _open_on_every_node[F: (ModelFolder, ClassifierFolder)](peers: Peers, key: str, open_folder: Callable[[], F]) -> F:
+    """Open a model on every node, and require that it is the same model on all of them.
+
+    The head node goes first, so that a hub model is downloaded only once if the nodes share a cache.
+    """
     opened = cache(open_folder)
     peers.on_all(lambda: peers.is_head and opened().fingerprint, _DOWNLOAD_SECONDS)
-    # The name of a hub model's folder is its commit, at which the nodes' caches may hold a branch.
+    # A hub model's folder is named after its commit, and the nodes' caches may hold a branch at different commits.
     if len(set(peers.on_all(lambda: (opened().fingerprint, opened().root.name), _DOWNLOAD_SECONDS))) > 1:
         raise UserError(f"{key} ({opened().root}) does not hold the same model on every node")
     return opened()
 
 
 def _check_run_folder(config: Config) -> None:
-    """Before the plan, which reads the checkpoint's description of its critic."""
+    """Require a readable starting checkpoint. This must precede `check_job`, which reads its critic."""
     require_last_save(RunFolder(Path(config.run.dir)))
     open_starting_checkpoint(config)
 
 
 def _prepare_data(config: Config) -> bool:
-    """Downloads and indexes are made, and a missing sandbox or judge is found, before anything takes a GPU."""
+    """Download and index the data, and detect a missing sandbox or judge, before anything takes a GPU."""
     named_files(config.data.train), named_files(config.data.eval)
     if not config.run.replay:
         TaskRunner(config.with_changes({"task.workers": 1}).task).close()

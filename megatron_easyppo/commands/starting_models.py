@@ -21,8 +21,10 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
     if config.model.fp8 and on_gpus:
         fp8.check_hardware(config.model.fp8, *fp8_hardware())
     is_run = not Path(config.model.path, "config.json").exists()
-    if is_run and (latest := model_in(config.model.path)) != config.model.path:  # it would change under a resumed run
-        raise UserError(f"model.path is a run folder: name a checkpoint, such as {latest}, or go on with run.fork")
+    if is_run and (latest := model_in(config.model.path)) != config.model.path:  # its latest checkpoint may change
+        raise UserError(
+            f"model.path is a run folder: name a checkpoint, such as {latest}, or continue that run with run.fork"
+        )
     model = ModelFolder.find(config.model.path)
     check_layout(model.architecture, config.parallel, config.model, "parallel")
     check_servers(model.architecture, config.rollout)
@@ -34,7 +36,7 @@ def open_actor(config: Config, on_gpus: bool) -> ModelFolder:
 
 
 def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
-    """A run folder stands for its latest checkpoint."""
+    """Open the model that `eval` samples from. A run folder stands for its latest checkpoint."""
     model = AnyModelFolder.find(model_in(config.model.path))
     if not model.architecture.is_foreign:
         check_servers(model.architecture, config.rollout)
@@ -45,10 +47,10 @@ def open_for_sampling(config: Config, _on_gpus: bool) -> ModelFolder:
 
 
 def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolder | None:
-    """None if it is a copy of the actor, or if the method has none.
+    """Open the critic's starting model. Return None if that is the actor's, or if the method has no critic.
 
-    A run's own checkpoint comes before critic.path, which may be gone by then. If the critic has frozen weights, the
-    checkpoint lacks them, so the result is the model that it began from.
+    A run's own checkpoint takes precedence over critic.path, which may be gone by then. If the critic has frozen
+    weights, the checkpoint lacks them, so the result is the model that the critic first started from.
     """
     if not config.critic.loss:
         return None
@@ -64,7 +66,7 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
         if "step" in (critic.manifest or {}) and not critic.has_value_head:
             raise UserError(
                 f"critic.path ({critic.root}) is from a method without a critic; "
-                "to put a new head on its actor, export that with `megatron-easyppo convert`"
+                "to put a new value head on its actor, export the actor with `megatron-easyppo convert`"
             )
         _require_same_head(critic, config, "give critic.path a model without a value head")
         _require_same_tokens("critic.path", critic, actor)
@@ -74,8 +76,8 @@ def open_critic(config: Config, actor: ModelFolder, on_gpus: bool) -> ModelFolde
     return critic
 
 
-def open_choosing_critic(config: Config, policy: ModelFolder, on_gpus: bool) -> ModelFolder:
-    """The one that `eval` chooses among responses with."""
+def open_evaluation_critic(config: Config, policy: ModelFolder, on_gpus: bool) -> ModelFolder:
+    """Open eval.critic, which `eval` uses for best-of-n sampling."""
     critic = find_model(str(config.eval.critic), critic=True)
     if not critic.has_value_head:
         raise UserError(f"eval.critic ({critic.root}) has no trained critic: give a run of a method that has one")
@@ -98,11 +100,11 @@ def _require_same_tokens(key: str, critic: ModelFolder, actor: ModelFolder) -> N
             f"such as {token!r}, which is {number} for the actor and {theirs.get(token, 'unknown')} for the critic"
         )
     if critic.vocab_size < actor.vocab_size:
-        raise UserError(f"{key} has {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
+        raise UserError(f"{key} has only {critic.vocab_size} embeddings for the actor's {actor.vocab_size} tokens")
 
 
 def starting_value_range(config: Config) -> list[float] | None:
-    """The critic.value_range to train with, which a trained head may decide."""
+    """Return the critic.value_range to train with. A trained categorical head may determine it."""
     if not config.value_bins:
         return config.critic.value_range
     if saved := starting_checkpoint(config):
@@ -113,7 +115,11 @@ def starting_value_range(config: Config) -> list[float] | None:
 
 
 def _value_range_for(critic: ModelFolder, config: Config) -> list[float] | None:
-    """A trained head whose bins cover only the rewards goes on with them, even beside a penalty or a discount."""
+    """Return the critic.value_range that matches this critic's bins, unless the config sets one.
+
+    A trained head whose bins cover only task.reward_range keeps those bins, even if a length penalty or a discount
+    would widen the default range.
+    """
     if config.critic.value_range or critic.value_bins == config.value_bins:
         return config.critic.value_range
     narrower = config.with_changes({"critic.value_range": config.task.reward_range})
@@ -134,7 +140,10 @@ def _require_same_head(critic: ModelFolder, config: Config, remedy: str) -> None
 
 
 def _check_frozen_weights(name: str, config: Config, model: ModelFolder) -> None:
-    """This run's checkpoints will lack them, so they must be in a folder that no other run deletes."""
+    """Refuse to take frozen weights from another run's checkpoint.
+
+    This run's checkpoints will not hold the frozen weights, so they must be in a folder that no other run deletes.
+    """
     if not Trainable.of(name, config, model.architecture).is_whole and "step" in (model.manifest or {}):
         key, flag = ("critic.path", " --critic") if model.has_value_head else ("model.path", "")
         raise UserError(

@@ -1,4 +1,4 @@
-"""`train` as each node's launcher sees it."""
+"""The `train` command, which runs in each node's launcher: it checks the job and then starts the ranks."""
 
 import logging
 import time
@@ -18,7 +18,7 @@ from megatron_easyppo.runs.folder import RunFolder, step_of
 log = logging.getLogger(__name__)
 
 TRAIN = "megatron_easyppo.train:main"
-# The sbatch script's warning comes within this of the time limit.
+# The sbatch script's shutdown request arrives at most this long before the time limit.
 _NEAR_THE_LIMIT_SECONDS = 120
 
 
@@ -43,7 +43,7 @@ def train(config: Config, allocation: Allocation) -> None:
                 )
             if config.run.export_every and launcher.peers.is_head:
                 _make_missing_exports(run, config.run.export_every, first)
-            log.info("%s is already at step %d; raise %s to go on, or change run.dir", run.path, first, key)
+            log.info("%s is already at step %d; raise %s to train further, or change run.dir", run.path, first, key)
             return
         if config.run.replay:
             launcher.peers.from_head(lambda: require_saved_batches(config, first + 1))
@@ -55,20 +55,22 @@ def train(config: Config, allocation: Allocation) -> None:
             with run.recording_the_ending() if launcher.peers.is_head else nullcontext():
                 launcher.run(plan, TRAIN)
         except Stopped as stopped:
-            # Or the job would requeue itself for ever.
+            # A job that reaches its time limit without saving a step must fail, or it would requeue itself for ever.
             near_the_limit = deadline and time.time() > deadline - _NEAR_THE_LIMIT_SECONDS
             if (
                 near_the_limit
                 and stopped.exit_status == Stopped.exit_status
                 and launcher.peers.from_head(saved_step) <= first
             ):
-                raise RunError("the time limit is too short to start, finish one step and save it") from None
+                raise RunError(
+                    "the time limit is too short to start, finish one step and save it: give the job more time"
+                ) from None
             raise
     log.info("finished step %d; the run is in %s", saved_step(), run.path)
 
 
 def _make_missing_exports(run: RunFolder, every: int, last_step: int) -> None:
-    """A job may have been killed, or have filled the disk, between its last save and its last export."""
+    """Write the last export, if a job was killed or filled the disk after its last save."""
     with closing(Exports(run, every)) as exports:
         was_missing = not run.export(last_step).exists()
         exports.begin(last_step)

@@ -37,7 +37,7 @@ _NUMBERS = {
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str | bytes, key: str) -> None:
         super().__init__(text)
-        self._keys: list[str] = [key] if key else []  # that lead to the value being read; "" for a list's item
+        self._keys: list[str] = [key] if key else []  # the path to the value being read; "" for a list item
         self._values = 0.0
         self._sizes: dict[int, float] = {}  # of the finished nodes, by their ids
 
@@ -47,7 +47,7 @@ class _Loader(yaml.SafeLoader):
         if len(self._keys) > MAX_DEPTH:
             raise self._error(f"{key:.80} is nested more than {MAX_DEPTH} levels deep")
         node: Any = super().compose_node(parent, index)
-        if is_alias:  # of an unfinished node, if that holds itself
+        if is_alias:  # an alias of an unfinished node contains itself, and so is infinitely large
             self._values += self._sizes.get(id(node), math.inf)
         else:
             is_scalar = isinstance(node, yaml.ScalarNode)
@@ -77,7 +77,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """It quotes the texts that either YAML 1.1 or `_Loader` would read as numbers."""
+    """A dumper that quotes any text that YAML 1.1 or `_Loader` would read as a number."""
 
 
 _Loader.add_constructor(f"{_TAG}int", _Loader.construct_whole_number)
@@ -91,7 +91,7 @@ for _dialect in (_Loader, _Dumper):
 
 
 def parse(text: str | bytes, origin: str, key: str = "") -> Any:
-    """A whole config, or the value of one `key`. `origin` names it in errors."""
+    """Parse a whole config, or the value of one `key`. Errors name `origin` as the text's source."""
     if len(text) > MAX_BYTES:
         raise UserError(f"{origin} is too large for a config, which has at most {MAX_BYTES // 2**20} MiB")
     try:

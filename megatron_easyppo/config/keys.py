@@ -18,7 +18,7 @@ CRITIC_LAYOUT = "critic.parallel"
 _LAYOUT_KEYS = [f"{CRITIC_LAYOUT}.{name}" for name in ParallelConfig.model_fields]
 # These are mappings. `KEY=...` replaces a whole one, and `KEY.NAME=...` one of its entries.
 _ENTRY_KEY = re.compile(r"(task\.args|data\.template_args)(\.[^.]+){1,8}|data\.weights\.[^.]+")
-_LEAST_LIKENESS = 0.75  # of two names, for one to be taken as a slip for the other
+_MIN_SIMILARITY = 0.75  # at which one name is taken for a misspelling of another
 
 
 def is_known(key: str) -> bool:
@@ -26,7 +26,7 @@ def is_known(key: str) -> bool:
 
 
 def advice(key: str, value: Any = None) -> str:
-    """For an unknown key. In a YAML file of verl's, `value` holds the rest of the key."""
+    """Return a hint for an unknown key. If the key is from a verl YAML file, `value` holds its nested rest."""
     key = whole = key[:80]
     while isinstance(value, dict) and value:
         name, value = next(iter(value.items()))
@@ -46,17 +46,20 @@ def advice(key: str, value: Any = None) -> str:
 
 
 def _nearest(key: str) -> str | None:
-    """Sections and names are compared separately, since a common section would make any two keys look alike."""
+    """Return the known key that `key` most likely misspells, if there is one.
+
+    Sections and names are compared separately, since a common section would make any two keys look alike.
+    """
     section, _, name = key.rpartition(".")
     candidates = KEYS + _LAYOUT_KEYS if section else [*Config.model_fields, *KEYS]
 
-    def likeness(first: str, second: str) -> float:
+    def similarity(first: str, second: str) -> float:
         return difflib.SequenceMatcher(None, first, second).ratio()
 
     scores = {}
     for known in candidates:
         known_section, _, known_name = known.rpartition(".")
-        of_names, of_sections = likeness(name, known_name), likeness(section, known_section)
-        if of_names == 1 or (of_names >= _LEAST_LIKENESS and (of_sections >= _LEAST_LIKENESS or not section)):
+        of_names, of_sections = similarity(name, known_name), similarity(section, known_section)
+        if of_names == 1 or (of_names >= _MIN_SIMILARITY and (of_sections >= _MIN_SIMILARITY or not section)):
             scores[known] = of_names + of_sections
     return max(scores, key=scores.__getitem__, default=None)

@@ -1,4 +1,4 @@
-"""How configs and overrides combine. A later value wins, and some also retire the earlier values that they outdate."""
+"""How configs and overrides combine. A later value wins, and some also remove earlier values that conflict."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ _TUNING_KEYS = {
     *(f"actor.{name}" for name in ("mini_batches", "clip_low", "clip_high", "dual_clip", "kl_coef")),
     "critic.value_clip",
 }
-# What a later overlay retires of an earlier one. Anything else that a user has added to a copy stays.
+# A later overlay removes these from an earlier one. Anything else that a user has added to a copy stays.
 _OVERLAY_KEYS = {
     *_OVERLAY_MARKS,
     *_TUNING_KEYS,
@@ -25,7 +25,7 @@ _OVERLAY_KEYS = {
 # GSPO clips the ratio of a whole response, which stays far nearer to 1 than this. PPO's clips are wider.
 _NARROWEST_TOKEN_CLIP = 0.05
 _PRECISION_KEYS = ("model.fp8", "rollout.fp8", "rollout.vllm_args")
-_DEFAULT = object()  # as a value, it takes back what earlier layers have set
+_DEFAULT = object()  # a value that resets its key to the default, whatever earlier layers have set
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Layer:
 
     @property
     def is_overlay(self) -> bool:
-        """By its content, so that a copy means what the original does, wherever it is and whatever is added to it."""
+        """Whether this is a method's overlay. The content decides, so a moved or extended copy is one too."""
         return self.settings.keys() >= _OVERLAY_MARKS
 
     @property
     def describes_a_job(self) -> bool:
-        """As a run's saved config does, whose numbers are the user's own even though it names a whole method."""
+        """Whether this also sets a model or data, as a run's saved config does. Its tuning is then the user's own."""
         return any(key.startswith(("model.", "data.")) for key in self.settings)
 
 
@@ -61,7 +61,7 @@ def merge(files: list[Layer], overrides: Layer) -> dict[str, tuple[Any, str]]:
 
 
 def _without_replaced_methods(files: list[Layer]) -> list[Layer]:
-    """An overlay leaves nothing of another method: no earlier overlay, and no tuning from a file that names one."""
+    """Before each overlay, remove the earlier overlays' keys, and the tuning of files that name another method."""
     kept: list[Layer] = []
     for layer in files:
         if layer.is_overlay:
@@ -73,11 +73,11 @@ def _without_replaced_methods(files: list[Layer]) -> list[Layer]:
 def _before_overlay(earlier: Layer, overlay: Layer) -> Layer:
     named = earlier.settings.keys() & _METHOD_KEYS
     names_another_method = any(earlier.settings[key] != overlay.settings[key] for key in named)
-    retired = _TUNING_KEYS if names_another_method else set()
+    removed = _TUNING_KEYS if names_another_method else set()
     if earlier.is_overlay and not earlier.describes_a_job:
         needs_one_sample = earlier.settings["actor.loss"] == "flash_reinforce"
-        retired = _OVERLAY_KEYS | ({"rollout.samples_per_prompt"} if needs_one_sample else set())
-    return Layer(earlier.origin, {key: value for key, value in earlier.settings.items() if key not in retired})
+        removed = _OVERLAY_KEYS | ({"rollout.samples_per_prompt"} if needs_one_sample else set())
+    return Layer(earlier.origin, {key: value for key, value in earlier.settings.items() if key not in removed})
 
 
 def _with_adaptive_defaults(layer: Layer) -> Layer:
@@ -94,6 +94,7 @@ def _with_adaptive_defaults(layer: Layer) -> Layer:
 
 
 def _outdated_keys(new: dict[str, Any], earlier: dict[str, Any]) -> list[str]:
+    """Return the keys whose earlier values would overrule the new settings, or would not suit them."""
     outdated = []
     if "model.recompute_activations" in new:  # all or nothing, in place of an earlier config's count
         outdated.append("model.recompute_layers")

@@ -20,7 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 OVERRIDE_FORM = "a setting is one word with nothing in front, as in run.steps=10"
-_LIST_KEYS = ("data.train", "data.eval", "task.corpus")  # that also take one text
+_LIST_KEYS = ("data.train", "data.eval", "task.corpus")  # lists that also accept a single text
 
 # "stored" is for reading a run's saved config, which nothing is started from.
 type Purpose = Literal["train", "eval", "check", "plan", "stored"]
@@ -43,19 +43,19 @@ def load_config(arguments: Sequence[str], purpose: Purpose = "train") -> Config:
     if problems:
         raise UserError("\n".join(problems))
     if purpose not in ("plan", "stored"):
-        _require_fit_to_start(config)
+        _require_ready_to_start(config)
     return config
 
 
 def _missing_data(settings: dict[str, Any], purpose: Purpose) -> list[str]:
-    if purpose in ("plan", "stored"):  # which read no data
+    if purpose in ("plan", "stored"):  # these read no data
         return []
     is_for_eval = purpose == "eval" or (purpose == "check" and settings.get("data.eval"))
     key = "data.eval" if is_for_eval else "data.train"
     return [] if settings.get(key) else [key]
 
 
-def _require_fit_to_start(config: Config) -> None:
+def _require_ready_to_start(config: Config) -> None:
     for key in config.run.accept_changes:
         if key not in KEYS:
             raise UserError(f"run.accept_changes: unknown key {key:.80}; {advice(key)}")
@@ -88,7 +88,7 @@ def _shipped_configs() -> list[str]:
 
 
 def dump_config(config: Config) -> str:
-    """As YAML that `load_config` reads, without keys and passwords."""
+    """Return the config as YAML that `load_config` reads, without API keys and passwords."""
     settings = flatten(config)
     return dump(
         {
@@ -99,7 +99,7 @@ def dump_config(config: Config) -> str:
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """By dotted key, for storing and showing, and so without keys and passwords."""
+    """Return the config's values by dotted key, without API keys and passwords, for storing and showing."""
     return settings_without_secrets(_by_key(config))
 
 
@@ -138,7 +138,7 @@ def _read_override(word: str) -> tuple[str, Any]:
     key, text = word.split("=", 1)
     if key in TEXT_KEYS and text != "null" and not (key in _LIST_KEYS and text.startswith("[")):
         return key, text
-    is_shown = len(word) < 80 and not key.startswith("task.args")  # which may hold an API key
+    is_shown = len(word) < 80 and not key.startswith("task.args")  # task.args may hold an API key
     return key, parse(text, word if is_shown else key, key)
 
 

@@ -12,7 +12,10 @@ _WIDEST_RANGE_OF_THE_PAPER = 2
 
 
 def settle_method(config: "Config") -> "Config":
-    """Without those of EasyPPO's defaults that the method has no use for. Asking for one of them is refused."""
+    """Adapt EasyPPO's defaults to the chosen method, and refuse settings that do not go together.
+
+    A default that the method has no use for is switched off. Setting such a key explicitly is an error.
+    """
     config = _without_unused_critic_settings(config)
     config = _without_unused_actor_settings(config)
     critic = config.critic
@@ -21,11 +24,11 @@ def settle_method(config: "Config") -> "Config":
             "critic.spread=predicted needs a critic that predicts a distribution: add algorithm/easyppo_hl_gauss"
         )
     config = _with_fitting_defaults(config)
-    _require_something_to_compare(config)
+    _require_several_responses(config)
     if config.rollout.max_staleness_steps:
-        _require_fitness_for_stale_samples(config)
+        _check_asynchronous_rollouts(config)
     if config.replay_buffer.steps:
-        _require_fitness_for_a_replay_buffer(config)
+        _check_replay_buffer(config)
     return config
 
 
@@ -62,7 +65,7 @@ def _without_unused_actor_settings(config: "Config") -> "Config":
 
 
 def _with_fitting_defaults(config: "Config") -> "Config":
-    """Some settings need other defaults than EasyPPO's to be right."""
+    """Change the defaults that would be wrong with GSPO, a wide reward range or a quantized sampler."""
     lowest, highest = config.task.reward_range
     if config.actor.loss == "gspo":
         config = _with_defaults(config, "actor", clip_low=3e-4, clip_high=4e-4, averaging="sequence_mean")
@@ -70,7 +73,7 @@ def _with_fitting_defaults(config: "Config") -> "Config":
         scale = (highest - lowest) / _WIDEST_RANGE_OF_THE_PAPER
         config = _with_defaults(config, "critic", value_clip=scale * config.critic.value_clip)
     if (config.model.fp8 or config.rollout.is_quantized) and not _corrects_for_the_sampler(config):
-        if _is_own(config.actor.loss) and "importance_cap" not in config.actor.model_fields_set:
+        if _is_users_function(config.actor.loss) and "importance_cap" not in config.actor.model_fields_set:
             raise ValueError(
                 "with FP8 or a quantized sampler, the sampler's policy differs from the trainer's: set "
                 "actor.importance_cap=2 to correct for that, or actor.importance_cap=null if your own loss does"
@@ -84,18 +87,19 @@ def _corrects_for_the_sampler(config: "Config") -> bool:
     return bool(actor.importance_cap) or actor.loss == "flash_reinforce" or config.advantage.estimator == "vtrace"
 
 
-def _is_own(name: str) -> bool:
+def _is_users_function(name: str) -> bool:
     return ":" in name or "." in name
 
 
 def _with_defaults(config: "Config", section_name: str, **defaults: Any) -> "Config":
-    """This is part of validation, so it cannot go through `Config.with_changes`."""
+    """Set those of these keys that the user has not set. Validation calls this, so it cannot use `with_changes`."""
     section = getattr(config, section_name)
     unset = {name: value for name, value in defaults.items() if name not in section.model_fields_set}
     return config.model_copy(update={section_name: section.model_copy(update=unset)})
 
 
 def _switched_off(config: "Config", section_name: str, reason: str, **off: Any) -> "Config":
+    """Give these keys the values in `off`, and raise an error with `reason` if the user has set other values."""
     section = getattr(config, section_name)
     for name, value in off.items():
         if name in section.model_fields_set and getattr(section, name) != value:
@@ -105,7 +109,7 @@ def _switched_off(config: "Config", section_name: str, reason: str, **off: Any) 
     return _with_defaults(config, section_name, **off)
 
 
-def _require_something_to_compare(config: "Config") -> None:
+def _require_several_responses(config: "Config") -> None:
     estimator = config.advantage.estimator
     if estimator == "batch_centered" and config.responses_per_step == 1:
         raise ValueError("advantage.estimator=batch_centered needs several responses: raise rollout.prompts_per_step")
@@ -125,20 +129,21 @@ def _require_something_to_compare(config: "Config") -> None:
             )
 
 
-def _require_fitness_for_stale_samples(config: "Config") -> None:
+def _check_asynchronous_rollouts(config: "Config") -> None:
     rollout = config.rollout
     if rollout.placement != "separate":
         need = "devices of its own for sampling: set rollout.placement=separate"
     elif rollout.dynamic_sampling:
         need = "to know each step's prompts in advance: set rollout.dynamic_sampling=false"
-    elif not (_corrects_for_the_sampler(config) or _is_own(config.actor.loss)):  # which sees the sampler's log-probs
+    elif not (_corrects_for_the_sampler(config) or _is_users_function(config.actor.loss)):
+        # A user's loss gets the sampler's log-probs, so it can make its own correction.
         need = "a correction: set actor.importance_cap=2, or add algorithm/impala or algorithm/flash_reinforce"
     else:
         return
     raise ValueError(f"rollout.max_staleness_steps={rollout.max_staleness_steps} needs {need}")
 
 
-def _require_fitness_for_a_replay_buffer(config: "Config") -> None:
+def _check_replay_buffer(config: "Config") -> None:
     if not config.critic.loss:
         raise ValueError(
             "replay_buffer.steps draws episodes by the critic's error, but this method has no critic: "
@@ -146,7 +151,7 @@ def _require_fitness_for_a_replay_buffer(config: "Config") -> None:
         )
     if not config.replay_buffer.train_actor:
         return
-    if _is_own(config.advantage.estimator):
+    if _is_users_function(config.advantage.estimator):
         raise ValueError(
             "replay_buffer.train_actor draws episodes without their groups, which your own advantage.estimator may "
             "need: use gae, vapo or vtrace, or set replay_buffer.train_actor=false"

@@ -13,11 +13,11 @@ def user_path(name: str) -> Path:
     try:
         return Path(name).expanduser()
     except RuntimeError:
-        raise UserError(f"{name}: there is no such user") from None
+        raise UserError(f"{name}: cannot expand the ~, because there is no such user") from None
 
 
 def with_absolute_paths(config: Config) -> Config:
-    """So that the saved config works from any folder."""
+    """Make the config's paths absolute, so that the saved config works from any folder."""
     run, data, task, critic = config.run, config.data, config.task, config.critic
     return config.with_changes(
         {
@@ -60,7 +60,7 @@ def _data_entry(entry: str) -> str:
 
 
 def _function_path(name: str) -> str:
-    """A module in the working directory is named by its file, as the ranks do not import from there."""
+    """Name a function by its file's absolute path if it has one, as ranks do not import from the working directory."""
     module, _, function = name.rpartition(":" if ":" in name else ".")
     file = module if module.endswith(".py") else f"{module}.py"
     return f"{_absolute(file)}:{function}" if module and user_path(file).is_file() else name
@@ -73,6 +73,6 @@ def _tool_entry(entry: str) -> str:
 
 
 def _reward_path(name: str) -> str:
-    """A reward may be named by its file alone."""
+    """Make the file in FILE.py:FUNCTION absolute. A reward may also be named by its file alone."""
     file, _, function = name.rpartition(":")
     return f"{_absolute_if_present(file)}:{function}" if file else _absolute_if_present(function)

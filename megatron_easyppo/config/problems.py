@@ -1,4 +1,4 @@
-"""What validation has found, in the words of a config's keys."""
+"""Pydantic's validation errors, reworded as messages that name config keys."""
 
 import reprlib
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _SHORT = reprlib.Repr(maxlevel=2, maxstring=200, maxother=200)
 
 
 def describe_problems(error: ValidationError, origins: Mapping[str, str]) -> list[str]:
-    """`origins` names the file or the command line that set each key."""
+    """Return a message for each error. `origins` names the file or the command line that set each key."""
     return [_describe(problem, origins) for problem in error.errors()[:_PROBLEMS_SHOWN]]
 
 

@@ -4,7 +4,7 @@ from megatron_easyppo.config.schema import Config
 
 
 def resolve(config: Config, *, on_gpus: bool, has_transformer_engine: bool = False) -> Config:
-    """With a value for each of them. What the config asks for stays, whether or not the hardware can honour it."""
+    """Fill in the settings that were left to the hardware. Explicit values stay, even if the hardware lacks support."""
     model, rollout = config.model, config.rollout
     dtype = model.given_dtype or ("bfloat16" if on_gpus else "float32")
     engine = rollout.given_engine or ("vllm" if on_gpus else "transformers")

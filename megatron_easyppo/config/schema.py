@@ -25,13 +25,13 @@ from megatron_easyppo.errors import UserError
 
 # A share of the returns' range, on each side: room for a Gaussian around the lowest and the highest return.
 _SUPPORT_MARGIN = 0.1
-# For the floor of a predicted standard deviation: the paper's group. One sample would make all weights equal.
-_SAMPLES_A_PREDICTION_IS_WORTH = 16
+# The floor of a predicted standard deviation assumes the paper's group size. A size of 1 would make all weights equal.
+_GROUP_SIZE_FOR_PREDICTED_STD = 16
 _MAX_RESPONSES_PER_STEP = 2**20
 
 
 class Config(Section):
-    """Frozen. The settings that are left to the hardware can be read only from what `resolve` returns."""
+    """A job's immutable config. Settings that are left to the hardware can be read only after `resolve`."""
 
     run: RunConfig
     model: ModelConfig
@@ -48,7 +48,7 @@ class Config(Section):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Self:
-        """From values by dotted key. An error names the origin of a key, if it has one."""
+        """Build a config from values by dotted key. An error names the key's origin, if `origins` has it."""
         sections = with_settings({section: {} for section in cls.model_fields}, settings)
         try:
             return cls.model_validate(sections)
@@ -66,7 +66,7 @@ class Config(Section):
         return self.from_settings(kept)
 
     def _settings(self) -> dict[str, Any]:
-        """Only those that are set, since a method may switch off a default but not a choice."""
+        """Return only the keys that were set, since a method may switch off a default but not an explicit value."""
         sections = self.model_dump(exclude_unset=True)
         return {f"{section}.{name}": value for section, keys in sections.items() for name, value in keys.items()}
 
@@ -141,7 +141,7 @@ class Config(Section):
 
     @property
     def replays_routing(self) -> bool:
-        """If the actor is a mixture of experts."""
+        """Whether routing replay is on. It has an effect only if the actor is a mixture of experts."""
         return self.rollout.can_report_routing if self.actor.routing_replay is None else self.actor.routing_replay
 
     @property
@@ -150,13 +150,13 @@ class Config(Section):
 
     @property
     def layouts(self) -> dict[str, ParallelConfig]:
-        """By their keys. All are layouts of the same ranks."""
+        """The job's parallel layouts, by config key. All of them are layouts of the same ranks."""
         own = self.critic.parallel if self.critic.loss else None
         return {"parallel": self.parallel} | ({"critic.parallel": own} if own else {})
 
     @property
     def updates(self) -> dict[str, ActorConfig | CriticConfig]:
-        """Of the models that the method trains."""
+        """The config section of each model that the method trains, by the model's name."""
         return {"actor": self.actor, "critic": self.critic} if self.critic.loss else {"actor": self.actor}
 
     @property
@@ -200,7 +200,7 @@ class Config(Section):
     @property
     def std_floor(self) -> float:
         lowest, highest = self.task.reward_range
-        samples = self.rollout.samples_per_prompt if self.critic.spread == "group" else _SAMPLES_A_PREDICTION_IS_WORTH
+        samples = self.rollout.samples_per_prompt if self.critic.spread == "group" else _GROUP_SIZE_FOR_PREDICTED_STD
         return self.critic.std_floor or (highest - lowest) / (2 * math.sqrt(samples))
 
     @property

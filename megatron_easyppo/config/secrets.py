@@ -1,4 +1,4 @@
-"""Keys and passwords in URLs and arguments, which are kept out of everything that we write or print."""
+"""The redaction of API keys and passwords from everything that the package writes or prints."""
 
 import json
 import logging
@@ -42,7 +42,7 @@ def without_secrets(value: Any) -> Any:
 
 
 def settings_without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """For a config's values by dotted key."""
+    """Redact the secrets in a config's values, which are given by dotted key."""
     return {key: value if key in _PLAIN_TEXT_KEYS else without_secrets(value) for key, value in settings.items()}
 
 
@@ -53,12 +53,12 @@ def holds_placeholder(value: Any) -> bool:
 
 
 def _is_secret(name: Any, value: Any) -> bool:
-    """YAML reads a password of digits as a whole number, and keys may come in a list or a mapping."""
+    """Whether a mapping's entry is a secret, which may be a text, a number, a list or a mapping."""
     return type(value) in (str, int, list, dict) and bool(_SECRET_NAME.search(str(name)))
 
 
 def _arguments_without_secrets(words: list[Any]) -> list[Any]:
-    """On a command line, the words between a flag and the next one are that flag's values."""
+    """Redact a command line, in which all words between a flag and the next one are that flag's values."""
     hidden, follows_secret_flag = [], False
     for word in words:
         if isinstance(word, str) and word.startswith("--"):

@@ -164,7 +164,7 @@ class ParallelConfig(Section):
 
     @property
     def fewest_ranks(self) -> int:
-        """Experts are spread over the ranks that a stage has anyway, whether tensor, context or data parallel."""
+        """The fewest ranks for this layout. Expert parallelism reuses a stage's tensor, context and data ranks."""
         return math.lcm(self.replica_ranks, self.expert * self.pipeline)
 
 
@@ -276,7 +276,7 @@ class RolloutConfig(Section):
 
     @property
     def can_report_routing(self) -> bool:
-        """vLLM reports its choices of experts only with a prefix cache, and without pipeline or context parallelism."""
+        """Whether vLLM can report its experts, which needs prefix caching and no pipeline or context parallelism."""
         sizes = r"(--(pipeline|(decode|prefill).context).parallel.size|-pp|-dcp|-pcp)[= ](?!1\b)"
         return not re.search(rf"(?<!\S)(--no.enable.prefix.caching|{sizes})", " ".join(self.vllm_args))
 

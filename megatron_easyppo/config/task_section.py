@@ -168,7 +168,7 @@ class TaskConfig(Section):
         return self.concurrency or _USUAL_CALLS_AT_ONCE
 
     def divided_among(self, nodes: int) -> list[Self]:
-        """The settings of each node that plays episodes, whose limits add up to `concurrency`."""
+        """Return the settings of each node that plays episodes. Their concurrency limits add up to `concurrency`."""
         nodes = min(nodes, self.nodes or (1 if self._has_a_server_for_one_node else nodes), self.concurrency or nodes)
         limits = [self.concurrency and len(range(node, self.concurrency, nodes)) for node in range(nodes)]
         return [self.model_copy(update={"concurrency": limit}) for limit in limits]
@@ -196,8 +196,8 @@ class TaskConfig(Section):
         return None if self.reward_model_url else self.reward_model
 
     def is_in_range(self, reward: float) -> bool:
-        """A sum of several rewards may pass a bound by its rounding, in single precision too."""
-        if self.reward_model:  # whose scores have no bounds
+        """Whether a reward lies in `reward_range`, with some slack for the rounding of a sum in single precision."""
+        if self.reward_model:  # a reward model's scores have no bounds
             return math.isfinite(reward)
         lowest, highest = self.reward_range
         slack = 1e-6 * max(abs(lowest), abs(highest))

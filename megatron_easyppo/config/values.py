@@ -30,11 +30,15 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Temperature = Annotated[float, Field(ge=0.01, le=2)]
 
 
+def _is_import_path(name: str) -> bool:
+    return (":" in name or "." in name) and not name.endswith((".py", ":", "."))
+
+
 def one_of(*names: str, own: str = "FUNCTION") -> AfterValidator:
     """Accept one of the names, or the import path of a user's function or class."""
 
     def check(name: str) -> str:
-        if name in names or ((":" in name or "." in name) and not name.endswith((".py", ":", "."))):
+        if name in names or _is_import_path(name):
             return name
         guess = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name.lower(), names, n=1))
         raise ValueError(f"must be {', '.join(names)}, FILE.py:{own} or MODULE:{own}{guess}")
@@ -48,8 +52,7 @@ def names_mcp_servers(tool: str) -> bool:
 
 
 def _require_a_tool(entry: str) -> str:
-    is_a_function = (":" in entry or "." in entry) and not entry.endswith((".py", ":", "."))
-    if not (entry in ("python", "search") or names_mcp_servers(entry) or is_a_function):
+    if not (entry in ("python", "search") or names_mcp_servers(entry) or _is_import_path(entry)):
         raise ValueError(
             "each must be python, search, FILE.py:FUNCTION, MODULE:FUNCTION, or for MCP servers a URL, mcp:COMMAND "
             "or FILE.json"

@@ -91,5 +91,5 @@ SECTIONS = ("actor_rollout_ref", "algorithm", "trainer", "reward", "reward_model
 
 
 def counterpart(key: str) -> str | None:
-    """People often leave out verl's long first section, as in rollout.n."""
+    """Return our key for one of verl's. People often leave out `actor_rollout_ref.`, as in rollout.n."""
     return COUNTERPARTS.get(key) or COUNTERPARTS.get(f"actor_rollout_ref.{key}")

@@ -7,19 +7,25 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.guard.history import History
 from megatron_easyppo.guard.signals import SIGNALS
 
-_MOVED = 2 / 3  # of the threshold: too little for an alarm, but enough to have been the start of one
-_MEMORY_WINDOWS = 3  # for how long a movement is taken to belong to what follows
+_MOVED = 2 / 3  # a signal that reaches this share of its threshold raises no alarm, but is named in a later one
+_MEMORY_WINDOWS = 3  # for this many windows, a movement counts as part of an alarm that follows it
 
 
 @dataclass(frozen=True)
 class Movement:
+    """A signal's departure from its normal level, which began in step `onset`."""
+
     signal: str
     onset: int
     finding: str
 
     @property
     def last_healthy_step(self) -> int:
-        """A step's batch comes from the weights that the step before it left. A gradient shows before it is applied."""
+        """The last step whose checkpoint is unaffected.
+
+        A step's batch is sampled from the weights of the step before, so those were already affected. A spike in the
+        gradient norm, in contrast, is measured before the gradient changes the weights.
+        """
         return self.onset - (1 if self.signal == "critic_gradient" else 2)
 
 
@@ -59,7 +65,10 @@ class CollapseDetector:
             self.add(int(row["step"]), row)
 
     def add(self, step: int, metrics: dict[str, float]) -> Alarm | None:
-        """The alarm that this step raises. What crosses soon after an alarm, or once reward is down, joins that."""
+        """Record a step's metrics, and return the new alarm that they raise, if any.
+
+        A signal that crosses its threshold soon after an alarm, or while the reward is down, joins the earlier alarm.
+        """
         self._history.add(step, metrics)
         crossed = self._read_signals(step)
         self._moved = {name: entry for name, entry in self._moved.items() if step - entry[1] <= self._memory}
@@ -83,11 +92,11 @@ class CollapseDetector:
 
     @property
     def last_calm_step(self) -> int | None:
-        """The last healthy step, if what is now astir turns into an alarm. None if nothing is."""
+        """The last healthy step before the signals that are now moving towards an alarm, or None if none is."""
         return min((movement.last_healthy_step for movement in self._early_movements), default=None)
 
     def _read_signals(self, step: int) -> set[str]:
-        """Returns those that are beyond their thresholds."""
+        """Update each signal's movement, and return the signals that are beyond their thresholds."""
         self._early_movements = []
         crossed: set[str] = set()
         for name, read in self._signals.items():

@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Guard:
-    """Every rank calls `review`. Only rank 0 has the archive and the metrics log's growing `rows`."""
+    """Watches a run for a collapse and for identical rewards.
+
+    Every rank calls `review`, but only rank 0 has the archive and `rows`, the metrics log's growing list of steps.
+    """
 
     def __init__(
         self,
@@ -45,11 +48,11 @@ class Guard:
 
     @property
     def steps_to_keep(self) -> range:
-        """A slow drift raises its alarm long after its first batches have ceased to be recent."""
+        """The steps whose batches a coming alarm would need. A slow drift raises its alarm long after they ran."""
         return range(0) if self.last_calm_step is None else self._steps_to_the_onset(self.last_calm_step)
 
     def review(self, step: int, metrics: dict[str, float], is_last: bool) -> None:
-        """Raises on every rank if the run should end. After its last step, a warning is enough."""
+        """Check a step's metrics, and raise on every rank if the run should stop. After the last step, only warn."""
         action = self._config.guard.action
         if action != "ignore" and (alarm := self._world.from_leader(lambda: self._watch(step, metrics))):
             self._checkpoints.finish()  # a save under way may be about to delete the checkpoint to pin
@@ -87,12 +90,12 @@ class Guard:
         suspects = " and ".join(f"step {step}" for step in alarm.suspect_steps)
         log.warning(
             f"step {alarm.step}: the run may be collapsing. {alarm}\n"
-            f"Look first at {suspects}. The saved batches are in {folder}\n{self._way_back(checkpoint)}"
+            f"Look first at {suspects}. The saved batches are in {folder}\n{self._how_to_go_back(checkpoint)}"
         )
 
-    def _way_back(self, checkpoint: Path | None) -> str:
+    def _how_to_go_back(self, checkpoint: Path | None) -> str:
         if not checkpoint:
-            return "No checkpoint is from before that; a lower run.save_every would have left one"
-        if self._config.run.replay:  # whose config would begin another
+            return "No checkpoint is from before the first sign of trouble; a lower run.save_every would have left one"
+        if self._config.run.replay:  # a fork from a replay's config would be another replay
             return f"{checkpoint} is pinned"
         return f"{checkpoint} is pinned. To go back, add your changes to:\n  {fork_command(self._run, checkpoint)}"

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class History:
-    """It holds only finite values, since a single NaN would spoil every later mean that includes it."""
+    """Each metric's values by step. It holds only finite values, since one NaN would spoil every later mean."""
 
     def __init__(self) -> None:
         self._steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
@@ -29,7 +29,7 @@ class History:
 
 
 def earlier_levels(values: np.ndarray, window: int) -> np.ndarray:
-    """The means of all stretches of two windows before the latest window, by where each begins."""
+    """Return the moving averages over two windows, up to the latest window, indexed by their first step."""
     width = min(2 * window, len(values) - window)
     return np.convolve(values[:-window], np.ones(width) / width, "valid")
 
@@ -40,15 +40,15 @@ def step_noise(values: np.ndarray) -> float:
 
 
 def standard_error(values: np.ndarray, window: int) -> float:
-    """Of the difference between the latest window's mean and one earlier level."""
+    """The standard error of the difference between the latest window's mean and one of the `earlier_levels`."""
     return step_noise(values[:-window]) * math.sqrt(1.5 / window)
 
 
 def chance_gap(values: np.ndarray, window: int) -> float:
     """How far the latest window's mean may be from the most distant of the earlier levels by chance alone.
 
-    A longer run has more luck, both good and bad: the largest of n normal draws grows with the root of log n.
-    A short one knows its noise only roughly, which the last factor allows for in the way of Student's t.
+    The gap grows with the run's length, because the largest of n normal draws grows with the root of log n.
+    A short run's noise is known only roughly, so the last factor widens the gap, as Student's t does.
     """
     steps = len(values)
     return max(4, 2 * math.sqrt(math.log(steps))) * standard_error(values, window) * (1 + 4 / (steps - window))

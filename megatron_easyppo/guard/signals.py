@@ -9,14 +9,14 @@ import numpy as np
 from megatron_easyppo.config import Config
 from megatron_easyppo.guard.history import History, chance_gap, earlier_levels, standard_error
 
-# Of the threshold. A movement began where the steps came to lie further than this from normal, on average.
+# A movement begins at the step since which the signal has been, on average, this share of its threshold from normal.
 _ONSET = 1 / 3
 
 
 @dataclass(frozen=True)
 class Reading:
-    steps: np.ndarray  # since the signal was last at its best
-    departures: np.ndarray  # in each, from normal; 1 is the threshold
+    steps: np.ndarray  # the steps since the signal was last at its best
+    departures: np.ndarray  # each step's distance from the normal level, in units of the threshold
     finding: str
     window: int
 
@@ -37,16 +37,16 @@ def reward(history: History, config: Config) -> Reading | None:
     levels, (lowest, highest) = earlier_levels(rewards, window), config.task.reward_range
     since, best, noise = levels.argmax(), levels.max(), chance_gap(rewards, window)
     threshold = max((best - min(lowest, rewards.min())) / 4, noise, (highest - lowest) / 50)
-    normal = best - noise / 6  # the best of many levels has had luck
+    normal = best - noise / 6  # the best of many noisy levels is biased upwards
     finding = f"reward fell from {best:.3g} to {rewards[-1]:.3g}"
     return Reading(steps[since:], (normal - rewards[since:]) / threshold, finding, window)
 
 
 def truncation(history: History, config: Config) -> Reading | None:
-    """Responses grow in healthy runs too, so only what has bought no reward counts."""
+    """Measure the rise in truncation. Responses grow in healthy runs too, so it counts only if reward has not risen."""
     (steps, shares), window = history.series("response/truncated_fraction"), config.guard.window_steps
     finished_steps, finished = history.series("reward/finished_mean")
-    # By finished responses alone: a reward that pays for running into the limit is no gain.
+    # Only finished responses count, because a reward that pays for running into the limit is no real gain.
     earned = np.zeros(len(steps))
     earned[np.isin(steps, finished_steps)] = finished[np.isin(finished_steps, steps)] - config.task.reward_range[0]
     if len(shares) < 2 * window or not (as_good := _no_gain_since(earned * (1 - shares), window)).any():
@@ -77,7 +77,11 @@ def critic_gradient(history: History, config: Config) -> Reading | None:
 
 
 def entropy(history: History, config: Config) -> Reading | None:
-    """Learning spends entropy too, so only what has bought no reward counts, and only if much was left."""
+    """Measure the fall in entropy.
+
+    Entropy falls in healthy runs too, so a fall counts only if the reward has not risen, the task is not solved, and
+    the entropy was not already low.
+    """
     (steps, entropies), window = history.series("actor/entropy"), config.guard.window_steps
     reward_steps, rewards = history.series("reward/mean")
     steps, in_entropies, in_rewards = np.intersect1d(steps, reward_steps, assume_unique=True, return_indices=True)
@@ -106,7 +110,7 @@ def sampler_gap(history: History, config: Config) -> Reading | None:
 
 SIGNALS: dict[str, Callable[[History, Config], Reading | None]] = {
     signal.__name__: signal for signal in (critic_gradient, sampler_gap, entropy, truncation, reward)
-}  # causes before effects, which settles a tie
+}  # causes come before effects, so that of two signals with the same onset the likely cause is named first
 
 
 def _no_gain_since(rewards: np.ndarray, window: int) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""`check`: what a run would make of its data and its tasks, found with no GPU and no weights."""
+"""The `check` command, which tests a job's data, rewards and tools without a GPU or model weights."""

@@ -1,4 +1,4 @@
-"""The review of each task, of each data file and of the rewards."""
+"""The checks of each task, of each data file and of the rewards."""
 
 import hashlib
 from collections import Counter
@@ -29,7 +29,10 @@ from megatron_easyppo.weights.folder import AnyModelFolder, ModelFolder
 
 
 def check(config: Config, rows: int) -> None:
-    """`rows` of each file are scored. A warning is for the user to judge; a fault would spoil a run."""
+    """Print what a run would make of its data, and try the reward on `rows` rows of each file.
+
+    A warning is left to the user to judge. A fault, which would spoil a run, raises a UserError at the end.
+    """
     with closing(TaskRunner(config.task)) as runner:
         _check(config, rows, runner)
 
@@ -53,14 +56,14 @@ def _check(config: Config, rows: int, runner: TaskRunner) -> None:
     if hidden := prompts.format.hidden_tokens:
         _show(f"\nspecial tokens that rewards and tasks do not see in a response: {' '.join(hidden)}")
 
-    faults, trained = [], _digests([])
+    faults, trained = [], _prompt_hashes([])
     for role, files in (("training", prompts.train), ("evaluation", prompts.eval)):
         for file in files.values():
             _show(f"\n{role} file {file.path}")
             _show_rows(file, prompts.tasks, config)
-            digests = _digests(file)
-            _show_repeats(file, digests, trained, role)
-            trained = np.concatenate([trained, digests]) if role == "training" else trained
+            hashes = _prompt_hashes(file)
+            _show_duplicates(file, hashes, trained, role)
+            trained = np.concatenate([trained, hashes]) if role == "training" else trained
             sample = [file[index] for index in np.linspace(0, len(file) - 1, min(rows, len(file)), dtype=int)]
             sample = [each for each in sample if not is_agent(prompts.tasks.of(each.problem.data_source))]
             if config.task.local_reward_model:
@@ -86,7 +89,7 @@ def _first_of_each_task(prompts: Prompts) -> Iterator[tuple[str, Prompt]]:
 
 def _show_prompts(prompts: Prompts) -> None:
     for name, prompt in _first_of_each_task(prompts):
-        if not is_agent(prompts.tasks.by_name[name]):  # which writes its own
+        if not is_agent(prompts.tasks.by_name[name]):  # an agent builds its own prompt
             text = abridged(prompts.format.tokenizer.decode(prompt.tokens))
             _show(f"\n--- {prompt.id} ({name}), as the model sees it ---\n{text}")
             _show(f"--- its answer: {prompt.problem.answer!r:.200} ---")
@@ -115,8 +118,8 @@ def _show_rows(file: PromptFile, tasks: Tasks, config: Config) -> None:
     _show("  prompt tokens: shortest {}, median {}, 90% {}, 99% {}, longest {}".format(*percentiles))
 
 
-def _digests(file: PromptFile | Sequence[Prompt]) -> np.ndarray:
-    """Of what each prompt asks, whatever its system message, letter case and spacing."""
+def _prompt_hashes(file: PromptFile | Sequence[Prompt]) -> np.ndarray:
+    """Hash each prompt, ignoring its system message, letter case and spacing."""
 
     def digest(prompt: Prompt) -> int:
         chat = prompt.problem.prompt
@@ -126,12 +129,12 @@ def _digests(file: PromptFile | Sequence[Prompt]) -> np.ndarray:
     return np.fromiter(map(digest, file), np.uint64)
 
 
-def _show_repeats(file: PromptFile, digests: np.ndarray, trained: np.ndarray, role: str) -> None:
+def _show_duplicates(file: PromptFile, hashes: np.ndarray, trained: np.ndarray, role: str) -> None:
     repeated = np.ones(len(file), bool)
-    repeated[np.unique(digests, return_index=True)[1]] = False
+    repeated[np.unique(hashes, return_index=True)[1]] = False
     repeats = {"duplicates": repeated}
     if len(trained):
-        repeats[f"also in {'an earlier' if role == 'training' else 'a'} training file"] = np.isin(digests, trained)
+        repeats[f"also in {'an earlier' if role == 'training' else 'a'} training file"] = np.isin(hashes, trained)
     for label, found in repeats.items():
         example = f", such as {file[int(found.argmax())].id}" if found.any() else ""
         _show(f"  {'warning: ' if found.any() else ''}{label}: {found.sum():,}{example}")
@@ -178,16 +181,23 @@ def _trial_responses(prompt: Prompt, tasks: Tasks, config: TaskConfig) -> dict[s
         responses["reference"] = reference
     responses["idle"] = task.idle_response if isinstance(task, BuiltInTask) else ""
     if config.reward and isinstance(answer, str | int | float):
-        responses["bare answer"] = str(answer)  # a user's reward may pay for this, and not for a box
+        responses["bare answer"] = str(answer)  # a user's reward may expect this instead of a \boxed answer
     return responses
 
 
 def _review_references(scores: list[tuple[str, Score]], count: int, config: TaskConfig) -> list[str]:
-    """`count` includes the references whose reward failed."""
+    """Print how many references earn the highest reward, and return the faults.
+
+    `count` is the number of references, including those for which the reward function failed.
+    """
     highest = config.reward_range[1]
     short = [f"{name} earns {score.reward:g}" for name, score in scores if score.reward < highest]
     full = len(scores) - len(short)
-    _show(f"  references that earn full reward: {full} of {count}" if count else "  the task has no references")
+    _show(
+        f"  references that earn full reward: {full} of {count}"
+        if count
+        else "  the task has no reference answers to try the reward on"
+    )
     if short and config.replaces_the_tasks_rewards:
         key = "task.reward" if config.reward else "task.reward_model"
         _show(f"  warning: {short[0]}, perhaps because {key} expects another form of answer")

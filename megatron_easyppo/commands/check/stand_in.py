@@ -14,7 +14,7 @@ _EXAMPLES = {"string": "1", "integer": 1, "number": 1, "boolean": False, "array"
 
 
 class StandIn:
-    """It calls each tool that it is offered once, with placeholder arguments, and otherwise gives a fixed answer."""
+    """A scripted engine that calls each tool once, with placeholder arguments, and then gives a fixed answer."""
 
     def __init__(self, chat: ChatFormat, stop_tokens: list[int], answer: str) -> None:
         self._chat = chat

@@ -21,7 +21,7 @@ _SHOWN_CHARACTERS = 600  # from each end of a prompt, a turn or an observation
 
 
 def play_trial(config: Config, model: ModelFolder, prompts: Prompts, prompt: Prompt) -> Episode:
-    """Through the workers and task processes that a run would use."""
+    """Play one episode against the stand-in, through the workers and task processes that a run would use."""
     config = config.with_changes({"task.workers": 1, "task.max_error_fraction": 1.0})
     problem = prompt.problem
     answer = prompts.tasks.of(problem.data_source).reference(problem)
@@ -50,5 +50,5 @@ def describe_trial(episode: Episode, prompts: Prompts) -> Iterator[str]:
 
 
 async def _no_reward_model(rows: list[EpisodeRow]) -> list[float | str]:
-    """It would need its weights."""
+    """Score every episode 0, because `check` does not load a reward model's weights."""
     return [0.0] * len(rows)

@@ -1,1 +1,1 @@
-"""`eval`: a model's scores on the evaluation files, with training's own template, sampler and reward."""
+"""The `eval` command, which scores a model with the same chat template, sampler and reward as training."""

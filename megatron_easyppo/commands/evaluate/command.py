@@ -1,4 +1,4 @@
-"""`eval` as each node's launcher sees it."""
+"""The part of `eval` that runs in each node's launcher: it checks the job and then starts the ranks."""
 
 import logging
 from pathlib import Path
@@ -29,7 +29,10 @@ _ONLY_FOR_TRAINING = (
 
 
 def evaluation_config(config: Config) -> Config:
-    """Transformer Engine is not loaded even where it is installed. The ranks take the layout of any eval.critic."""
+    """Return a training job's config without the settings that only training uses.
+
+    Transformer Engine is off even where it is installed. With eval.critic, the ranks take the critic's layout.
+    """
     changes: dict[str, Any] = {"model.transformer_engine": False, "actor.routing_replay": False}
     if config.eval.critic:
         layout = (config.critic.parallel or config.parallel).model_dump() | {"data": None}
@@ -46,7 +49,7 @@ def _with_best_checkpoints(config: Config) -> Config:
 
 
 def evaluate(config: Config, allocation: Allocation, best: bool = False) -> None:
-    """The policy is not built in Megatron. The ranks only read its weights and hand them to the servers."""
+    """Evaluate model.path. It is not built in Megatron: the ranks only read its weights and send them on."""
     run = RunFolder(Path(config.run.dir))
     with open_launcher(allocation, run) as launcher:
         plan = check_evaluation_job(launcher, evaluation_config(_with_best_checkpoints(config) if best else config))

@@ -1,4 +1,4 @@
-"""A trained critic's judgement of whole responses. Every rank runs it."""
+"""A trained critic's values of whole responses, for best-of-n sampling. Every rank runs this code."""
 
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
@@ -10,7 +10,7 @@ from megatron_easyppo.trainer.network import Network
 from megatron_easyppo.trainer.trunk import Trunk
 from megatron_easyppo.weights.folder import ModelFolder
 
-_EPISODES_AT_ONCE = 1024  # of which every rank holds the tokens
+_EPISODES_AT_ONCE = 1024  # every rank holds the tokens of all of them
 
 
 class Judge:
@@ -23,7 +23,7 @@ class Judge:
         trunk.load()
 
     def final_values(self, episodes: list[Episode]) -> list[float | None]:
-        """Of rank 0's episodes: the value of the state in which each took its last action. None if it has no reward."""
+        """Return, for each of rank 0's episodes, the value before its last action, or None if it has no reward."""
         scored = [episode for episode in episodes if not episode.is_left_out]
         values: list[float] = []
         for start in range(0, self._world.broadcast(len(scored)), _EPISODES_AT_ONCE):

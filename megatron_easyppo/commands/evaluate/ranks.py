@@ -1,4 +1,4 @@
-"""Scoring a model on the evaluation files, with training's own template, sampler and reward. Every rank runs it."""
+"""The part of `eval` that every rank runs: it samples and scores responses, and writes the results."""
 
 import logging
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def main(launch: Launch, world: World) -> None:
 
     result = write({})  # at once, so that a critic that cannot be loaded does not cost the samples
     if launch.critic:
-        from megatron_easyppo.commands.evaluate.critic import Judge  # which alone needs Megatron
+        from megatron_easyppo.commands.evaluate.critic import Judge  # only the critic needs Megatron
 
         with showing("critic"):
             judge = Judge(launch, world)

@@ -12,7 +12,7 @@ _NAMES = ("eval", "eval.json")
 
 
 def begin_results(run: RunFolder, label: str) -> Path:
-    """Returns the new evaluation's folder."""
+    """Create a folder for a new evaluation, and return it. Results that are not in such a folder are moved to one."""
     with writing(f"the evaluation in {run.path}"):
         if unmoved := [path for name in _NAMES if (path := run.path / name).exists() and not path.is_symlink()]:
             earlier = _new_folder(run, "earlier")  # as the first release wrote them, or as a copy has left them
@@ -22,7 +22,10 @@ def begin_results(run: RunFolder, label: str) -> Path:
 
 
 def write_results(run: RunFolder, folder: Path, summary: dict[str, Any], problems: dict[str, list[dict]]) -> None:
-    """`problems` has each file's lines."""
+    """Write the results to `folder`, and point the run's links at them.
+
+    `problems` holds, for each evaluation file, one JSON line for each problem.
+    """
     with writing(f"the evaluation in {run.path}"):
         (folder / "eval").mkdir(exist_ok=True)
         for name, lines in problems.items():

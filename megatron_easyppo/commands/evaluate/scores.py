@@ -1,4 +1,4 @@
-"""An evaluation file's episodes as the figures that papers report, and as a line for each problem."""
+"""The results of one evaluation file: a line for each problem, and scores such as avg@k and pass@k."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ _Z = NormalDist().inv_cdf(0.975)
 def problem_results(
     file: PromptFile, episodes: list[Episode], values: list[float | None] | None = None
 ) -> list[dict[str, Any]]:
-    """`values` has a critic's final value of each episode."""
+    """Return each problem's responses and rewards. `values`, if given, has a critic's final value of each episode."""
     groups = (list(group) for _, group in groupby(episodes, lambda episode: episode.group))
     remaining = iter(values or ())
     return [
@@ -38,7 +38,7 @@ def problem_results(
 
 
 def _final_answer(prompt: Prompt, episode: Episode) -> str | None:
-    """In a spelling that makes equal answers equal texts. None if the episode gives none."""
+    """Return the episode's final answer, normalised so that equal answers are equal texts, or None."""
     if episode.truncated or episode.is_left_out:
         return None
     answer = final_answer(after_reasoning(prompt.problem.rendered_prompt, [episode.text]))
@@ -46,7 +46,7 @@ def _final_answer(prompt: Prompt, episode: Episode) -> str | None:
 
 
 def summarise(results: list[dict[str, Any]], reward_range: list[float]) -> dict[str, Any]:
-    """A reward of None, from an episode that failed, is in no figure."""
+    """Compute avg@k, pass@k and the other scores. A failed episode, whose reward is None, counts in none of them."""
     lowest, highest = reward_range
     scored = [result for result in results if any(reward is not None for reward in result["rewards"])]
 
@@ -58,17 +58,19 @@ def summarise(results: list[dict[str, Any]], reward_range: list[float]) -> dict[
     samples = len(results[0]["rewards"])
     summary: dict[str, Any] = {"problems": len(results)}
     if shares:
-        summary[f"avg@{samples}"] = _estimate(list(map(fmean, shares)), samples)
+        summary[f"avg@{samples}"] = _mean_with_interval(list(map(fmean, shares)), samples)
         if samples > 1 and all(result.get("answer") is not None and "final_answers" in result for result in scored):
-            summary[f"majority@{samples}"] = _estimate(list(map(majority_vote, column("final_answers"), shares)), 1)
+            summary[f"majority@{samples}"] = _mean_with_interval(
+                list(map(majority_vote, column("final_answers"), shares)), 1
+            )
         counts = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         for k in counts[1:] if "values" in scored[0] else ():
             chosen = [best_of(k, values, own) for values, own in zip(column("values"), shares, strict=True)]
-            summary[f"critic_best@{k}"] = _estimate(chosen, samples / k)
+            summary[f"critic_best@{k}"] = _mean_with_interval(chosen, samples / k)
         for k in counts:
             # Where failures have left a problem fewer than k samples, it has only those tries.
             chances = [pass_at(min(k, len(own)), len(own), sum(share > 0.5 for share in own)) for own in shares]
-            summary[f"pass@{k}"] = _estimate(chances, samples / k)
+            summary[f"pass@{k}"] = _mean_with_interval(chances, samples / k)
     summary["truncated_fraction"] = fmean(cut for result in results for cut in result["truncated"])
     summary["errors"] = sum(error is not None for result in results for error in result["errors"])
 
@@ -102,8 +104,8 @@ def majority_vote(answers: list[str | None], shares: list[float]) -> float:
     return fmean(share for answer, share in zip(answers, shares, strict=True) if votes[answer] == most)  # type: ignore[index]
 
 
-def _estimate(by_problem: list[float], trials_each: float) -> dict[str, Any]:
-    """Wilson's 95% interval, for as many coin flips as would have the variance that the problems show.
+def _mean_with_interval(by_problem: list[float], trials_each: float) -> dict[str, Any]:
+    """Return the mean and Wilson's 95% interval, with the effective sample size that the problems' variance implies.
 
     Samples of one problem are not independent, and a normal interval would have no width at a score of 0.
     """

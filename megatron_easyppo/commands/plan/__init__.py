@@ -1,1 +1,1 @@
-"""`plan`: what a job needs, worked out from its config and the models' config.json alone."""
+"""The `plan` command, which estimates a job's memory from its config and the models' config.json alone."""

@@ -33,7 +33,7 @@ from megatron_easyppo.weights.folder import ModelFolder, fetch_config
 log = logging.getLogger(__name__)
 
 GPU_GIB = {"h100": 79, "h200": 139, "b200": 178, "a100": 79, "a100-40": 39, "l40s": 44}
-# Allowances for what is not a tensor.
+# Allowances for the GPU memory that tensors do not account for.
 _RANK_BYTES = 3 * GIB  # a CUDA context, with NCCL's buffers and the libraries' workspaces
 _SLEEPING_SERVER_BYTES = 2 * GIB
 _FRAGMENTATION = 1.1
@@ -46,7 +46,7 @@ class Estimate:
     trainer: TrainerMemory
     gpu_bytes: dict[str, int]  # on the fullest GPU in each phase, allowances included
     host_bytes: int  # on the fullest node
-    cached_sequences: int  # of the greatest length, that the smallest server has room for at once
+    cached_sequences: int  # how many sequences at the length limit fit in the smallest server's KV cache
     problems: list[str]
 
 
@@ -54,7 +54,7 @@ class Planner:
     def __init__(
         self, config: Config, gpu: str, gpus: int | None, gpus_per_node: int, host_gib: float | None = None
     ) -> None:
-        """It assumes the GPU stack to be installed, as a login node may lack it."""
+        """Plan as if the GPU libraries were installed, because a login node may lack them."""
         config = resolve(config, on_gpus=True, has_transformer_engine=True)
         self.config = config
         self.gpu = gpu
@@ -90,22 +90,22 @@ class Planner:
         if placement.servers:
             room = cache_room(self.actor, config, width, self.capacity)
             sequences = max(0, int(room / longest_sequence_bytes(self.actor, config, width)))
-            beside = _SLEEPING_SERVER_BYTES * colocated
+            sampler_bytes = _SLEEPING_SERVER_BYTES * colocated
             # To quantize a layer, each of a server's GPUs holds all of it in 16 bits, as it has arrived.
             arriving = 2 * self.actor.layer_parameters.sum((1, 2)).max() * bool(config.rollout.fp8)
-            syncing = weights / width + arriving + beside + trainer.syncing.max()
+            syncing = weights / width + arriving + sampler_bytes + trainer.syncing.max()
             rollout = max(share + trainer.resting.max(), syncing) + _RANK_BYTES if colocated else share + arriving
         else:  # the transformers engine keeps a whole model on the first rank
-            sequences, beside = max(MAX_ROWS, config.rollout.samples_per_prompt), weights
+            sequences, sampler_bytes = max(MAX_ROWS, config.rollout.samples_per_prompt), weights
             cache = sequences * longest_sequence_bytes(self.actor, config, 1)
-            rollout = _RANK_BYTES + beside + trainer.resting[0] + cache
+            rollout = _RANK_BYTES + sampler_bytes + trainer.resting[0] + cache
         updates = {name: peaks.max() for name, peaks in trainer.updates.items()}
         updates["actor"] = max(updates["actor"], trainer.syncing.max())
         if trainer.scoring is not None:
             updates["reward"] = trainer.scoring.max()
-        phases = {"rollout": rollout} | {name: _with_allowances(peak) + beside for name, peak in updates.items()}
+        phases = {"rollout": rollout} | {name: _with_allowances(peak) + sampler_bytes for name, peak in updates.items()}
 
-        host = max(host_bytes(config, self.actor, trainer, placement, node) for node in range(len(self.nodes)))
+        host = max(host_bytes(config, self.actor, trainer, placement).values())
         problems = [
             f"the {name} phase needs {size / GIB:.1f} GiB" for name, size in phases.items() if size > self.capacity
         ]
@@ -117,7 +117,10 @@ class Planner:
         return Estimate(config, placement, trainer, gpu_bytes, host, sequences, problems)
 
     def layouts_that_fit(self) -> list[tuple[dict[str, Any], Estimate]]:
-        """Each with its overrides and with the fewest savings that it needs, the likely fastest first."""
+        """Return the overrides and the estimate of each layout that fits, the likely fastest first.
+
+        Each layout has the least recomputation and offloading with which it fits.
+        """
         found = []
         for layout in self._layouts():
             if fitting := self._with_fewest_savings(layout):
@@ -131,24 +134,32 @@ class Planner:
 
         def fits(layers: int) -> bool:
             recomputing = {"model.recompute_layers": layers, "model.offload_activations": False}
-            return self._with_servers_that_fit(overrides | recomputing) is not None
+            return self._if_it_fits(overrides | recomputing) is not None
 
         most = self._stage_layers(self.config.with_changes(overrides))
         return bisect_left(range(most), True, key=fits) if fits(most) else None
 
     def _with_fewest_savings(self, layout: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
-        """Recomputation comes first. Each kind of offloading saves more memory than that, and costs more time."""
+        """Return the overrides and the estimate for the cheapest memory savings with which `layout` fits, if any.
+
+        Recomputation is tried first. Each kind of offloading saves more GPU memory than that, and costs more time.
+        """
         on_gpu = layout | {"model.offload_optimizer": False, "model.offload_activations": False}
+        all_layers = self._stage_layers(self.config.with_changes(layout))
+        offloading = on_gpu | {"model.recompute_layers": all_layers, "model.offload_optimizer": True}
+        most_savings = offloading | {"model.offload_activations": True}
+        # Most layouts of a large model never fit, which this shows with a single estimate.
+        smallest = self._with_wide_enough_servers(most_savings)
+        if not smallest or max(smallest[1].gpu_bytes.values()) > self.capacity:
+            return None
         layers = self.fewest_recomputed_layers(on_gpu)
         if layers is None:
-            recomputing = on_gpu | {"model.recompute_layers": self._stage_layers(self.config.with_changes(layout))}
-            recomputing["model.offload_optimizer"] = True
-            candidates = [recomputing, recomputing | {"model.offload_activations": True}]
+            candidates = [offloading, most_savings]
         elif layers or self.config.model.recomputed_layers(1):
             candidates = [on_gpu | {"model.recompute_layers": layers}]
         else:
             candidates = [on_gpu]
-        return next(filter(None, map(self._with_servers_that_fit, candidates)), None)
+        return next(filter(None, map(self._if_it_fits, candidates)), None)
 
     def _stage_layers(self, config: Config) -> int:
         """The number of layers in the longest pipeline stage of either model."""
@@ -162,47 +173,60 @@ class Planner:
         gpus, experts = sum(self.nodes), self.actor.architecture.expert_count or 1
         sizes = [size for size in range(1, gpus + 1) if any(n % size == 0 for n in (gpus, gpus - gpus // 2))]
         within_a_node = [size for size in sizes if size <= self.nodes[0]]
-        spreads = [size for size in sizes if experts % size == 0]
-        for tensor, context, pipeline, expert in product(within_a_node, sizes, sizes, spreads):
+        expert_sizes = [size for size in sizes if experts % size == 0]
+        for tensor, context, pipeline, expert in product(within_a_node, sizes, sizes, expert_sizes):
             if max(tensor * context, expert) * pipeline <= gpus:
                 layout = {"tensor": tensor, "context": context, "pipeline": pipeline, "expert": expert}
                 yield {
                     f"parallel.{name}": size for name, size in (layout | {"virtual_pipeline": 1, "data": None}).items()
                 }
 
-    def _with_servers_that_fit(self, overrides: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
-        """The overrides gain wider servers, if the configured ones have no room."""
+    def _if_it_fits(self, overrides: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
+        found = self._with_wide_enough_servers(overrides)
+        return found if found and not found[1].problems else None
+
+    def _with_wide_enough_servers(self, overrides: dict[str, Any]) -> tuple[dict[str, Any], Estimate] | None:
+        """Return the overrides and their estimate, or None if they describe a job that cannot run.
+
+        The result doubles rollout.tensor_parallel until a vLLM server has room for at least one sequence.
+        """
         with suppress(UserError):
             while not (estimate := self.estimate(self.config.with_changes(overrides))).cached_sequences:
                 width = 2 * max(estimate.config.rollout.widths)
                 overrides = overrides | {"rollout.tensor_parallel": width, "rollout.replicas": None}
-            return None if estimate.problems else (overrides, estimate)
+            return overrides, estimate
         return None
 
     def _relative_time(self, estimate: Estimate) -> float:
-        """A rule of thumb: the pipeline's bubble and its fullest stage, and a price for each exchange and saving."""
+        """Estimate a step's relative time, in order to rank layouts.
+
+        This rule of thumb counts the pipeline's bubble and its fullest stage, and adds a cost for each kind of
+        communication, for recomputation and for offloading.
+        """
         model, layout = estimate.config.model, estimate.config.parallel
         passes = min(estimate.trainer.micro_batches.values())
         layers = self.actor.architecture.hf.num_hidden_layers
         fullest = math.ceil(layers / layout.pipeline) * layout.pipeline / layers
-        exchanges = 0.08 * math.log2(layout.tensor) + 0.06 * math.log2(layout.context) + 0.04 * math.log2(layout.expert)
-        exchanges += 0.3 * (layout.tensor * layout.context > self.nodes[0]) + 0.3 * (layout.expert > self.nodes[0])
+        communication = 0.08 * math.log2(layout.tensor) + 0.06 * math.log2(layout.context)
+        communication += 0.04 * math.log2(layout.expert)
+        communication += 0.3 * (layout.tensor * layout.context > self.nodes[0]) + 0.3 * (layout.expert > self.nodes[0])
         stage = self._stage_layers(estimate.config)
         recomputed = model.recomputed_layers(stage) / stage
         savings = recomputed / 3 + 0.1 * model.offload_optimizer + 0.1 * model.offload_activations
-        return (1 + (layout.pipeline - 1) / passes) * fullest * (1 + exchanges + 0.03 * (layout.pipeline - 1) + savings)
+        bubble = (layout.pipeline - 1) / passes
+        return (1 + bubble) * fullest * (1 + communication + 0.03 * (layout.pipeline - 1) + savings)
 
 
 def warn_if_an_update_may_not_fit(
     config: Config, models: dict[str, Model], placement: Placement, gpu_bytes: int
 ) -> None:
-    """A starting job is warned and not refused, because its responses may never reach the length limit."""
-    beside = _SLEEPING_SERVER_BYTES * (bool(placement.servers) and config.rollout.placement == "colocated")
+    """Warn if an update may not fit on the GPU. This is no error, as responses may never reach the length limit."""
+    sampler_bytes = _SLEEPING_SERVER_BYTES * (bool(placement.servers) and config.rollout.placement == "colocated")
     memory = TrainerMemory.of(models, config, len(placement.ranks), on_gpu=True, reward_model=reward_model_of(config))
     for name, peaks in memory.updates.items():
-        if (needed := _with_allowances(peaks.max()) + beside) > gpu_bytes:
+        if (needed := _with_allowances(peaks.max()) + sampler_bytes) > gpu_bytes:
             log.warning(
-                "at the length limit, the %s's update may need %.1f GiB of a GPU that has %.1f. The plan command "
+                "at the length limit, the %s's update may need %.1f GiB of a GPU that has %.1f GiB. The plan command "
                 "suggests a model.recompute_layers that fits, and the verify command measures the real peak",
                 *(name, needed / GIB, gpu_bytes / GIB),
             )
@@ -220,7 +244,7 @@ def _capacity(gpu: str) -> int:
 
 
 def _architecture(name: str, critic: bool) -> Architecture:
-    """Of a hub model, only the files that say what it is are fetched."""
+    """Read a model's architecture. For a hub model this downloads the config, and no weights."""
     if Path(name).exists():
         return find_model(name, critic).architecture
     return ModelFolder(fetch_config(name), critic).architecture

@@ -50,7 +50,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
     checkpoint += int(replay_buffer_bytes(planner.actor, config)) + planner.actor.carried_bytes
     routing = batch_routing_bytes(planner.actor, config)
     saved_batches = config.run.steps if config.run.save_rollouts else RECENT_STEPS * (config.guard.action != "ignore")
-    # A save is complete before an old one goes. The guard may hold one back, and the best one stays too.
+    # An old checkpoint is deleted only after a new one is complete. The guard may pin one, and the best is kept.
     kept_checkpoints = config.run.keep_last + 1 + (config.guard.action != "ignore") + config.run.keep_best
     exports = math.ceil(config.run.steps / config.run.export_every) if config.run.export_every else 0
     return {

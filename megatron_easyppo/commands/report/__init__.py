@@ -1,1 +1,1 @@
-"""`report`: one page about runs, live or finished, that opens with no network."""
+"""The `report` command, which writes one self-contained HTML page about live or finished runs."""

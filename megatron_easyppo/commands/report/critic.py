@@ -10,7 +10,7 @@ import matplotlib as mpl
 import numpy as np
 
 from megatron_easyppo.commands.report.experiments import Experiment
-from megatron_easyppo.commands.report.figures import as_address, colour, new_axes
+from megatron_easyppo.commands.report.figures import as_data_url, colour, new_axes
 from megatron_easyppo.commands.report.runs import Run
 from megatron_easyppo.runs.inspections import InspectedEpisode
 
@@ -19,20 +19,20 @@ _SCALE = mpl.colors.LinearSegmentedColormap.from_list("", ["#f59a4a", "#ffffff",
 SHADES = [mpl.colors.to_hex(_SCALE(index)) for index in range(_SCALE.N)]
 
 _PAGE_TOKENS = 120_000  # about 7 MB, which a phone still opens
-_MARKED_MOVES = 3  # of each direction, and fewer in a short episode
+_MARKED_MOVES = 3  # the largest rises, and as many falls, of the value; fewer in a short episode
 _CONTEXT_TOKENS = 6
 _MOST_POINTS = 400
 
 
 @dataclass
 class Token:
-    """The value is the critic's before the token was sampled, so the token's effect shows in the next value."""
+    """A sampled token with the critic's value from just before it, so the token's effect shows in the next value."""
 
     position: int  # among the episode's sampled tokens
     text: str
     value: float
     advantage: float
-    change: float = 0  # of the value, to the next sampled token of the segment
+    change: float = 0  # the value of the segment's next sampled token, minus this token's
     ends_a_turn: bool = False  # in which case the change includes the effect of the reply
     mark: str = ""  # "rise" or "fall"
 
@@ -53,7 +53,7 @@ class ShownEpisode:
     def __init__(self, episode: InspectedEpisode) -> None:
         self.episode = episode
         self.tokens: list[Token] = []
-        self.segments: list[list[str | list[Token]]] = []  # in turns, a text that the model was shown, and its tokens
+        self.segments: list[list[str | list[Token]]] = []  # texts that the model was shown, and its turns
         self._segment_starts = []
         for segment in episode.segments:
             self._segment_starts.append(start := len(self.tokens))
@@ -93,7 +93,7 @@ class ShownEpisode:
         margin = (scale.highest - scale.lowest) / 12 or 0.1
         axes.set(xlabel="sampled tokens so far", ylabel="value", ylim=(scale.lowest - margin, scale.highest + margin))
         axes.xaxis.set_major_locator(mpl.ticker.MaxNLocator(6, integer=True, min_n_ticks=1))
-        return as_address(axes)
+        return as_data_url(axes)
 
     def _mark(self, mark: str, sign: int) -> list[Token]:
         moving = (token for token in self.tokens if sign * token.change > 0)
@@ -110,7 +110,7 @@ class Inspection:
         self.step, self.episodes = step, list(map(ShownEpisode, episodes))
         tokens = [token for shown in self.episodes for token in shown.tokens]
         self.token_count = len(tokens)
-        # With the rewards in it, the scale does not make much of a critic that hardly moves.
+        # The scale includes the rewards, so that it does not exaggerate the changes of a nearly constant critic.
         numbers = list(filter(math.isfinite, [*(own.value for own in tokens), *(own.reward for own in episodes)]))
         self.values = Scale(min(numbers, default=0), max(numbers, default=0))
         largest = max(filter(math.isfinite, (abs(token.advantage) for token in tokens)), default=0)
@@ -118,7 +118,10 @@ class Inspection:
 
 
 def inspections(runs: list[Run]) -> dict[str, list[Inspection]]:
-    """By run, as many steps as the page has room for. Every run gets its first choice before any gets its second."""
+    """Return each run's inspected steps, as many as the page has room for.
+
+    Every run gets its most telling step before any run gets a second one.
+    """
     wanted = sorted(
         ((rank, index, step) for index, run in enumerate(runs) for rank, step in enumerate(run.inspected_steps()))
     )
@@ -157,7 +160,7 @@ def outcome_errors(compared: list[Experiment]) -> Iterator[OutcomeErrors]:
         axes.legend(loc="lower center", bbox_to_anchor=(0.45, 1), ncols=3, columnspacing=1, handlelength=1.5)
         baseline = "group_mean" if "group_mean" in errors else "batch_mean"
         finding = _comparison(by_position, errors.get(baseline, 0), baselines[baseline][0])
-        yield OutcomeErrors(experiment.name, as_address(axes), finding)
+        yield OutcomeErrors(experiment.name, as_data_url(axes), finding)
 
 
 def _comparison(by_position: dict[int, float], baseline: float, name: str) -> str:

@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from megatron_easyppo.commands.report.experiments import Experiment
-from megatron_easyppo.commands.report.figures import as_address, colour, new_axes
+from megatron_easyppo.commands.report.figures import as_data_url, colour, new_axes
 
 _PHASES = ("rollout", "values", "actor", "sync", "eval", "probe", "critic")
-_FEW_POINTS = 30  # or fewer are marked, since a lone one draws no line
+_FEW_POINTS = 30  # a curve with at most this many has markers, since a lone point draws no line
 _MOST_POINTS = 200  # of a curve. More would merge into a solid block.
 _MOST_SOURCE_PANELS = 12
 
@@ -29,8 +29,10 @@ class Panel:
 
 
 _LEADING = [
-    Panel("Reward, all responses", "reward/mean", "What the run should raise."),
-    Panel("Reward, finished responses", "reward/finished_mean", "It can rise while fewer and fewer finish."),
+    Panel("Reward, all responses", "reward/mean", "The mean training reward, truncated responses included."),
+    Panel(
+        "Reward, finished responses", "reward/finished_mean", "This can rise even while more and more are truncated."
+    ),
     Panel("Truncated responses", "response/truncated_fraction", "The share that ran into the length limit."),
 ]
 _FOLLOWING = [
@@ -38,9 +40,16 @@ _FOLLOWING = [
     Panel("Actor gradient norm", "actor/grad_norm", "Before clipping.", shows_spikes=True),
     Panel("Explained variance", "critic/explained_variance", "It is also high once every return is equally bad."),
     Panel("Entropy", "actor/entropy", "Per token, in nats."),
-    Panel("Calibration error", "critic/calibration_error", "Of the values against the rewards; lower is better."),
     Panel(
-        "Sampler gap", "rollout/logprob_gap", "Between the trainer's log-probs and the sampler's.", shows_spikes=True
+        "Calibration error",
+        "critic/calibration_error",
+        "How far the critic's values are from the rewards; lower is better.",
+    ),
+    Panel(
+        "Sampler gap",
+        "rollout/logprob_gap",
+        "The mean difference between the trainer's log-probs and the sampler's.",
+        shows_spikes=True,
     ),
 ]
 
@@ -74,7 +83,7 @@ def draw_curves(axes: Axes, panel: Panel, compared: list[Experiment]) -> None:
         axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
         axes.set_ylim(bottom=0)
     if panel.metric == "critic/explained_variance" and lowest < -1 < highest:
-        axes.set_ylim(-1, 1)  # a new head's would flatten the rest
+        axes.set_ylim(-1, 1)  # a new value head's very low values would flatten the rest of the curve
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_xlabel("step")
 
@@ -111,11 +120,11 @@ def curves(compared: list[Experiment]) -> Iterator[tuple[Panel, str]]:
         for index, experiment in enumerate(compared):
             for alarm in (alarm for run in experiment.runs for alarm in run.detector.alarms):
                 axes.axvline(alarm.movements[0].onset, color=colour(index), linestyle=":", linewidth=1)
-        yield panel, as_address(axes)
+        yield panel, as_data_url(axes)
 
 
 def phase_seconds(compared: list[Experiment]) -> dict[str, dict[str, float]]:
-    """By experiment and phase, the mean over all steps."""
+    """Return the mean seconds that each phase takes in a step, for each experiment."""
     found = {}
     for experiment in compared:
         if steps := sum(len(run.series("time/step")) for run in experiment.runs):

@@ -13,7 +13,7 @@ from megatron_easyppo.config import flatten
 FINAL_STEPS = 10
 # Keys that decide how long a run is, and what it saves, measures or watches, but not what it learns in a step.
 _INCIDENTAL = re.compile(r"run\.(?!replay$).*|guard\..*|eval\.(every|critic)|critic\.(probe|inspect)_every")
-# With the separators before it. The minus of 1e-5 is no separator.
+# A word of a run's name, with the separators before it. The minus of 1e-5 is not a separator.
 _WORD = re.compile(r"[-_/=, ]*(?:\de-\d|[^-_/=, ])+")
 
 
@@ -54,7 +54,10 @@ class Experiment:
 
 
 def experiments(runs: list[Run]) -> list[Experiment]:
-    """A fork with its parent's seed and settings is no further seed."""
+    """Group the runs that differ only in their seed.
+
+    A fork with its parent's seed and settings is a separate experiment.
+    """
     alike: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         key = repr(_settings(run))
@@ -69,7 +72,7 @@ def experiments(runs: list[Run]) -> list[Experiment]:
 
 
 def differences(compared: list[Experiment]) -> dict[str, list[str]]:
-    """By key, each experiment's value."""
+    """Return each experiment's value of every config key in which the experiments differ."""
     settings = [_settings(experiment.runs[0]) for experiment in compared]
     spelt = {
         key: [json.dumps(own.get(key), ensure_ascii=False).replace('"', "") for own in settings]
@@ -80,7 +83,7 @@ def differences(compared: list[Experiment]) -> dict[str, list[str]]:
 
 
 def common_name(names: list[str]) -> str:
-    """The whole words that all the names have, without the word that only announced the seed's number."""
+    """Return the words that all the names share, without the word "seed"."""
     if len(names) == 1:
         return names[0]
     shared = "".join(words[0] for words in zip(*map(_WORD.findall, names), strict=False) if len(set(words)) == 1)

@@ -1,4 +1,4 @@
-"""What all figures share: their style, the experiments' colours, and the way into the page."""
+"""What all figures share: their style, the experiments' colours, and their embedding in the page."""
 
 import base64
 import io
@@ -27,12 +27,12 @@ def colour(index: int) -> str:
 
 
 def new_axes(height_inches: float = 2.5) -> Axes:
-    """Every figure is as wide as a phone's screen, so that its text is legible there."""
+    """Create a figure as wide as a phone's screen, so that its text is legible there."""
     return Figure((4.2, height_inches)).subplots()
 
 
-def as_address(axes: Axes) -> str:
-    """A data URL that holds the whole figure."""
+def as_data_url(axes: Axes) -> str:
+    """Return the figure that holds `axes`, as an SVG image in a data URL."""
     figure = axes.get_figure(root=True)
     assert figure
     figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})

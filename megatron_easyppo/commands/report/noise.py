@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from matplotlib.axes import Axes
 
 from megatron_easyppo.commands.report.experiments import Experiment
-from megatron_easyppo.commands.report.figures import as_address, colour, new_axes
+from megatron_easyppo.commands.report.figures import as_data_url, colour, new_axes
 from megatron_easyppo.runs.probes import PromptGradient, correlation, dominating
 
 _MOST_POINTS = 1500
@@ -13,7 +13,7 @@ _LISTED_PROMPTS = 5
 
 
 @dataclass(frozen=True)
-class Dominant:
+class DominantPrompt:
     run: str
     step: int
     prompt: PromptGradient
@@ -21,26 +21,26 @@ class Dominant:
 
 
 @dataclass(frozen=True)
-class Noise:
-    """Each list has two entries: without the weights, and with them."""
+class GradientNoise:
+    """An experiment's probe results. Each list has two entries: without the prompt weights, and with them."""
 
     experiment: Experiment
     batches: int
     pictures: list[str]
-    dominant: list[list[Dominant]]
+    dominant: list[list[DominantPrompt]]
 
 
-def gradient_noise(experiment: Experiment) -> Noise | None:
+def gradient_noise(experiment: Experiment) -> GradientNoise | None:
     batches = [(run.name, step, own) for run in experiment.runs for step, own in run.probes().items() if own]
     if not batches:
         return None
     draw_probe(both := [new_axes(2.9), new_axes(2.9)], [prompt for *_, prompts in batches for prompt in prompts])
 
-    def dominant(weighted: bool) -> list[Dominant]:
-        found = (Dominant(run, step, *entry) for run, step, own in batches for entry in dominating(own, weighted))
+    def dominant(weighted: bool) -> list[DominantPrompt]:
+        found = (DominantPrompt(run, step, *entry) for run, step, own in batches for entry in dominating(own, weighted))
         return sorted(found, key=lambda entry: -entry.share)[:_LISTED_PROMPTS]
 
-    return Noise(experiment, len(batches), list(map(as_address, both)), [dominant(False), dominant(True)])
+    return GradientNoise(experiment, len(batches), list(map(as_data_url, both)), [dominant(False), dominant(True)])
 
 
 def draw_probe(both: list[Axes], prompts: list[PromptGradient]) -> None:

@@ -1,4 +1,4 @@
-"""The page itself. It has no script, and everything that a run supplies is escaped."""
+"""The report's HTML page. It has no script, and every text from a run is escaped."""
 
 import re
 import time
@@ -12,7 +12,7 @@ from megatron_easyppo.commands.report import critic, curves, figures
 from megatron_easyppo.commands.report.experiments import FINAL_STEPS, differences, experiments
 from megatron_easyppo.commands.report.noise import gradient_noise
 from megatron_easyppo.commands.report.runs import Run, find_runs
-from megatron_easyppo.commands.report.verdict import Verdict, judge, of_an_unreadable_run
+from megatron_easyppo.commands.report.verdict import Verdict, judge, judge_unreadable_run
 from megatron_easyppo.errors import UserError
 from megatron_easyppo.progress import printable
 
@@ -33,7 +33,7 @@ def report(paths: list[Path], output: Path | None) -> None:
         except (UserError, OSError) as error:
             if len(folders) == 1 and folder.config.exists():
                 raise UserError(str(error)) from None
-            verdicts[name] = of_an_unreadable_run(folder, error)
+            verdicts[name] = judge_unreadable_run(folder, error)
     page = render(runs, verdicts)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -65,21 +65,21 @@ class Run:
         return self.last_step >= self.config.run.steps or epochs + 1e-9 >= (self.config.run.epochs or math.inf)
 
     def series(self, metric: str) -> dict[int, float]:
-        """By step. Values that are NaN or infinite are left out, and the verdict names them."""
+        """Return a metric's values by step. NaN and infinite values are left out, and the verdict names them."""
         return {int(row["step"]): row[metric] for row in self.rows if math.isfinite(row.get(metric, math.nan))}
 
     def probes(self) -> dict[int, list[PromptGradient]]:
         return {step: self._read(self.folder.probe(step), PromptGradient) for step in self._steps_of(self.folder.probe)}
 
     def samples(self) -> dict[int, list[Sample]]:
-        """Of the first and the last step that have any, and of those around each alarm."""
+        """Return the sample responses of the first and last steps that have any, and of the steps around each alarm."""
         steps = self._steps_of(self.folder.samples)
         around = {step for alarm in self.detector.alarms for step in (alarm.last_healthy_step, alarm.step)}
         shown = [step for step in steps if step in {steps[0], steps[-1], *around}]
         return {step: self._read(self.folder.samples(step), Sample) for step in shown}
 
     def inspected_steps(self) -> list[int]:
-        """The latest, then the last one before the first alarm, and then the first: the most telling comes first."""
+        """Return the steps whose values to show, in order: the latest, the last before the first alarm, the first."""
         steps, alarms = self._steps_of(self.folder.inspection), self.detector.alarms
         healthy = [step for step in steps if alarms and step <= alarms[0].last_healthy_step]
         return list(dict.fromkeys([*steps[-1:], *healthy[-1:], *steps[:1]]))
@@ -100,7 +100,7 @@ class Run:
 
 
 def find_runs(paths: list[Path]) -> dict[str, RunFolder]:
-    """By name. A folder of runs stands for all of them."""
+    """Return the run folders by name. A folder of runs stands for all of them."""
     found: dict[Path, None] = {}
     for path in paths:
         inside = [path] if _is_a_run(path) else sorted(filter(_is_a_run, path.glob("*/")))

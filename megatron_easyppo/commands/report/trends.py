@@ -19,10 +19,10 @@ _UNLOGGED_STANDARD_ERROR = 0.05  # that of about 100 problems
 
 
 @dataclass(frozen=True)
-class Course:
+class Trend:
     """A metric's levels over a run. A level is one evaluation, or the mean of a stretch of training steps."""
 
-    steps: np.ndarray  # in which each level ends
+    steps: np.ndarray  # the last step of each level
     levels: np.ndarray
     standard_error: float  # of one level
     reward_range: float
@@ -35,7 +35,7 @@ class Course:
         steps, values = np.array(list(series)), np.array(list(series.values()))
         span = max(min(10, len(values) // 3), len(values) // 20)
         levels = np.convolve(values, np.ones(span) / span, "valid")
-        return cls(steps[span - 1 :], levels, _noise(values) / math.sqrt(span), _width(run), span)
+        return cls(steps[span - 1 :], levels, _noise(values) / math.sqrt(span), _reward_range_width(run), span)
 
     @classmethod
     def of_evaluation(cls, run: Run, metric: str) -> Self | None:
@@ -44,8 +44,8 @@ class Course:
             return None
         errors = run.series(metric.removesuffix("reward") + "standard_error")
         compared = (max(scores, key=scores.__getitem__), max(scores))
-        error = max(errors.get(step, _UNLOGGED_STANDARD_ERROR * _width(run)) for step in compared)
-        return cls(np.array(list(scores)), np.array(list(scores.values())), error, _width(run))
+        error = max(errors.get(step, _UNLOGGED_STANDARD_ERROR * _reward_range_width(run)) for step in compared)
+        return cls(np.array(list(scores)), np.array(list(scores.values())), error, _reward_range_width(run))
 
     @property
     def gain(self) -> float:
@@ -55,14 +55,18 @@ class Course:
     def has_risen(self) -> bool:
         return self.gain > max(2 * math.sqrt(2) * self.standard_error, _LEAST_GAIN * self.reward_range)
 
-    def has_fallen(self, courses_examined: int = 1) -> bool:
-        """From its best level. The more levels there are to choose the best from, the luckier that one has been."""
-        luck = 2.5 + math.sqrt(2 * math.log(len(self.levels) * courses_examined))
+    def has_fallen(self, trends_examined: int = 1) -> bool:
+        """Whether the last level is significantly below the best.
+
+        The threshold grows with the number of levels and of trends, because the best of many noisy levels is biased
+        upwards.
+        """
+        luck = 2.5 + math.sqrt(2 * math.log(len(self.levels) * trends_examined))
         return self.levels.max() - self.levels[-1] > max(luck * self.standard_error, _LEAST_FALL * self.reward_range)
 
     @property
     def may_have_fallen(self) -> bool:
-        """Too likely for a run to be called healthy, though noise could still explain it."""
+        """Whether a fall is too likely for the run to be called healthy, though noise could still explain it."""
         return self.levels.max() - self.levels[-1] > max(3.5 * self.standard_error, _LEAST_FALL * self.reward_range)
 
     @property
@@ -83,27 +87,27 @@ def plateau_start(run: Run) -> int | None:
     for start in range(0, latest + 1, max(1, len(steps) // 300)):
         slope = np.polyfit(own := steps[start:], rewards[start:], 1)[0]
         margin = 2 * noise / (own.std() * math.sqrt(len(own)))
-        if slope < max(margin, _LEAST_GAIN * _width(run) / len(own)) and slope + margin < pace / 3:
+        if slope < max(margin, _LEAST_GAIN * _reward_range_width(run) / len(own)) and slope + margin < pace / 3:
             return int(own[0])
     return None
 
 
-def evaluations(run: Run) -> dict[str, Course]:
-    """By the name of the file, or of the file and one of its data sources."""
+def evaluations(run: Run) -> dict[str, Trend]:
+    """Return the trend of each evaluation file's score, and under FILE/SOURCE that of each of its data sources."""
     metrics = (match for name in run.metrics if (match := re.fullmatch("eval/(.+)/reward", name)))
-    return {match[1]: course for match in metrics if (course := Course.of_evaluation(run, match[0]))}
+    return {match[1]: trend for match in metrics if (trend := Trend.of_evaluation(run, match[0]))}
 
 
-def sources(run: Run) -> dict[str, Course]:
+def sources(run: Run) -> dict[str, Trend]:
     metrics = (match for name in run.metrics if (match := re.fullmatch("source/(.+)/reward", name)))
-    return {match[1]: course for match in metrics if (course := Course.of_training(run, match[0]))}
+    return {match[1]: trend for match in metrics if (trend := Trend.of_training(run, match[0]))}
 
 
 def _noise(values: np.ndarray) -> float:
-    """A steady drift is no noise, which matters in a short run."""
+    """Return the standard deviation of one step's value without any linear trend, which matters in a short run."""
     return step_noise(values - np.linspace(values[0], values[-1], len(values)))
 
 
-def _width(run: Run) -> float:
+def _reward_range_width(run: Run) -> float:
     lowest, highest = run.config.task.reward_range
     return highest - lowest

@@ -25,7 +25,7 @@ class Verdict:
     headline: str
     details: list[str] = field(default_factory=list)
     error: str = ""  # the whole message of what ended the run
-    way_back: str = ""  # a command
+    way_back: str = ""  # the command that forks the run from before its collapse
 
 
 def judge(run: Run) -> Verdict:
@@ -39,13 +39,13 @@ def judge(run: Run) -> Verdict:
     return Verdict(tone, ". ".join(headlines), details, error, way_back)
 
 
-def of_an_unreadable_run(folder: RunFolder, error: Exception) -> Verdict:
+def judge_unreadable_run(folder: RunFolder, error: Exception) -> Verdict:
     what = "Failed before its first step" if folder.ending.exists() and not folder.config.exists() else "Cannot be read"
     return Verdict("bad", f"{what}: {_in_one_line(str(error))}", error=abridged(str(error)))
 
 
 def _in_one_line(message: str) -> str:
-    """A traceback has its cause at the end, and our own messages have it at the start."""
+    """Shorten an error to its cause, which is the last line of a traceback and the first line of other messages."""
     lines = message.strip().splitlines() or [""]
     cause = [line for line in lines if not line.startswith(" ")][-1] if "Traceback (most" in message else lines[0]
     return textwrap.shorten(cause, _HEADLINE_ERROR_CHARACTERS, placeholder=" ...").rstrip(".")
@@ -68,14 +68,14 @@ def _ending(run: Run) -> Iterator[Verdict]:
 def _alarms(run: Run) -> Iterator[Verdict]:
     if not (alarms := run.detector.alarms):
         return
-    accounts = [_account(alarm, run) for alarm in alarms]
+    descriptions = [_describe_alarm(alarm, run) for alarm in alarms]
     checkpoint = run.folder.checkpoint_up_to(alarms[-1].last_healthy_step)
     way_back = fork_command(run.folder, checkpoint) if checkpoint and not run.config.run.replay else ""
     if ongoing := run.detector.ongoing:
         kind = "Collapsed" if "reward" in ongoing else "In danger"
-        yield Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", accounts, way_back=way_back)
+        yield Verdict("bad", f"{kind}, from step {alarms[-1].movements[0].onset}", descriptions, way_back=way_back)
     else:
-        yield Verdict("unsure", f"Calm again after an alarm in step {alarms[-1].step}", accounts, way_back=way_back)
+        yield Verdict("unsure", f"Calm again after an alarm in step {alarms[-1].step}", descriptions, way_back=way_back)
 
 
 def _values_that_are_not_finite(run: Run) -> Iterator[Verdict]:
@@ -90,10 +90,13 @@ def _values_that_are_not_finite(run: Run) -> Iterator[Verdict]:
 
 
 def _falls(run: Run) -> Iterator[Verdict]:
-    """Of the scores and the sources' rewards, which the guard does not watch. Only the largest is in the headline."""
-    courses = {f"The score on {name}": course for name, course in trends.evaluations(run).items()}
-    courses |= {f"The reward on {name}": course for name, course in trends.sources(run).items()}
-    fallen = {name: course for name, course in courses.items() if course.has_fallen(len(courses))}
+    """Report falls in evaluation scores and in each data source's reward, which the guard does not watch.
+
+    Only the largest fall goes into the headline.
+    """
+    watched = {f"The score on {name}": trend for name, trend in trends.evaluations(run).items()}
+    watched |= {f"The reward on {name}": trend for name, trend in trends.sources(run).items()}
+    fallen = {name: trend for name, trend in watched.items() if trend.has_fallen(len(watched))}
     if fallen:
         worst, *others = sorted(fallen, key=lambda name: fallen[name].levels[-1] - fallen[name].levels.max())
         best, last = fallen[worst].levels.max(), fallen[worst].levels[-1]
@@ -102,8 +105,8 @@ def _falls(run: Run) -> Iterator[Verdict]:
 
 
 def _trend(run: Run, is_alone: bool) -> Verdict:
-    """Of the training reward. It may speak for the whole run only if it `is_alone` in the headline."""
-    if not (reward := trends.Course.of_training(run, "reward/mean")):
+    """Judge the training reward's trend. Only if it `is_alone` in the headline may it speak for the whole run."""
+    if not (reward := trends.Trend.of_training(run, "reward/mean")):
         return Verdict("unsure", "Too early to tell")
     first, last = reward.levels[[0, -1]]
     details = [f"Reward went from {first:.3g} to {last:.3g} (means of {reward.span} steps)."]
@@ -118,9 +121,9 @@ def _trend(run: Run, is_alone: bool) -> Verdict:
     if not reward.has_risen:
         return Verdict("unsure", "No gain in reward beyond noise" if is_long_enough else "Too early to tell", details)
     doubtful = {f"the score on {name}": own for name, own in trends.evaluations(run).items() if "/" not in name}
-    for name, course in (doubtful | {"it": reward}).items():
-        if course.may_have_fallen and is_alone:
-            return Verdict("unsure", f"Reward has risen, but {name} may be falling, {course.fall}", details)
+    for name, trend in (doubtful | {"it": reward}).items():
+        if trend.may_have_fallen and is_alone:
+            return Verdict("unsure", f"Reward has risen, but {name} may be falling, {trend.fall}", details)
     # An evaluation can speak against the reward only if it is precise enough to show a gain of that size.
     scored = trends.evaluations(run).values()
     if scored and all(
@@ -136,10 +139,10 @@ def _trend(run: Run, is_alone: bool) -> Verdict:
 
 
 def _scores(run: Run) -> Iterator[str]:
-    for name, course in trends.evaluations(run).items():
+    for name, trend in trends.evaluations(run).items():
         if "/" not in name:  # a whole file
-            first, last = course.levels[[0, -1]]
-            change = f"went from {first:.3g} to {last:.3g}" if len(course.levels) > 1 else f"is {last:.3g}"
+            first, last = trend.levels[[0, -1]]
+            change = f"went from {first:.3g} to {last:.3g}" if len(trend.levels) > 1 else f"is {last:.3g}"
             yield f"The score on {name} {change}."
 
 
@@ -151,7 +154,7 @@ def _best_checkpoint(run: Run) -> Iterator[str]:
         yield f"{which} is {name}, with a score of {best.value:.3g}. {caveat}".strip()
 
 
-def _account(alarm: Alarm, run: Run) -> str:
+def _describe_alarm(alarm: Alarm, run: Run) -> str:
     text, checkpoint = f"Alarm in step {alarm.step}. {alarm}", run.folder.checkpoint_up_to(alarm.last_healthy_step)
     if checkpoint:
         pin = "pinned" if checkpoint in run.folder.pinned_checkpoints() else "not pinned"

@@ -1,1 +1,1 @@
-"""`verify`: proof on tiny models that a machine or a cluster can run a job."""
+"""The `verify` command, which rehearses a job, or tests a machine or a cluster on tiny models."""

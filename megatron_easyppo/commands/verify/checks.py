@@ -1,4 +1,4 @@
-"""The checks that are not whole runs. Every rank runs them; each raises a RunError, or leaves its finding."""
+"""The checks that are not whole runs. Every rank runs them, and each raises a RunError or writes its finding."""
 
 import time
 
@@ -23,10 +23,10 @@ from megatron_easyppo.weights.trainable import Trainable
 
 
 def collectives(launch: Launch, world: World) -> None:
-    """The speed is there to read, not to pass: it shows when NCCL has fallen back on a slow network."""
+    """Check an all-reduce over all ranks. Its speed is only reported, to show if NCCL is using a slow network."""
     everyone = create_groups(launch.config, launch.config.parallel, world.device).intra_dist_opt
     size, elements = everyone.size(), 2**26 if world.device.type == "cuda" else 2**20
-    for _ in range(2):  # the first also connects
+    for _ in range(2):  # the first all-reduce also sets up the connections, so the second is timed
         tensor = torch.full((elements,), world.rank + 1.0, device=world.device)
         world.barrier()
         started = time.perf_counter()
@@ -34,12 +34,16 @@ def collectives(launch: Launch, world: World) -> None:
         if not (tensor == size * (size + 1) / 2).all():
             raise RunError(f"an all-reduce gave {launch.name_of(world.rank)} a wrong sum")
         seconds = time.perf_counter() - started
-    _leave(launch, world, f"{size} rank(s) sum {tensor.nbytes >> 20} MiB at {tensor.nbytes / seconds / 1e9:.2g} GB/s")
+    _write_finding(
+        launch, world, f"{size} rank(s) sum {tensor.nbytes >> 20} MiB at {tensor.nbytes / seconds / 1e9:.2g} GB/s"
+    )
 
 
 def layers(launch: Launch, world: World) -> None:
-    """One step down in precision or up in fusion, on one batch: FP8 against bf16, Transformer Engine against the plain
-    layers, or bf16 against fp32."""
+    """Compare one batch's log-probs and gradients with those of the next more exact or less fused setting.
+
+    That is FP8 against bf16, Transformer Engine against the plain layers, or bf16 against fp32.
+    """
     config, tested = launch.config, launch.config.model
     groups = create_groups(config, config.parallel, world.device)
     if tested.fp8:
@@ -50,7 +54,9 @@ def layers(launch: Launch, world: World) -> None:
         baseline = config.with_changes({"model.dtype": "float32"}).model
     limits = (0.1, 0.35) if tested.fp8 else (0.02, 0.05)
     folder = ModelFolder(launch.model)
-    (logprobs, gradients), (expected, expected_gradients) = (_pass(folder, c, groups) for c in (tested, baseline))
+    (logprobs, gradients), (expected, expected_gradients) = (
+        _logprobs_and_gradients(folder, c, groups) for c in (tested, baseline)
+    )
 
     gap = float((logprobs - expected).abs().mean())
     errors = [float((gradients[k] - g).norm() / g.norm().clamp(min=1e-12)) for k, g in expected_gradients.items()]
@@ -59,10 +65,12 @@ def layers(launch: Launch, world: World) -> None:
     # No difference at all would mean that the setting was ignored.
     if not (0 < gap <= limits[0] and worst <= limits[1]):
         raise RunError(finding)
-    _leave(launch, world, finding)
+    _write_finding(launch, world, finding)
 
 
-def _pass(folder: ModelFolder, config: ModelConfig, groups: Groups) -> tuple[Tensor, dict[str, Tensor]]:
+def _logprobs_and_gradients(
+    folder: ModelFolder, config: ModelConfig, groups: Groups
+) -> tuple[Tensor, dict[str, Tensor]]:
     """The log-probs of some random sequences, and this rank's gradients of their mean."""
     network = Network(Trunk(folder, config, groups), PolicyHead(folder.vocab_size, 1.0), Trainable())
     batch = _random_batch([301, 77, 2, 140] * groups.dp.size(), folder.vocab_size)
@@ -86,6 +94,6 @@ def _random_batch(lengths: list[int], vocab_size: int) -> Batch:
     return to_batch(episodes)
 
 
-def _leave(launch: Launch, world: World, finding: str) -> None:
+def _write_finding(launch: Launch, world: World, finding: str) -> None:
     if world.is_leader:
         (launch.run.path / "finding.txt").write_text(finding)

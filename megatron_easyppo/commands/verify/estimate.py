@@ -57,7 +57,10 @@ def describe(phases: dict[str, Phase], plan: Plan, first_step: int) -> str:
 
 
 def run_seconds(phases: dict[str, Phase], config: Config, first_step: int, growth: float = 1) -> float:
-    """As if no phases overlapped, and as if time grew in proportion to responses and to their length (`growth`)."""
+    """Extrapolate the whole run's time from the rehearsal, with responses that are `growth` times as long.
+
+    This assumes that no phases overlap, and that time is proportional to the number and the length of the responses.
+    """
     seconds = dict.fromkeys(_TITLES, 0.0) | {name: phase.seconds for name, phase in phases.items()}
     steps = range(first_step, config.run.steps + 1)
     actor_steps = sum(step > config.critic_only_steps for step in steps)
@@ -81,7 +84,7 @@ def run_seconds(phases: dict[str, Phase], config: Config, first_step: int, growt
 
 
 def _planned_bytes(plan: Plan, on_gpus: bool) -> dict[str, float]:
-    """For the user's whole batch. The plan has no figure for the phases that never set the peak."""
+    """Return each phase's planned memory for the job's full batch. Phases that never set the peak are left out."""
     memory = TrainerMemory.of(
         plan.trained_models, plan.config, len(plan.placement.ranks), on_gpus, reward_model_of(plan.config)
     )

@@ -13,7 +13,10 @@ from megatron_easyppo.job import Job
 
 
 def full_batches(job: Job, sampled: Batch) -> Iterator[Batch]:
-    """Sequences at the length limit. If those leave room in a pack, then also shorter ones that leave none."""
+    """Yield a batch of sequences at the length limit.
+
+    If those leave room in a packed micro-batch, also yield a batch of shorter sequences that fill it.
+    """
     longest, pack = job.longest_sequence, job.config.model.micro_batch_tokens
     text = job.world.from_leader(lambda: sampled.tokens)  # the first team is never without an episode
     yield _batch_of(job, text, longest)
@@ -22,7 +25,10 @@ def full_batches(job: Job, sampled: Batch) -> Iterator[Batch]:
 
 
 def _batch_of(job: Job, text: Tensor, length: int) -> Batch:
-    """It repeats the sampled text, on which experts are chosen as in training, and its log-probs are the actor's."""
+    """Build a batch of sequences of this length, with the actor's own log-probs as the sampler's.
+
+    The sequences repeat the sampled text, so that tokens are routed to experts as they are in training.
+    """
     config, count = job.config, _sequences_needed(job, length)
     # Each starts elsewhere, since a common beginning would be computed only once.
     starts = np.random.default_rng(0).integers(len(text), size=count)
@@ -44,7 +50,7 @@ def _batch_of(job: Job, text: Tensor, length: int) -> Batch:
 
 
 def _sequences_needed(job: Job, length: int) -> int:
-    """Whole groups, enough for every mini-batch to fill every pipeline with full packs, and to add up two of them."""
+    """Return enough sequences, in whole groups, to give every mini-batch two full micro-batches per pipeline stage."""
     config, needed = job.config, 0
     in_a_pack = max(1, config.model.micro_batch_tokens // length)
     for optimizer in job.optimizers:

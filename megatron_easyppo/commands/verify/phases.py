@@ -50,7 +50,10 @@ def _phases_file(run: RunFolder) -> Path:
 
 
 def _open_quietly(launch: Launch, world: World) -> AbstractContextManager[Job]:
-    """A resume would report the rehearsal's own shortened settings as changes. The launcher has reported the user's."""
+    """Open the job without reporting changed settings, which would only be the rehearsal's own.
+
+    The launcher has already reported the user's changes.
+    """
     return open_job(launch, world, report_settings=False)
 
 
@@ -93,7 +96,7 @@ class _Rehearsal:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[dict[str, float]]:
-        """Yields a place for the phase's findings. Rank 0 writes them down for the launcher."""
+        """Measure a phase's time and peak memory, and yield a dict for its findings. Rank 0 saves them to a file."""
         job, phase = self._job, Phase(name)
         # This check lets a shutdown request end the rehearsal.
         job.world.from_leader(job.deadline.require_time_for_the_updates)
@@ -121,7 +124,7 @@ class _Rehearsal:
         return rollout
 
     def update(self, batch: Batch) -> None:
-        """Truncated responses train too, as the first batch may have no others."""
+        """Update both models on the whole batch, even on truncated responses, as it may have no others."""
         job = self._job
         prepared, _ = prepare_step(job.actor, job.critic, batch)
         job.actor.update(batch, batch.episode_mask(), prepared)

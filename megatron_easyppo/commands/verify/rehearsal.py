@@ -1,4 +1,4 @@
-"""`verify CONFIG`, as each node's launcher sees it: the user's own job, cut down to one step, then resumed."""
+"""`verify CONFIG` in each node's launcher: it runs the user's job for one shortened step, and then resumes it."""
 
 import logging
 import math
@@ -66,7 +66,7 @@ def rehearse(config: Config, allocation: Allocation) -> None:
 
 def _prompts_to_rehearse(config: Config, gpus: int) -> int:
     rollout = config.rollout
-    if config.run.replay:  # a saved batch has the size that it has
+    if config.run.replay:  # a saved batch cannot be made smaller
         return rollout.prompts_per_step
     enough = math.ceil(most_responses(gpus) / rollout.samples_per_prompt)
     fewest = max(2, *(update.mini_batches for update in config.updates.values()))
@@ -85,7 +85,7 @@ def _run_both_jobs(launcher: Launcher, plan: Plan, run: RunFolder) -> dict[str, 
 
 
 def _keep_only_logs(home: Path) -> None:
-    """The checkpoint may take terabytes, and `report` must not mistake what is left for a run."""
+    """Delete all but the rehearsals' logs. A checkpoint may take terabytes, and `report` would take it for a run."""
     for path in home.glob(f"{'[0-9]' * 8}_{'[0-9]' * 6}/*"):
         if path.is_file():
             path.unlink()

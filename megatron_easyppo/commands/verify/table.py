@@ -22,7 +22,7 @@ from megatron_easyppo.trainer import fp8
 
 log = logging.getLogger(__name__)
 
-# Its name, the reason to skip it if there is one, and the check, which returns its finding.
+# A check's name, the reason to skip it if there is one, and its function, which returns its finding.
 Row = tuple[str, str | None, Callable[[RunFolder], str]]
 
 
@@ -31,9 +31,9 @@ def verify(folder: Path, allocation: Allocation) -> None:
         folder = launcher.peers.from_head(lambda: folder / time.strftime("%Y%m%d_%H%M%S"))
         log.info("no config is given, so the nodes are tested on tiny models; logs are in %s", folder)
         checks, outcomes = _Checks(launcher, launcher.peers.from_head(lambda: toy.create(folder))), []
-        for number, (name, obstacle, check) in enumerate(checks.rows(), 1):
-            if obstacle:
-                outcomes.append(("skip", name, obstacle))
+        for number, (name, reason_to_skip, check) in enumerate(checks.rows(), 1):
+            if reason_to_skip:
+                outcomes.append(("skip", name, reason_to_skip))
                 continue
             log.info("checking: %s", name)
             try:
@@ -65,7 +65,7 @@ class _Checks:
         no_te, no_vllm = no_gpu or missing("transformer_engine", "Transformer Engine"), missing("vllm", "vLLM")
         hardware = [] if no_gpu else self._peers.on_all(fp8_hardware)
 
-        def lacking(recipe: str) -> str | None:
+        def missing_hardware(recipe: str) -> str | None:
             return (
                 None
                 if all(fp8.runs_on(recipe, *node) for node in hardware)
@@ -80,13 +80,13 @@ class _Checks:
         for recipe in fp8.RECIPES:
             # No sampler has drawn this check's batch, so there is none to correct for.
             check = partial(self._check, "layers", [f"model.fp8={recipe}", "actor.importance_cap=null"])
-            yield f"{recipe} FP8 against bf16", no_te or lacking(recipe), check
+            yield f"{recipe} FP8 against bf16", no_te or missing_hardware(recipe), check
         colocated = [*self._layout, "model.offload=true"]
         yield "weight sync, colocated", no_vllm, partial(self._sync, colocated)
         one_gpu = "needs two GPUs" if self._gpus == 1 else None
         yield "weight sync, separate", no_vllm or one_gpu, partial(self._sync, ["rollout.placement=separate"])
-        obstacle = no_gpu or no_vllm or lacking("tensorwise")
-        yield "weight sync, FP8 rollouts", obstacle, partial(self._sync, [*colocated, "rollout.fp8=per_tensor"])
+        reason_to_skip = no_gpu or no_vllm or missing_hardware("tensorwise")
+        yield "weight sync, FP8 rollouts", reason_to_skip, partial(self._sync, [*colocated, "rollout.fp8=per_tensor"])
         yield "save and resume", None, partial(self._resume, [], [])
         yield "save in Transformer Engine, resume in plain layers", no_te, partial(self._resume, [te], [plain])
 
@@ -96,7 +96,7 @@ class _Checks:
         return self._peers.from_head((run.path / "finding.txt").read_text)
 
     def _sync(self, settings: list[str], run: RunFolder) -> str:
-        """The run itself stops if the sampler's log-probs are not the trainer's."""
+        """Check the weight sync on a short run, whose sampler must keep giving the trainer's log-probs."""
         rows = self._train(run, [*settings, "rollout.engine=vllm", "run.steps=3"])
         gap, moved = max(row["rollout/logprob_gap"] for row in rows), rows[-1]["actor/kl"]
         finding = f"log-probs differ by {gap:.1e} at most, while the actor moves by a KL of {moved:.1e}"

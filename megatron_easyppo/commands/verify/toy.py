@@ -13,7 +13,10 @@ _WORDS = ["<end>", *ascii_lowercase]
 
 
 def create(folder: Path) -> list[str]:
-    """Returns the settings of a run on them, whose updates are large enough for stale weights to show."""
+    """Write the model, prompts and reward to `folder`, and return the overrides of a run on them.
+
+    That run's updates are large enough for stale weights in the sampler to show.
+    """
     words = Tokenizer(models.WordLevel({word: token for token, word in enumerate(_WORDS)}))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     # Every FP8 recipe accepts these widths, also when they are halved.
