@@ -1,4 +1,4 @@
-"""What a release offered still works, and what it stored still opens. The fixture is never regenerated."""
+"""What a release offered still works, and what it stored still opens. The fixtures are never regenerated."""
 
 import pickle
 import shutil
@@ -49,13 +49,23 @@ def test_the_commands_names_and_shipped_configs_remain():
     assert {path.stem for path in SHIPPED.glob("algorithm/*.yaml")} >= set(METHODS.split())
 
 
-@pytest.fixture
-def stored(tmp_path):
-    """Moved to where the test runs. Its config.yaml has every key of its time."""
-    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/format_1", tmp_path / "stored")
+def copy_of(fixture, tmp_path):
+    """Return a stored run folder, moved to where the test runs. Its config.yaml has every key of its time."""
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / fixture, tmp_path / "stored", symlinks=True)
     config = folder / "run/config.yaml"
     config.write_text(config.read_text().replace("/tmp/fixture", str(folder)))
     return folder / "run"
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return copy_of("format_1", tmp_path)
+
+
+@pytest.fixture
+def extended(tmp_path):
+    """A run with format 1's optional parts: checksums, LoRA adapters, a replay buffer, values and an evaluation."""
+    return copy_of("format_1_extended", tmp_path)
 
 
 def settings_of(run):
@@ -79,12 +89,16 @@ def test_it_resumes_and_keeps_its_pin(stored):
     assert saved_steps(stored) == ["step_000004", "step_000009"]
 
 
-def test_its_export_is_the_model_that_sampled_the_next_batch(stored, tmp_path):
-    convert(ModelFolder(stored / "checkpoints/step_000004"), tmp_path / "export")
-    model = reference.load_policy(tmp_path / "export")
-    for response in reference.saved_responses(read_jsonl(stored / "rollouts/step_000005.jsonl"), 4):
+def assert_sampled_by(export, batch):
+    model = reference.load_policy(export)
+    for response in reference.saved_responses(read_jsonl(batch), 4):
         logprobs, _ = reference.logprobs_and_entropy(model, response, 8)
         torch.testing.assert_close(logprobs.detach(), torch.tensor(response.sampler_logprobs), atol=1e-5, rtol=0)
+
+
+def test_its_export_is_the_model_that_sampled_the_next_batch(stored, tmp_path):
+    convert(ModelFolder(stored / "checkpoints/step_000004"), tmp_path / "export")
+    assert_sampled_by(tmp_path / "export", stored / "rollouts/step_000005.jsonl")
 
 
 def test_an_index_that_a_later_torch_wrote_is_read(stored, monkeypatch):
@@ -131,3 +145,28 @@ def test_a_password_that_it_recorded_is_not_shown(stored):
     config = load_config([f"{stored}/config.yaml", "task.judge_url=http://me:hunter3@new"])
     (change,) = (c for c in ResumePoint.find(config, ModelFolder(stored.parent / "model")).changes if "judge" in c)
     assert "@old" in change and "hunter" not in change
+
+
+def test_stored_adapters_and_replay_buffer_give_the_stored_metrics_again(extended, tmp_path):
+    replay = {"run.fork": extended / "checkpoints/step_000003", "run.replay": extended, "run.dir": tmp_path / "replay"}
+    rows = without_times(train(settings_of(extended) | replay))
+    for ours, theirs in zip(rows[4:], without_times(read_jsonl(extended / "metrics.jsonl"))[4:], strict=True):
+        names = [name for name in theirs if name.startswith(("actor/", "critic/", "replay"))]
+        assert [ours[name] for name in names] == pytest.approx([theirs[name] for name in names], abs=1e-4, rel=1e-3)
+
+
+def test_the_extended_run_resumes_with_a_base_that_has_moved(extended):
+    before = read_jsonl(extended / "metrics.jsonl")
+    rows = train(settings_of(extended) | {"run.steps": 6})
+    assert rows[:6] == before and "reward/comparable_since" not in rows[6] and rows[6]["actor/kl"] > 0
+
+
+def test_the_export_of_stored_adapters_is_the_model_that_sampled_the_next_batch(extended, tmp_path, cpu_environment):
+    base = f"--base={extended.parent / 'model'}"
+    command("convert", extended / "checkpoints/step_000003", tmp_path / "export", base, env=cpu_environment)
+    assert_sampled_by(tmp_path / "export", extended / "rollouts/step_000004.jsonl")
+
+
+def test_the_extended_runs_report_shows_its_values_and_its_best_checkpoint(extended):
+    report([extended], None)
+    assert all(text in (extended / "report.html").read_text() for text in ("Inside the critic", "step_000005"))
