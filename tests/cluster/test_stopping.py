@@ -187,8 +187,8 @@ def kill_at_random_moments(settings, environment, tmp_path, kills):
     assert_same_run(run, tmp_path / "unbroken")
 
 
-def test_sigkill_at_a_random_moment_changes_nothing(settings, cpu_environment, tmp_path):
-    kill_at_random_moments(settings, cpu_environment, tmp_path, 1)
+def test_sigkill_at_3_random_moments_changes_nothing(settings, cpu_environment, tmp_path):
+    kill_at_random_moments(settings, cpu_environment, tmp_path, 3)
 
 
 @pytest.mark.slow

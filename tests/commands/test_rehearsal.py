@@ -48,7 +48,6 @@ def test_a_job_with_frozen_weights_is_rehearsed_on_two_replicas(settings, cpu_en
     assert "The rehearsal passed" in cli("verify", *overrides(settings), env=cpu_environment).stdout
 
 
-@pytest.mark.slow
 def test_a_run_with_a_checkpoint_is_rehearsed_from_there_and_left_as_it_was(settings, cpu_environment):
     settings |= {"overlay": "grpo", "eval.every": 0}
     train(settings | {"run.steps": 2})

@@ -28,7 +28,6 @@ def test_glm_stays_in_step_and_its_choices_are_the_trainers(tmp_path, vllm_envir
     assert metric(settings, "routing/mismatch_fraction") == [0, 0, 0]
 
 
-@pytest.mark.slow
 def test_an_fp8_kimi_release_stays_in_step_with_asynchronous_rollouts(tmp_path, vllm_environment):
     options = MODELS["deepseek_v3"] | {"rms_norm_eps": 1e-2}
     released.quantize(model := released.with_mtp_layer(tiny.make_model(tmp_path / "model", **options)))
@@ -75,7 +74,6 @@ def assert_replay_narrows_the_gap(tmp_path, environment):
     assert gap < 0.9 * gap_without
 
 
-@pytest.mark.slow
 def test_in_bfloat16_replay_narrows_the_gap(tmp_path, vllm_environment):
     assert_replay_narrows_the_gap(tmp_path, vllm_environment)
 

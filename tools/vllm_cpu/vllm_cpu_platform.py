@@ -32,7 +32,11 @@ class TritonFreeCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        # vLLM gives even a lone CPU worker its own process, to bind its threads to cores. Ours are not bound, so the
+        # worker stays in the engine's process, as on a GPU, and the server starts a quarter sooner.
+        executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.distributed_executor_backend = executor
         if vllm_config.aux_output_config.enabled:
             vllm_config.parallel_config.worker_cls = "vllm_cpu_routing.Worker"
             _allow_routing_reports()
