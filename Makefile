@@ -15,8 +15,8 @@ quickstart: install
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist loadfile -n $(if $(wildcard /dev/nvidia0),0,2)
 # These need neither vLLM nor Slurm. They train end to end, and compare each kind of parallelism with the reference.
 QUICK_TESTS := tests/trainer/test_parity.py::test_every_family_matches_transformers_in_every_layout \
-	tests/trainer/test_routing_replay.py tests/test_training.py tests/runs/test_compatibility.py \
-	tests/config tests/data tests/losses tests/tasks/test_math.py tests/tasks/test_rewards.py \
+	tests/trainer/test_routing_replay.py tests/test_train.py tests/runs/test_compatibility.py \
+	tests/config tests/data tests/losses tests/tasks/math tests/tasks/test_rewards.py \
 	tests/commands/test_check.py tests/commands/test_scores.py tests/commands/report
 
 test: .venv/with-dev

@@ -361,7 +361,8 @@ def open_job(launch: Launch, world: World, report_settings: bool = True) -> Iter
             archive, tables = None, None
             if episodes.nodes and episodes.source:
                 archive = stack.enter_context(closing(Archive(config, run, model.tokenizer, episodes.nodes)))
-                dealer = Dealer(config, team.count if team else 1, model.architecture.pair_cost)
+                shares_prompts = actor.network.shares_prefixes or bool(critic and critic.network.shares_prefixes)
+                dealer = Dealer(config, team.count if team else 1, model.architecture.pair_cost, shares_prompts)
                 tables = Tables(episodes.source, episodes.nodes, archive, dealer)
             replay_buffer = ReplayBuffer(config, team)
             if resumed:

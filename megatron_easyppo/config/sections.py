@@ -264,6 +264,17 @@ class RolloutConfig(Section):
     """Additional arguments for `vllm serve`, as in `["--max-num-seqs=64"]`. They override those that the trainer
     passes."""
 
+    @field_validator("vllm_args")
+    @classmethod
+    def require_server_statistics(cls, arguments: list[str]) -> list[str]:
+        # vLLM also accepts underscores in a flag, and any unambiguous abbreviation of it.
+        if any(argument.replace("_", "-").startswith("--disable-log-s") for argument in arguments):
+            raise ValueError(
+                "must not contain --disable-log-stats, because the job needs vLLM's statistics to notice a server "
+                "that hangs and to balance the servers' load"
+            )
+        return arguments
+
     @property
     def engine(self) -> EngineName:
         return _resolved(self.given_engine)

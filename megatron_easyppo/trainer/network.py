@@ -60,6 +60,11 @@ class Network(Role):
         )
         self._calibrated: set[tuple[bool, bool]] = set()  # kinds of pass: with gradients, and of the lower layers
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a prefix that several segments of a micro-batch have in common is computed only once."""
+        return self._split.shares_prefixes
+
     @torch.no_grad()
     def forward(self, batch: Batch, episodes: Tensor) -> Tensor:
         """[actions, head width] The head's decoded outputs for this team's actions, on the host.

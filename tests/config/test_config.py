@@ -215,6 +215,12 @@ def test_the_clip_range_follows_the_loss(arguments, clips):
     assert actor.loss != "gspo" or actor.averaging == "sequence_mean"
 
 
+@pytest.mark.parametrize("flag", ["--disable-log-stats", "--disable_log_stats", "--disable-log-stat"])
+def test_the_vllm_flag_that_would_hide_a_hang_is_refused(flag):
+    with pytest.raises(UserError, match=r"rollout\.vllm_args.*must not contain --disable-log-stats"):
+        load_config([f"rollout.vllm_args=[--max-num-seqs=64, {flag}]", *REQUIRED])
+
+
 @pytest.mark.parametrize(
     ("arguments", "cap"),
     [

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support import tiny
+from support.model_folders import edit_json
 
 _DEEPSEEK_V3 = {
     "model_type": "deepseek_v3",
@@ -59,10 +60,6 @@ PARAMETERS = {
 }
 # It uses the syntax that Kimi's does: a script, and the intersection of two classes.
 PATTERN = [r"\p{Han}+", r" ?\p{Lu}*[\p{Ll}\p{Lo}&&[^\p{Han}]]+", r"\p{N}{1,3}", r"\s+(?!\S)", r"[\s\S]"]
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def with_mtp_layer(folder):
