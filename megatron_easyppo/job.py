@@ -42,11 +42,11 @@ from megatron_easyppo.runs.fingerprints import eval_file_fingerprint, take_finge
 from megatron_easyppo.runs.folder import RunFolder
 from megatron_easyppo.runs.fork import inherit
 from megatron_easyppo.runs.last_save import record_last_save
-from megatron_easyppo.runs.length import RunLength
+from megatron_easyppo.runs.length import RunLength, is_due
 from megatron_easyppo.runs.metrics import MetricsLog
 from megatron_easyppo.runs.probes import PromptGradient, save_probe
 from megatron_easyppo.runs.resume import ResumePoint
-from megatron_easyppo.runs.saver import Saver, is_due
+from megatron_easyppo.runs.saver import Saver
 from megatron_easyppo.runs.sources import read_sources
 from megatron_easyppo.sampling.vllm.speculation import AcceptanceRate
 from megatron_easyppo.tasks.prompts import Prompts

@@ -58,10 +58,10 @@ class ProblemReader:
         self._adds_nulls = suffix_of(path) == ".parquet"
         self._template = PromptTemplate(config.prompt_template) if config.prompt_template else None
         keys: Sequence[str] = [config.prompt_key] if config.prompt_key else PROMPT_KEYS
-        wanted = "prompt, or the one in data.prompt_key"
+        wanted = "a column such as prompt; if yours has another name, set data.prompt_key to that name"
         if self._template:
             keys = self._template.keys
-            wanted = f"{keys[0]}, which data.prompt_template names"
+            wanted = f"the column {keys[0]}, which data.prompt_template names"
         self._rows = RowReader(path, config.max_row_megabytes, keys, wanted)
 
     def __iter__(self) -> Iterator[ReadRow]:

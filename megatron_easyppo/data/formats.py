@@ -37,7 +37,7 @@ class RowReader:
     path: Path
     max_megabytes: float
     keys: Sequence[str]  # a table's header is recognised by having one of these columns
-    wanted: str  # names those columns in the message about a missing header
+    wanted: str  # describes those columns, in the message about a file whose header has none of them
     delimiter: str | None = None  # set once the header of a CSV or TSV file is found
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -167,8 +167,8 @@ class RowReader:
         if not (first := next((line.strip() for line in lines if line.strip()), None)):
             raise UserError(f"{self.path} has no rows")
         raise UserError(
-            f"{self.path}: none of its first {_HEADER_WITHIN_ROWS} lines is a header; it begins with {first[:100]!r}. "
-            f"Add a header with a column such as {self.wanted}"
+            f"{self.path}: none of its first {_HEADER_WITHIN_ROWS} lines names a column of prompts; it begins with "
+            f"{first[:100]!r}. The file needs a header with {self.wanted}"
         )
 
     def _parquet(self) -> Rows:

@@ -10,6 +10,11 @@ from megatron_easyppo.runs.checkpoints import Progress
 from megatron_easyppo.runs.folder import RunFolder
 
 
+def is_due(every: int, step: int) -> bool:
+    """Whether `step` is one of every `every` steps, where 0 means never."""
+    return every > 0 and step % every == 0
+
+
 @dataclass(frozen=True)
 class RunLength:
     steps: int  # with epochs and dynamic sampling, which takes more prompts than it keeps, the run may end sooner

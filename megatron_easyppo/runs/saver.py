@@ -10,13 +10,9 @@ from megatron_easyppo.config.sections import RunConfig
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.progress import showing
 from megatron_easyppo.runs.checkpoints import Checkpoints, Progress, Saveable
-from megatron_easyppo.runs.length import RunLength
+from megatron_easyppo.runs.length import RunLength, is_due
 
 log = logging.getLogger(__name__)
-
-
-def is_due(every: int, step: int) -> bool:
-    return every > 0 and step % every == 0
 
 
 class Saver:

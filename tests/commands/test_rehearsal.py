@@ -9,7 +9,8 @@ from support.ranks import cli, config_from, launch_of, layout, on_ranks, rank_co
 from support.tiny import overrides
 
 from megatron_easyppo.commands.verify.estimate import run_seconds
-from megatron_easyppo.commands.verify.phases import Phase, first_job, resumed_job
+from megatron_easyppo.commands.verify.phase_records import Phase
+from megatron_easyppo.commands.verify.phases import first_job, resumed_job
 from megatron_easyppo.config.loading import names_settings
 from megatron_easyppo.errors import RunError
 
@@ -58,7 +59,9 @@ def test_a_run_with_a_checkpoint_is_rehearsed_from_there_and_left_as_it_was(sett
     before, words = contents(), [f"algorithm/{settings.pop('overlay')}", *overrides(settings)]
     words[words.index("rollout.prompts_per_step=2")] = "rollout.prompts_per_step=100"
     (left_by_a_kill := Path(f"{settings['run.dir']}.rehearsal/20260101_000000/checkpoints")).mkdir(parents=True)
-    output = cli("verify", *words, env=cpu_environment).stdout
+    result = cli("verify", *words, env=cpu_environment)
+    assert "UserWarning" not in result.stderr  # of which Megatron prints several, if the launcher imports it
+    output = result.stdout
     assert re.findall(r"prompts_per_step was 2 and is now (\d+)", output) == ["100"] and not left_by_a_kill.exists()
     assert "whole run (steps 3 to 3)" in output and "This job has no evaluation." in output
     assert "actor update" in rows_of(output) and "critic update" not in rows_of(output)

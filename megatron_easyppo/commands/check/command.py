@@ -169,7 +169,7 @@ def _try_rewards(sample: list[Prompt], tasks: Tasks, runner: TaskRunner, config:
     faults += _review_references(scored["reference"], sum("reference" in own for own in responses), config)
     rewarded = [name for name, score in scored["idle"] if score.reward >= config.reward_range[1]]
     example = f", such as {rewarded[0]}" if rewarded else ""
-    finding = f"empty responses that earn the top reward: {len(rewarded)} of {len(sample)}{example}"
+    finding = f"empty responses that earn the top reward: {len(rewarded)} of {len(scored['idle'])}{example}"
     _show(f"  {'warning: ' if rewarded else ''}{finding}")
     return faults
 
@@ -196,7 +196,7 @@ def _review_references(scores: list[tuple[str, Score]], count: int, config: Task
     _show(
         f"  references that earn full reward: {full} of {count}"
         if count
-        else "  the task has no reference answers to try the reward on"
+        else "  no right response was tried, because the task's `reference` method is missing or gave none"
     )
     if short and config.replaces_the_tasks_rewards:
         key = "task.reward" if config.reward else "task.reward_model"

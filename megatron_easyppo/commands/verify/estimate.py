@@ -1,9 +1,9 @@
 """What a rehearsal prints: its phases beside the plan, and the time that the whole run would take."""
 
 from megatron_easyppo.cluster.launcher import Plan
-from megatron_easyppo.commands.verify.phases import Phase
+from megatron_easyppo.commands.verify.phase_records import Phase
 from megatron_easyppo.config import Config
-from megatron_easyppo.job import is_due
+from megatron_easyppo.runs.length import is_due
 from megatron_easyppo.trainer.memory import GIB, TrainerMemory, reward_model_of
 
 _TITLES = {
@@ -23,6 +23,8 @@ _TITLES = {
     "save": "save",
     "resume": "resume",
 }
+_GPU_MEMORY = "its tensors on the GPU."
+_CPU_MEMORY = "the growth of its process, which keeps what earlier phases freed and so may exceed the plan."
 
 
 def describe(phases: dict[str, Phase], plan: Plan, first_step: int) -> str:
@@ -40,11 +42,11 @@ def describe(phases: dict[str, Phase], plan: Plan, first_step: int) -> str:
         [
             *lines,
             "",
-            "Memory is that of the fullest trainer rank: "
-            + ("its tensors on the GPU." if on_gpus else "the growth of its process."),
+            f"Memory is that of the fullest trainer rank: {_GPU_MEMORY if on_gpus else _CPU_MEMORY}",
             "The planned figures count tensors alone; `plan` prints them with its allowances added.",
             f"{sampled['responses']} of a step's {config.responses_per_step} responses were sampled, with "
-            f"{mean_tokens:,.0f} tokens on average and a mean reward of {sampled['reward/mean']:.3g}. "
+            f"{mean_tokens:,.0f} tokens on average, including any observations, and a mean reward of "
+            f"{sampled['reward/mean']:.3g}. "
             f"{sampled['response/truncated_fraction']:.0%} were truncated, and the reward failed for "
             f"{sampled['reward/errors']}.",
             *_evaluation_line(phases),

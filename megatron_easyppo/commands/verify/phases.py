@@ -6,8 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict
 
 import torch
 
@@ -16,37 +15,14 @@ from megatron_easyppo.batch import Batch
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.verify.full_packs import full_batches
+from megatron_easyppo.commands.verify.phase_records import Phase, most_responses, phases_file, read_phases
 from megatron_easyppo.episodes.batches import Rollout
 from megatron_easyppo.errors import RunError
 from megatron_easyppo.job import Job, open_job
 from megatron_easyppo.progress import showing
 from megatron_easyppo.runs.checkpoints import Progress
-from megatron_easyppo.runs.folder import RunFolder, read_lines
 
 log = logging.getLogger(__name__)
-
-# A batch that fills the samplers once takes as long as a real one. For a larger one, the time is scaled.
-_RESPONSES_FOR_A_GPU, _RESPONSES_FOR_A_CPU = 64, 32
-
-
-@dataclass
-class Phase:
-    name: str
-    seconds: float = 0.0
-    peak_bytes: int = 0  # on the fullest rank
-    facts: dict[str, float] = field(default_factory=dict)
-
-
-def most_responses(gpus: int) -> int:
-    return _RESPONSES_FOR_A_GPU * gpus or _RESPONSES_FOR_A_CPU
-
-
-def read_phases(run: RunFolder) -> dict[str, Phase]:
-    return {line["name"]: Phase(**line) for line in read_lines(_phases_file(run))}
-
-
-def _phases_file(run: RunFolder) -> Path:
-    return run.logs / "phases.jsonl"
 
 
 def _open_quietly(launch: Launch, world: World) -> AbstractContextManager[Job]:
@@ -108,7 +84,7 @@ class _Rehearsal:
         phase.peak_bytes = max(job.world.on_all(job.memory.peak))
         phase.seconds, phase.facts["ended_at"] = time.perf_counter() - started, time.time()
         if job.world.is_leader:
-            with _phases_file(self._launch.run).open("a") as file:
+            with phases_file(self._launch.run).open("a") as file:
                 print(json.dumps(asdict(phase)), file=file)
 
     def sample(self, progress: Progress) -> Rollout:

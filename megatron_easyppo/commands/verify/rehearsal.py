@@ -11,7 +11,7 @@ from megatron_easyppo.cluster.launcher import Launcher, Plan, open_launcher
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.commands.preflight import check_memory, check_training_job
 from megatron_easyppo.commands.verify.estimate import describe
-from megatron_easyppo.commands.verify.phases import Phase, most_responses, read_phases
+from megatron_easyppo.commands.verify.phase_records import Phase, most_responses, read_phases
 from megatron_easyppo.config import Config
 from megatron_easyppo.episodes.replay import require_saved_batches
 from megatron_easyppo.errors import UserError
