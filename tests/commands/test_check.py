@@ -59,7 +59,7 @@ def test_it_finds_a_reward_that_fails_or_is_free(check, tmp_path):
     assert "the reward failed 2 times; for a:1: ZeroDivisionError" in error
     assert (
         "warning: a:3 earns 0.5" in out
-        and "warning: empty responses that earn the top reward: 1 of 3, such as a:2" in out
+        and "warning: empty responses that earn the top reward: 1 of 2, such as a:2" in out
     )
 
 

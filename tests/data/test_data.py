@@ -131,7 +131,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path, content):
         ("a.json", "[" * 100_000, "row 1: .*more than 64 levels"),
         ("a.jsonl", f'{{"prompt": "a", "answer": 1, "x": {"[" * 70}{"]" * 70}}}', "line 1: .*more than 64 levels"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_cannot_be_read_for_certain_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_text(content)
