@@ -33,7 +33,7 @@ class TritonFreeCpuPlatform(CpuPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         # vLLM gives even a lone CPU worker its own process, to bind its threads to cores. Ours are not bound, so the
-        # worker stays in the engine's process, as on a GPU, and the server starts a quarter sooner.
+        # worker stays in the engine's process, as on a GPU, and one process fewer has to import vLLM.
         executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.distributed_executor_backend = executor
