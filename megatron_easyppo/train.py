@@ -6,7 +6,8 @@ from megatron_easyppo.algorithm.step import precompute, prepare_step
 from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.errors import PostponedError
-from megatron_easyppo.job import FinishedStep, Job, open_job
+from megatron_easyppo.job import FinishedStep, Job
+from megatron_easyppo.job_setup import open_job
 from megatron_easyppo.runs.checkpoints import Progress
 
 

@@ -116,7 +116,7 @@ def full_batch(length: int, vocab_size: int) -> Batch:
 
 def measure(launch: Launch, world: World) -> None:
     from megatron_easyppo.algorithm.step import prepare_step
-    from megatron_easyppo.job import build_models
+    from megatron_easyppo.job_setup import build_models
     from megatron_easyppo.trainer.layers import attention
 
     # torch cannot create this subclass of Tensor, which holds no data, while the counter watches.

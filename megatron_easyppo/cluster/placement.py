@@ -9,6 +9,7 @@ from megatron_easyppo.config import Config
 from megatron_easyppo.errors import UserError
 
 Transport = Literal["ipc", "nccl", "files", "gloo"]
+PLAN_HINT = ". `megatron-easyppo plan` lists layouts that fit"
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _on_gpus(config: Config, gpus: list[int]) -> tuple[list[Device], list[list[D
         raise UserError(
             f"{need}, but the trainer has {len(available)} GPUs"
             + (f" after {len(taken)} go to rollouts" if taken else "")
-            + ". `megatron-easyppo plan` lists layouts that fit"
+            + PLAN_HINT
         )
     ranks = available[:count]
     if ranks[0].node != 0:

@@ -64,9 +64,13 @@ class ResumePoint:
         """The fingerprint of each evaluation file that the run has used, by name. Earlier releases recorded none."""
         return self.manifest.get("eval_data", {})
 
-    def edited_eval_files(self, eval_data: dict[str, str]) -> list[str]:
-        """Return the names of the evaluation files that held other problems when the run last used them."""
-        return [name for name, now in eval_data.items() if self.eval_data.get(name, now) != now]
+    def review_eval_data(self, eval_data: dict[str, str]) -> list[str]:
+        """Return a notice for each evaluation file that held other problems when the run last used it."""
+        return [
+            f"the evaluation file {name} has changed, so the search for the best checkpoint begins again"
+            for name, now in eval_data.items()
+            if self.eval_data.get(name, now) != now
+        ]
 
     def is_at_the_end(self, config: Config) -> bool:
         epoch_prompts = self.manifest.get("epoch_prompts", self.manifest["data"]["count"])

@@ -110,7 +110,7 @@ def layout(tensor=1, pipeline=1, data=1, **others):
 
 def build_models(world, folder, config):
     """The actor and the critic. Megatron is imported here so that only ranks pay for it."""
-    from megatron_easyppo.job import build_models
+    from megatron_easyppo.job_setup import build_models
 
     separate = {"critic": ModelFolder(Path(config.critic.path), critic=True)} if config.critic.path else {}
     return build_models({"actor": ModelFolder(folder)} | separate, config, world.device)
@@ -161,7 +161,7 @@ def train(settings, prepare=None, deadline=None, timeout=240):
 
 
 def _train(world, launch, prepare):
-    from megatron_easyppo.job import open_job
+    from megatron_easyppo.job_setup import open_job
     from megatron_easyppo.train import train
 
     with open_job(launch, world) as job:

@@ -36,7 +36,7 @@ def test_a_block_is_what_indexing_the_whole_tensor_gives(tmp_path, name):
 
 def numbers_read(world, launch):
     """How many numbers all ranks read as they set up a job, from the model and from the checkpoint."""
-    from megatron_easyppo.job import open_job
+    from megatron_easyppo.job_setup import open_job
 
     counts = Counter()
 

@@ -33,7 +33,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def measure(launch: Launch, world: World) -> None:
-    from megatron_easyppo.job import open_job
+    from megatron_easyppo.job_setup import open_job
     from megatron_easyppo.train import train
     from megatron_easyppo.trainer import network
 

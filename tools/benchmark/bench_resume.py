@@ -14,7 +14,7 @@ from megatron_easyppo.cluster.launch import Launch
 from megatron_easyppo.cluster.nodes import Allocation
 from megatron_easyppo.cluster.world import World
 from megatron_easyppo.commands.train import train
-from megatron_easyppo.job import open_job
+from megatron_easyppo.job_setup import open_job
 from megatron_easyppo.weights.storage import MegatronWeights
 
 _LAYOUTS = ((2, 2, 1), (2, 1, 2), (1, 1, 4))  # tensor, pipeline and data parallel sizes

@@ -50,7 +50,7 @@ def compare(
 
 def measure(launch: Launch, world: World) -> None:
     """The run goes on beyond the steps that are reported, since the last ones have no later rollout or sync."""
-    from megatron_easyppo.job import open_job
+    from megatron_easyppo.job_setup import open_job
     from megatron_easyppo.train import train
 
     config, model = launch.config, ModelFolder(launch.model)

@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> None:
 
 def measure(launch: Launch, world: World) -> None:
     from megatron_easyppo.algorithm.records import PreparedStep
-    from megatron_easyppo.job import build_models
+    from megatron_easyppo.job_setup import build_models
 
     options, model = given_options(), ModelFolder(launch.model)
     count, length = options.sequences, options.tokens

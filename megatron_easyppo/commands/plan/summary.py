@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from megatron_easyppo.cluster.placement import PLAN_HINT
 from megatron_easyppo.commands.plan.planner import Planner
 from megatron_easyppo.config import flatten
 from megatron_easyppo.episodes.archive import RECENT_STEPS
@@ -27,7 +28,7 @@ def summarise(planner: Planner) -> dict[str, Any]:
         estimate = planner.estimate(config)
     except UserError as error:
         advice = f"\nOn {sum(planner.nodes)} GPUs this fits: {' '.join(layouts[0]['overrides'])}" if layouts else ""
-        raise UserError(f"{str(error).partition('. `megatron-easyppo plan`')[0]}{advice}") from None
+        raise UserError(f"{str(error).removesuffix(PLAN_HINT)}{advice}") from None
 
     responses, ranks = config.responses_per_step, len(estimate.placement.ranks)
     models: dict[str, dict[str, Any]] = {}

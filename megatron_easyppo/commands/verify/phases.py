@@ -18,7 +18,8 @@ from megatron_easyppo.commands.verify.full_packs import full_batches
 from megatron_easyppo.commands.verify.phase_records import Phase, most_responses, phases_file, read_phases
 from megatron_easyppo.episodes.batches import Rollout
 from megatron_easyppo.errors import RunError
-from megatron_easyppo.job import Job, open_job
+from megatron_easyppo.job import Job
+from megatron_easyppo.job_setup import open_job
 from megatron_easyppo.progress import showing
 from megatron_easyppo.runs.checkpoints import Progress
 
