@@ -16,6 +16,12 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.code.python import Python
 
 
+def pytest_configure():
+    """The caller's PYTHONPATH is kept, because it may hold the package or its dependencies."""
+    folders = [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+
+
 def pytest_runtest_setup(item):
     if (marker := item.get_closest_marker("gpu")) and torch.cuda.device_count() < marker.kwargs.get("count", 1):
         pytest.skip(f"needs {marker.kwargs.get('count', 1)} CUDA device(s)")
@@ -41,9 +47,7 @@ def unbroken(tmp_path_factory, model):
 
 @pytest.fixture(scope="session")
 def cpu_environment():
-    """The caller's PYTHONPATH is kept, because it may hold the package or its dependencies."""
-    folders = [str(Path(__file__).parent / "support/startup"), os.environ.get("PYTHONPATH")]
-    return {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    return {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.fixture(scope="session")
