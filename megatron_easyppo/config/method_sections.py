@@ -40,8 +40,9 @@ class AdvantageConfig(Section):
     """The alpha of VAPO's length-adaptive GAE. A response of `l` generated tokens gets a lambda of
     `1 - 1 / (alpha * l)`, or 0 if that is negative."""
     vtrace_caps: Annotated[list[PositiveFloat], Field(min_length=2, max_length=2)] = [1.0, 1.0]
-    """The two values at which V-trace truncates the importance ratio. The first is for the importance weights (rho),
-    and the second for the trace coefficients (c)."""
+    """The two values at which V-trace truncates a token's importance ratio, which is its probability under the current
+    actor divided by its probability when it was sampled. The first caps the importance weights (rho), and the second
+    the trace coefficients (c)."""
     overlong_buffer_fraction: UnitInterval = 0.0
     """The length of DAPO's overlong buffer, as a fraction of `rollout.max_response_tokens`. Over this last part of the
     length limit, a penalty on the reward grows linearly from 0 to `advantage.overlong_penalty`. With 0, there is no
@@ -56,8 +57,9 @@ class UpdateConfig(Section):
 
     lr: NonNegativeFloat
     lr_warmup_steps: CountOrZero = 20
-    """The number of steps over which the learning rate rises linearly from 0 to its peak. Only steps in which this
-    model trains are counted. With 0, there is no warm-up."""
+    """The number of training steps over which the learning rate rises linearly from 0 to its peak. The actor and the
+    critic each count only the steps in which they are updated, so the actor's warm-up begins after `critic.only_steps`.
+    With 0, there is no warm-up."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The [learning rate schedule](runs.md#learning-rate-schedules) after the warm-up. `constant` stays at the peak
     learning rate. `linear` and `cosine` decay to the minimum that `lr_floor` sets, by the end of the run."""
@@ -177,9 +179,10 @@ class CriticConfig(UpdateConfig):
     of the prompt's responses. `predicted` [takes it from a categorical critic's predicted
     distribution](episodes.md#one-sample-for-each-prompt), which also works with one response for each prompt."""
     std_floor: PositiveFloat | None = None
-    """The smallest standard deviation that `critic.noise_normalize` divides by. Null means `W / (2 sqrt(n))`, where `W`
-    is the width of `task.reward_range` and `n` is the number of responses to the prompt. With
-    `critic.spread=predicted`, null means `W / 8`."""
+    """The lower limit for the standard deviation of a prompt's rewards, by which `critic.noise_normalize` divides that
+    prompt's value loss. Without it, a prompt whose responses all got the same reward would have an infinite weight.
+    Null means `W / (2 sqrt(n))`, where `W` is the width of `task.reward_range` and `n` is the number of responses to
+    the prompt. With `critic.spread=predicted`, null means `W / 8`."""
     value_clip: PositiveFloat | None = 0.2
     """The clip range of the value loss, which is how far a value may move from its prediction before the update. With
     null, the value loss is not clipped. If `task.reward_range` is wider than 2, the default is multiplied by half of

@@ -47,8 +47,8 @@ class RunConfig(Section):
     """The number of minutes without a checkpoint after which one is saved at the end of the current step. It limits how
     much work is lost when a node fails. With null, only `run.save_every` decides when to save."""
     max_restarts: CountOrZero = 3
-    """The most times in a row that a Slurm job [restarts after a node or a process fails](cluster.md#failures) without
-    having saved a new checkpoint. With 0, such a failure ends the job."""
+    """The most times in a row that a Slurm job [restarts](cluster.md#starting-again-after-a-fault) after a node or a
+    process fails, without having saved a new checkpoint. With 0, such a failure ends the job."""
     keep_last: Count = 2
     """The number of recent checkpoints to keep. The best checkpoint, and any that [the collapse
     guard](collapse.md#what-is-kept) has pinned, are kept in addition."""
@@ -194,8 +194,9 @@ class DataConfig(Section):
     """The column that holds each row's data source, if it has none of the usual names. The data source is a label by
     which tasks are chosen, data is mixed and scores are reported."""
     ignore_columns: Texts = []
-    """The columns to leave out of the prompt without a warning, such as a `system` column that holds no system
-    message."""
+    """The columns of [your data](data.md#columns) that the trainer should not interpret by itself. By default, a column
+    such as `system` or `tools` is added to the prompt as its system message or its tools, and any other unused column
+    that looks like part of the question causes a warning. Neither happens to a column that you name here."""
     apply_chat_template: bool = True
     """Whether to apply the model's chat template, if it has one."""
     template_args: dict[Text, JsonValue] = {}

@@ -80,8 +80,8 @@ class TaskConfig(Section):
     """The time limit of [an agent's](agents.md#limits) episode, in seconds. Time spent waiting for the model does not
     count. An episode that takes longer is truncated."""
     max_turn_tokens: Count | None = None
-    """The most tokens that the model may generate in one turn of a multi-turn task. With null, only
-    `rollout.max_response_tokens` limits a turn."""
+    """The most tokens that the model may generate in one turn of a multi-turn task. The limit ends only that turn, and
+    the episode goes on if the task replies. With null, only `rollout.max_response_tokens` limits a turn."""
     max_observation_tokens: Count = 500
     """The most tokens that one observation, such as a tool's output, may have. A longer one is shortened."""
     max_context_tokens: Count | None = None
@@ -103,13 +103,15 @@ class TaskConfig(Section):
     `task.workers`, since calls that only wait, as for a judge's reply, can share a process. It also limits how many
     episodes of [agents](agents.md#processes) run at once. Null means 128 on each node."""
     nodes: SmallCount | None = None
-    """The most nodes that [run episodes, reward functions and tools](tasks.md#on-several-nodes), starting with the head
-    node. Null means all nodes, except in two cases, in which it means the head node alone. The first is that
-    `task.judge_url` or `task.retriever_url` is set, because the Frontier-CS and Search-R1 servers take one request at a
-    time. The second is that `task.reward_model`, `task.tools` or `task.args` has a URL on localhost, which other nodes
-    cannot reach. A number that you set applies in these cases too."""
+    """How many of the job's nodes may [run episodes, with their reward functions and tools](tasks.md#on-several-nodes),
+    counting from the first node. Null means all nodes, but only the first node in two cases. One is that you use
+    Frontier-CS's judge server (`task.judge_url`) or Search-R1's retrieval server (`task.retriever_url`), which must get
+    one request at a time. The other is that `task.reward_model`, `task.tools` or `task.args` has a URL on localhost. A
+    number that you set overrides both cases: the servers then get requests from several nodes at once, and each node
+    looks for a localhost URL on itself."""
     timeout_seconds: Seconds = 30.0
-    """The time limit for one call to a reward or a tool, in seconds."""
+    """The time limit for one call to a reward or a tool, in seconds. [Failures](tasks.md#failures) says what happens to
+    a call that exceeds it."""
     retries: Annotated[int, Field(ge=0, le=6)] = 2
     """The number of times, up to 6, that a call to a reward or a tool is retried after a rate limit, an outage or a
     crashed process. The delay grows with each retry."""
