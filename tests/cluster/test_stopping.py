@@ -29,7 +29,7 @@ def install():
         owner, method, updates = {
             "generation": (job.sampling.engine, "sampling", 1),
             "update": (job.actor.optimizer, "step", 2),
-            "evaluation": (job.sampling.evaluation, "episodes", 3),
+            "evaluation": (job.sampling.evaluation, "run", 3),
             "saving": (job.critic.optimizer, "snapshot", 3),
         }[os.environ["PHASE"]]
         original = getattr(owner, method)
