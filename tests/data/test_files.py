@@ -10,12 +10,9 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from support import tiny
-from support.data import load, training, write
+from support.data import CHAT, GOOD, load, training, write
 
 from megatron_easyppo.errors import UserError
-
-CHAT = [{"role": "user", "content": "1+1?"}]
-GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "json", "parquet", "csv", "tsv"])

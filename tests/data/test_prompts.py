@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 import sentencepiece
 from support import tiny
-from support.data import load, training
+from support.data import CHAT, GOOD, load, training
 from support.problems import cpp, write_problems
 from support.ranks import config_from
 from support.tasks import TEMPLATES, released_tokenizer, scores
@@ -19,9 +19,6 @@ from megatron_easyppo.errors import UserError
 from megatron_easyppo.tasks.prompts import Prompts
 from megatron_easyppo.tasks.runner import TaskRunner
 from megatron_easyppo.weights.folder import ModelFolder
-
-CHAT = [{"role": "user", "content": "1+1?"}]
-GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
 
 
 def test_overlong_prompts_are_left_out_and_counted_never_cut(tmp_path, caplog):

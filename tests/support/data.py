@@ -13,6 +13,10 @@ from support.ranks import config_from
 
 FORMATS = ["jsonl", "json", "parquet", "csv", "tsv"]
 
+# The same question as chat messages, and as a line of a JSONL file.
+CHAT = [{"role": "user", "content": "1+1?"}]
+GOOD = '{"prompt": "1+1?", "answer": "2"}\n'
+
 
 def load(path, tokenizer=None, **settings):
     config = config_from({"data.train": path, "rollout.max_response_tokens": 10} | settings)
