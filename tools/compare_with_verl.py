@@ -89,8 +89,14 @@ def policy_losses(batch: Batch, mask: Tensor) -> Comparisons:
     for (loss, dual, averaging), cap in product(cases, ("null", "2")):
         settings = {"loss": loss, "dual_clip": dual, "averaging": averaging, "importance_cap": cap}
         config = configured(*(f"actor.{key}={value}" for key, value in settings.items()))
-        clips = {"clip_ratio_low": 0.2, "clip_ratio_high": 0.28, "clip_ratio_c": config.actor.dual_clip or 1e30}
-        options = ActorConfig(strategy="fsdp", rollout_n=GROUP, use_dynamic_bsz=True, **clips)
+        options = ActorConfig(
+            strategy="fsdp",
+            rollout_n=GROUP,
+            use_dynamic_bsz=True,
+            clip_ratio_low=config.actor.clip_low,
+            clip_ratio_high=config.actor.clip_high,
+            clip_ratio_c=config.actor.dual_clip or 1e30,
+        )
         weights = None if cap == "null" else compute_rollout_correction_weights(old - sampler, mask.double())[0]
         theirs, _ = verl.get_policy_loss_fn("vanilla" if loss == "ppo" else loss)(
             old, old.masked_scatter(mask, outputs[:, 0]), advantages, mask, AVERAGING[averaging], options, weights
