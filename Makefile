@@ -57,8 +57,10 @@ install-gpu: .venv/with-vllm
 vllm-cpu: .venv/with-dev .venv/with-vllm
 	$(BIN)/python tools/vllm_cpu/build.py
 
+# cuBLAS is left out, because pyproject.toml overrides the version that torch requires, and pip would refuse that.
 lock: $(UV)
-	$(UV) pip compile pyproject.toml --all-extras --python-version 3.12 --no-header --no-annotate -q -o requirements.lock
+	$(UV) pip compile pyproject.toml --all-extras --python-version 3.12 --no-emit-package nvidia-cublas \
+		--no-header --no-annotate -q -o requirements.lock
 
 # From /, because pyenv refuses to run any Python here unless it has the one in .python-version.
 $(UV):

@@ -63,6 +63,13 @@ def test_it_finds_a_reward_that_fails_or_is_free(check, tmp_path):
     )
 
 
+def test_a_reward_that_always_fails_is_not_said_to_reject_the_references(check, tmp_path):
+    tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x", "answer": 0}])
+    (tmp_path / "reward.py").write_text("def compute_score(ground_truth, **_): return 1 / ground_truth")
+    out, error = check("data.eval=a.jsonl", "task.reward=reward.py")
+    assert "ZeroDivisionError" in error and "no response could be scored" in out and "references that earn" not in out
+
+
 @pytest.mark.parametrize(
     ("reward", "found", "right_range"),
     [("1 if '7' in solution_str else -1", "-1", "[-1, 1]"), ("10 * (solution_str == '7')", "10", "[0, 10]")],

@@ -124,3 +124,10 @@ def test_pip_takes_no_later_release_than_the_one_that_is_tested(name):
     (allowed,) = (requirement.specifier for requirement in declared if requirement.name == name)
     locked = Version(re.search(rf"^{name}==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1])
     assert locked in allowed and f"{locked.major}.{locked.minor + 1}" not in allowed
+
+
+def test_the_lock_file_leaves_out_what_only_uv_may_override():
+    """pip does not read the override, so such a line would contradict torch's own requirement."""
+    (override,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["uv"]["override-dependencies"]
+    assert f"\n{Requirement(override).name}==" not in (ROOT / "requirements.lock").read_text()
+    assert f"pip install {override}`" in (ROOT / "docs/precision.md").read_text()

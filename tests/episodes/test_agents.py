@@ -201,6 +201,15 @@ def test_check_plays_the_manuals_agents(tmp_path, model, capsys, file, name, sho
     check(load_config(overrides(settings), "check"), rows=1)
     output = capsys.readouterr().out
     assert [text for text in [*shown, "no faults found"] if text not in output] == [], output
+    assert "truncated" not in output
+
+
+def test_check_warns_if_the_length_limit_cuts_off_the_tool_call(tmp_path, model, capsys):
+    manual_example(tmp_path, "my_agent.py")
+    settings = settings_for(tmp_path, model, f"{manual_example(tmp_path, 'my_task.py')}:MyAgent", [42])
+    check(load_config(overrides(settings | {"rollout.max_response_tokens": 8}), "check"), rows=1)
+    output = capsys.readouterr().out
+    assert "[tool]" not in output and "warning: the episode was truncated" in output
 
 
 def test_check_reports_an_agent_that_fails(tmp_path, model):

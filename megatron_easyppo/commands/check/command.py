@@ -104,7 +104,13 @@ def _play_trials(config: Config, model: ModelFolder, prompts: Prompts) -> list[s
             _show("The model's stand-in calls each tool once, with placeholder arguments, and then gives the answer.")
             episode = play_trial(config, model, prompts, prompt)
             _show("\n".join(describe_trial(episode, prompts)))
-            faults += [f"the episode of {prompt.id} failed: {episode.error}"] if episode.error else []
+            if episode.error:
+                faults.append(f"the episode of {prompt.id} failed: {episode.error}")
+            elif episode.truncated:
+                _show(
+                    "warning: the episode was truncated, so some tools and the reward may not have been tried; raise "
+                    "the limit that it reached, such as rollout.max_response_tokens, and run the check again"
+                )
     return faults
 
 
@@ -166,6 +172,9 @@ def _try_rewards(sample: list[Prompt], tasks: Tasks, runner: TaskRunner, config:
         faults.append(f"the reward failed {len(failed)} times; for {failed[0][0]}: {failed[0][1].reason}")
     if outside := [(name, score) for name, score in chain(*scored.values()) if not config.is_in_range(score.reward)]:
         faults.append(describe_reward_out_of_range(outside[0][1].reward, outside[0][0], config))
+    if not scored["reference"] and not scored["idle"]:
+        _show("  no response could be scored, because the reward failed")
+        return faults
     faults += _review_references(scored["reference"], sum("reference" in own for own in responses), config)
     rewarded = [name for name, score in scored["idle"] if score.reward >= config.reward_range[1]]
     example = f", such as {rewarded[0]}" if rewarded else ""
@@ -196,7 +205,7 @@ def _review_references(scores: list[tuple[str, Score]], count: int, config: Task
     _show(
         f"  references that earn full reward: {full} of {count}"
         if count
-        else "  no right response was tried, because the task's `reference` method is missing or gave none"
+        else "  no right response was tried, because the rows have no answer or the task's `reference` gave none"
     )
     if short and config.replaces_the_tasks_rewards:
         key = "task.reward" if config.reward else "task.reward_model"
